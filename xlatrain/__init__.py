@@ -1,0 +1,1 @@
+"""Train PyTorch models on every core of a TPU."""

@@ -1,0 +1,1 @@
+"""Data sets, sampling, feeding and transforms."""

@@ -1,0 +1,40 @@
+"""What every data source hands to training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import Dataset
+
+# (batch, training) -> batch, traced into the step.
+BatchTransform = Callable[[Any, bool], Any]
+
+
+class Arrays(Dataset[Any]):
+    """A data set in memory: a tensor, tuple or dict of tensors whose first axis is the example.
+
+    Training reads it a batch at a time, and keeps it on the device when it fits.
+    """
+
+    def __init__(self, columns: Any) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(tree_leaves(self.columns)[0])
+
+    def __getitem__(self, index: int | torch.Tensor) -> Any:
+        return tree_map(lambda column: column[index], self.columns)
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Dataset[Any]
+    val: Dataset[Any] | None = None
+    classes: list[str] | None = None
+    prepare: BatchTransform | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    # One example as the model receives it, after `prepare`; None where it is not known.
+    input_shape: tuple[int, ...] | None = None
+    num_classes: int | None = None

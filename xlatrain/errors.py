@@ -1,0 +1,9 @@
+"""The errors that xlatrain raises. Each message names the cause, and the fix where one is known."""
+
+
+class InputError(ValueError):
+    """A bad recipe, data set or environment. Shown without a traceback; exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started and failed; exit status 1."""

@@ -1,0 +1,1 @@
+"""Events from the cores, shown on the console and written to files."""
