@@ -1,0 +1,178 @@
+"""Reads what a user passes as data: data sets, loaders, arrays, lists, and pairs of them."""
+
+from collections.abc import Callable, Mapping
+from numbers import Number
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from xlatrain.data.columns import are_labels, from_columns, from_examples, is_array
+from xlatrain.data.splits import Arrays, Splits
+from xlatrain.errors import InputError
+from xlatrain.recipe.lookup import resolve
+from xlatrain.recipe.schema import Data
+
+
+def load_objects(section: Data, notice: Callable[[str], None]) -> Splits:
+    source = resolve(section.name)
+    if callable(source) and (isinstance(source, type) or not _is_dataset(source)):
+        source = source(**section.args)
+    elif section.args:
+        raise InputError("data.args is passed to a function, but data.name is not one.")
+    parts = _train_and_val(source)
+    loaders = [part for part in parts if isinstance(part, DataLoader)]
+    if loaders:
+        notice("Only a DataLoader's data set and collate_fn are used. The recipe sets batch_size.")
+    collate = _collate(section, loaders)
+    parts = [_loaded_by(part) if isinstance(part, DataLoader) else part for part in parts]
+    datasets = [_dataset(part, stack=collate is None) for part in parts]
+    classes = _classes(parts[0])
+    return Splits(
+        train=datasets[0],
+        val=datasets[1] if len(datasets) == 2 else None,
+        classes=classes,
+        collate=collate,
+        input_shape=None if collate else _input_shape(datasets[0]),
+        num_classes=max(len(classes or ()), *map(_label_count, datasets)) or None,
+    )
+
+
+def _is_dataset(value: Any) -> bool:
+    """Whether it is a torch data set or loader, or is indexed like one (as Hugging Face's are)."""
+    if isinstance(value, Dataset | DataLoader):
+        return True
+    plain = is_array(value) or isinstance(value, str | bytes | tuple | list | Mapping)
+    return not plain and hasattr(value, "__getitem__") and hasattr(value, "__len__")
+
+
+def _train_and_val(source: Any) -> list[Any]:
+    if not isinstance(source, tuple | list) or len(source) != 2:
+        return [source]
+    train, val = source
+    if val is None:
+        return [train]
+    if is_array(train) and is_array(val):
+        return [source]
+    if is_array(train) or is_array(val) or (isinstance(val, list) and _holds_scalars(val)):
+        raise InputError(
+            f"data: ({type(train).__name__}, {type(val).__name__}) could be inputs and labels, "
+            "or two splits. Write (X, y) with two arrays, or ((X, y), (X_val, y_val))."
+        )
+    return [train, val]
+
+
+def _holds_scalars(values: list[Any]) -> bool:
+    return bool(values) and (isinstance(values[0], Number) or getattr(values[0], "ndim", 1) == 0)
+
+
+def _collate(section: Data, loaders: list[DataLoader[Any]]) -> Callable[[list[Any]], Any] | None:
+    if section.collate_fn is not None:
+        return resolve(section.collate_fn)
+    if not loaders:
+        return None
+    if loaders[0].collate_fn != loaders[-1].collate_fn:
+        raise InputError(
+            "data: the two DataLoaders have different collate_fns. Set data.collate_fn to one."
+        )
+    return None if loaders[0].collate_fn is default_collate else loaders[0].collate_fn
+
+
+def _loaded_by(loader: DataLoader[Any]) -> Dataset[Any]:
+    sampler, dataset = loader.sampler, loader.dataset
+    if loader.batch_size is None:
+        raise InputError(
+            "data: this DataLoader has a batch_sampler or batch_size=None, but xlatrain makes "
+            "the batches. Pass a data set of single examples."
+        )
+    covers_once = type(sampler) in (SequentialSampler, DistributedSampler) or (
+        type(sampler) is RandomSampler
+        and not sampler.replacement
+        and sampler.num_samples == len(sampler.data_source)
+    )
+    if not (covers_once or isinstance(dataset, IterableDataset)):
+        raise InputError(
+            f"data: this DataLoader's {type(sampler).__name__} would be ignored, since xlatrain "
+            "samples for all cores. Pass its data set, or a Subset of it."
+        )
+    return dataset
+
+
+def _dataset(source: Any, stack: bool) -> Any:
+    """`stack` is false when a collate_fn has to see the examples one by one."""
+    if hasattr(source, "__len__") and getattr(source, "ndim", 1) and len(source) == 0:
+        raise InputError("data: a split has no examples.")
+    if (columns := _columns(source)) is not None:
+        arrays = from_columns(columns)
+        if len(arrays) == 0:
+            raise InputError("data: a split has no examples.")
+        return arrays if stack else Subset(arrays, range(len(arrays)))
+    if isinstance(source, list) and not _is_dataset(source[0]):
+        if all(map(is_array, source)) and (len(source) == 2 or len({a.ndim for a in source}) > 1):
+            shapes = ", ".join(str(tuple(array.shape)) for array in source[:4])
+            raise InputError(
+                f"data: a list of arrays with shapes {shapes} could be columns or examples. "
+                "Write columns as a tuple: (X, y), or ((X, y), (X_val, y_val))."
+            )
+        return (stack and from_examples(source)) or source
+    if not _is_dataset(source):
+        raise InputError(
+            f"data: cannot train on this {type(source).__name__}. Give a Dataset, a tuple or dict "
+            "of arrays, a list of examples, or a (train, val) pair of those."
+        )
+    if not isinstance(source, IterableDataset) and not hasattr(source, "__len__"):
+        raise InputError(
+            f"data: {type(source).__name__} needs a __len__, or must be an IterableDataset."
+        )
+    return source
+
+
+def _columns(source: Any) -> Any:
+    """The arrays that `source` only wraps, or None. A subclass may do more, so types are exact."""
+    if type(source) is TensorDataset:
+        return tuple(source.tensors)
+    if type(source) is Arrays:
+        return source.columns
+    if type(source) is Subset and (columns := _columns(source.dataset)) is not None:
+        return from_columns(columns)[torch.as_tensor(source.indices)]
+    if isinstance(source, Mapping):
+        source = dict(source)
+    if isinstance(source, tuple | dict):
+        parts = source.values() if isinstance(source, dict) else source
+        return source if all(map(is_array, parts)) else None
+    return source if is_array(source) else None
+
+
+def _classes(dataset: Any) -> list[str] | None:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    names = getattr(dataset, "classes", None)
+    return [str(name) for name in names] if isinstance(names, list | tuple) else None
+
+
+def _label_count(dataset: Any) -> int:
+    columns = dataset.columns if isinstance(dataset, Arrays) else None
+    labels: Any = None
+    if isinstance(columns, dict):
+        labels = columns.get("labels", columns.get("label"))
+    elif isinstance(columns, tuple | list) and len(columns) == 2:
+        labels = columns[1]
+    return int(labels.max()) + 1 if are_labels(labels) else 0
+
+
+def _input_shape(dataset: Any) -> tuple[int, ...] | None:
+    if isinstance(dataset, IterableDataset):
+        return None  # Peeking would use up an example of a stream.
+    first = tree_leaves(dataset[0])[0]
+    return tuple(first.shape) if is_array(first) else None

@@ -1,0 +1,133 @@
+"""Turns a recipe's `model` section into a module on the CPU."""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import nn
+
+from xlatrain.errors import InputError
+from xlatrain.models import small
+from xlatrain.models.patterns import matching
+from xlatrain.models.trial import run_on_zeros
+from xlatrain.recipe.lookup import is_builtin, resolve, suggest
+from xlatrain.recipe.schema import Model
+
+SMALL: dict[str, Callable[..., nn.Module]] = {"mlp": small.mlp, "cnn": small.cnn}
+
+
+def build_model(
+    section: Model, input_shape: tuple[int, ...] | None, num_classes: int | None
+) -> nn.Module:
+    """Build the model. `input_shape` and `num_classes` are what the data tells, if anything."""
+    if section.pretrained and (not is_builtin(section.name) or section.name in SMALL):
+        raise InputError(
+            "model.pretrained is for torchvision's models. Use init_from to load other weights."
+        )
+    if not is_builtin(section.name):
+        model = _users(section).cpu()
+        _materialise(model, input_shape)
+    elif section.name in SMALL:
+        model = _small(section, input_shape, _class_count(section, num_classes))
+    else:
+        from xlatrain.models import vision  # Importing torchvision takes seconds.
+
+        if section.name not in vision.names():
+            hint = suggest(section.name, [*SMALL, *vision.names()])
+            raise InputError(f"model.name: there is no model '{section.name}'.{hint}")
+        model = vision.build(section, input_shape, _class_count(section, num_classes))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in matching(parameters, section.freeze, "model.freeze"):
+        parameters[name].requires_grad_(False)
+    return model
+
+
+def _class_count(section: Model, in_data: int | None) -> int:
+    in_args = section.args.get("num_classes")
+    if in_args is not None and not (isinstance(in_args, int) and in_args > 0):
+        raise InputError(f"model.args.num_classes must be a positive integer, not {in_args!r}.")
+    if section.num_classes and in_args not in (None, section.num_classes):
+        raise InputError(
+            f"model.num_classes is {section.num_classes} but model.args.num_classes is "
+            f"{in_args}. Remove one."
+        )
+    count = section.num_classes or in_args or in_data
+    if count is None:
+        raise InputError("The data does not tell how many outputs to make. Set model.num_classes.")
+    if in_data and in_data > count:
+        raise InputError(
+            f"model.num_classes is {count}, but the data has {in_data} classes "
+            f"(labels up to {in_data - 1}). Set it to {in_data}, or leave it out."
+        )
+    return count
+
+
+def _small(section: Model, input_shape: tuple[int, ...] | None, num_classes: int) -> nn.Module:
+    net = SMALL[section.name]
+    known = inspect.signature(net).parameters
+    for key in section.args.keys() - known.keys():
+        raise InputError(f"model.args: {section.name} has no '{key}'. It takes {', '.join(known)}.")
+    args = section.args | {"num_classes": num_classes}
+    if input_shape is not None:
+        if section.name == "mlp":
+            args.setdefault("in_features", math.prod(input_shape))
+        elif len(input_shape) == 3:
+            args.setdefault("input_shape", input_shape)
+        else:
+            raise InputError(
+                "model: cnn takes images of shape (channels, height, width), "
+                f"but an example has shape {input_shape}."
+            )
+    try:
+        return net(**args)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = f"model.args.{problem['loc'][0]}"
+        if problem["type"] == "missing_keyword_only_argument":
+            raise InputError(f"The data does not tell the input's size. Set {key}.") from None
+        raise InputError(f"{key}: {problem['msg']}, not {problem['input']!r}.") from None
+
+
+def _users(section: Model) -> nn.Module:
+    source = resolve(section.name)
+    if isinstance(source, nn.Module):
+        if section.args:
+            raise InputError("model.args cannot apply to a model that is already built.")
+        return _copy(source)
+    classes = {} if section.num_classes is None else {"num_classes": section.num_classes}
+    model = source(**section.args | classes) if callable(source) else source
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model.name must give a torch.nn.Module, not {type(model).__name__}.")
+    return model
+
+
+def _copy(model: nn.Module) -> nn.Module:
+    # deepcopy refuses computed tensors (weight_norm and prune keep one) and lazy buffers.
+    copies: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    for buffer in filter(nn.parameter.is_lazy, model.buffers()):
+        copies[id(buffer)] = nn.UninitializedBuffer(dtype=buffer.dtype)
+    return copy.deepcopy(model, copies)
+
+
+def _materialise(model: nn.Module, input_shape: tuple[int, ...] | None) -> None:
+    def has_lazy_layers() -> bool:
+        return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
+
+    message = "model: its lazy layers have no size yet. Call it on one batch before passing it."
+    if has_lazy_layers() and input_shape is not None:
+        try:
+            run_on_zeros(model, input_shape)
+        except (RuntimeError, TypeError) as error:
+            raise InputError(f"{message} (On zeros of shape {input_shape}: {error})") from error
+    if has_lazy_layers():
+        raise InputError(message)
