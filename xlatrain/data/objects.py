@@ -1,11 +1,12 @@
 """Reads what a user passes as data: data sets, loaders, arrays, lists, and pairs of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import replace
 from numbers import Number
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -19,13 +20,14 @@ from torch.utils.data import (
 )
 
 from xlatrain.data.columns import are_labels, from_columns, from_examples, is_array
+from xlatrain.data.files import Report
 from xlatrain.data.splits import Arrays, Splits
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Data
 
 
-def load_objects(section: Data, notice: Callable[[str], None]) -> Splits:
+def load_objects(section: Data, notice: Report) -> Splits:
     source = resolve(section.name)
     if callable(source) and (isinstance(source, type) or not _is_dataset(source)):
         source = source(**section.args)
@@ -38,15 +40,30 @@ def load_objects(section: Data, notice: Callable[[str], None]) -> Splits:
     collate = _collate(section, loaders)
     parts = [_loaded_by(part) if isinstance(part, DataLoader) else part for part in parts]
     datasets = [_dataset(part, stack=collate is None) for part in parts]
+    layouts = [tree_map(lambda _: "array", d.columns) for d in datasets if isinstance(d, Arrays)]
+    if layouts and layouts[0] != layouts[-1]:
+        raise InputError(
+            f"data: the training split is laid out as {layouts[0]}, but the validation split as "
+            f"{layouts[-1]}. Give both the same columns."
+        )
     classes = _classes(parts[0])
-    return Splits(
+    splits = Splits(
         train=datasets[0],
         val=datasets[1] if len(datasets) == 2 else None,
         classes=classes,
-        collate=collate,
         input_shape=None if collate else _input_shape(datasets[0]),
         num_classes=max(len(classes or ()), *map(_label_count, datasets)) or None,
     )
+    return with_collate(splits, collate) if collate else splits
+
+
+def with_collate(splits: Splits, collate: Callable[[list[Any]], Any]) -> Splits:
+    """`Arrays` are read a batch at a time, so they are wrapped for `collate` to see examples."""
+    train, val = (
+        Subset(split, range(len(split))) if isinstance(split, Arrays) else split
+        for split in (splits.train, splits.val)
+    )
+    return replace(splits, train=cast(Dataset[Any], train), val=val, collate=collate)
 
 
 def _is_dataset(value: Any) -> bool:
@@ -65,7 +82,7 @@ def _train_and_val(source: Any) -> list[Any]:
         return [train]
     if is_array(train) and is_array(val):
         return [source]
-    if is_array(train) or is_array(val) or (isinstance(val, list) and _holds_scalars(val)):
+    if is_array(train) or is_array(val) or _look_like_labels(val, train):
         raise InputError(
             f"data: ({type(train).__name__}, {type(val).__name__}) could be inputs and labels, "
             "or two splits. Write (X, y) with two arrays, or ((X, y), (X_val, y_val))."
@@ -73,8 +90,12 @@ def _train_and_val(source: Any) -> list[Any]:
     return [train, val]
 
 
-def _holds_scalars(values: list[Any]) -> bool:
-    return bool(values) and (isinstance(values[0], Number) or getattr(values[0], "ndim", 1) == 0)
+def _look_like_labels(values: Any, inputs: Any) -> bool:
+    if not (
+        isinstance(values, list) and isinstance(inputs, list) and len(values) == len(inputs) > 0
+    ):
+        return False
+    return isinstance(values[0], Number | str) or getattr(values[0], "ndim", 1) == 0
 
 
 def _collate(section: Data, loaders: list[DataLoader[Any]]) -> Callable[[list[Any]], Any] | None:
@@ -110,14 +131,11 @@ def _loaded_by(loader: DataLoader[Any]) -> Dataset[Any]:
 
 
 def _dataset(source: Any, stack: bool) -> Any:
-    """`stack` is false when a collate_fn has to see the examples one by one."""
-    if hasattr(source, "__len__") and getattr(source, "ndim", 1) and len(source) == 0:
-        raise InputError("data: a split has no examples.")
+    """`stack` is false when a collate_fn has to see a list's examples as they are."""
     if (columns := _columns(source)) is not None:
-        arrays = from_columns(columns)
-        if len(arrays) == 0:
-            raise InputError("data: a split has no examples.")
-        return arrays if stack else Subset(arrays, range(len(arrays)))
+        source = from_columns(columns)
+    if isinstance(source, Sized) and not isinstance(source, IterableDataset) and not len(source):
+        raise InputError("data: a split has no examples.")
     if isinstance(source, list) and not _is_dataset(source[0]):
         if all(map(is_array, source)) and (len(source) == 2 or len({a.ndim for a in source}) > 1):
             shapes = ", ".join(str(tuple(array.shape)) for array in source[:4])
@@ -145,7 +163,7 @@ def _columns(source: Any) -> Any:
     if type(source) is Arrays:
         return source.columns
     if type(source) is Subset and (columns := _columns(source.dataset)) is not None:
-        return from_columns(columns)[torch.as_tensor(source.indices)]
+        return from_columns(columns)[torch.as_tensor(source.indices, dtype=torch.int64)]
     if isinstance(source, Mapping):
         source = dict(source)
     if isinstance(source, tuple | dict):

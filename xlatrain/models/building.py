@@ -75,7 +75,12 @@ def _small(section: Model, input_shape: tuple[int, ...] | None, num_classes: int
     args = section.args | {"num_classes": num_classes}
     if input_shape is not None:
         if section.name == "mlp":
-            args.setdefault("in_features", math.prod(input_shape))
+            features = math.prod(input_shape)
+            if args.setdefault("in_features", features) != features:
+                raise InputError(
+                    f"model.args.in_features is {args['in_features']!r}, but an example of shape "
+                    f"{input_shape} has {features} values. Leave it out."
+                )
         elif len(input_shape) == 3:
             args.setdefault("input_shape", input_shape)
         else:

@@ -1,0 +1,195 @@
+"""Image folders as people really have them."""
+
+import os
+import pickle
+import unicodedata
+
+import numpy as np
+import pytest
+import torch
+from datafiles import image_files, write_files, write_image_folder
+from PIL import Image, ImageOps
+from torch.utils.data import default_collate
+from torchvision import datasets, transforms
+
+from xlatrain.data.images import decode
+from xlatrain.data.sources import load_data
+from xlatrain.data.splits import Arrays
+from xlatrain.errors import InputError
+from xlatrain.recipe.schema import Data
+
+GREYS = np.kron(np.array([[0, 80, 160], [240, 40, 200]], np.uint8), np.ones((8, 8), np.uint8))
+
+
+def load(root, notice=print, **keys):
+    return load_data(Data(name="image_folder", root=str(root), **keys), 0, notice=notice)
+
+
+def whole(split):
+    return default_collate([split[index] for index in range(len(split))])
+
+
+def renamed(files, old, new):
+    return {name.replace(old, new): data for name, data in files.items()}
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize(("size", "sent"), [((16, 16), 16), ((50, 37), 24), ((30, 71), 24)])
+def test_matches_torchvision(tmp_path, size, sent, cache):
+    splits = load(write_image_folder(tmp_path, size=size), image_size=24, cache=cache)
+    pipeline = [transforms.Resize(24), transforms.CenterCrop(24), transforms.ToTensor()]
+    pipeline.append(transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    expected = whole(datasets.ImageFolder(tmp_path / "val", transforms.Compose(pipeline)))
+    batch = whole(pickle.loads(pickle.dumps(splits.val)))
+    assert batch[0].shape[1:] == (3, sent, sent)
+    torch.testing.assert_close(splits.prepare(batch, False), expected, atol=0.036, rtol=0)
+
+
+def test_one_large_image_among_many_small_ones_keeps_its_detail(tmp_path):
+    write_image_folder(tmp_path, train=400, size=(8, 8))
+    assert load(tmp_path).train[0][0].shape == (3, 8, 8)
+    large = next(iter(image_files(1, 0, size=(64, 64)).values()))
+    write_files(tmp_path, {"train/fox/zz.png": large})
+    assert load(tmp_path).train[0][0].shape == (3, 224, 224)
+
+
+def test_clutter_changes_nothing(tmp_path):
+    files = image_files()
+    image = next(iter(files.values()))
+    clutter = {"train/.ipynb_checkpoints/a.png": image, "__MACOSX/train/cat/a.png": b"x"}
+    clutter |= {"train/cat/._a.png": b"x", "val/dog/Thumbs.db": b"x", "val/dog/notes.txt": b"x"}
+    messy = write_files(tmp_path / "messy", renamed(files, ".png", ".PNG") | clutter)
+    (messy / "train/aardvark").mkdir()
+    (messy / "train/cat/loop").symlink_to(messy / "train")
+    notices = []
+    splits, clean = load(messy, notices.append), load(write_files(tmp_path / "clean", files))
+    assert splits.classes == ["cat", "dog", "fox"]
+    torch.testing.assert_close(whole(splits.train), whole(clean.train))
+    torch.testing.assert_close(whole(splits.val), whole(clean.val))
+    assert len(notices) == 2 and "aardvark" in notices[0] and "notes.txt" in notices[1]
+
+
+@pytest.mark.parametrize("name", ["valid", "Validation", "TEST", "val/val"])
+def test_other_names_for_val(tmp_path, name):
+    files = renamed(renamed(image_files(), "val/", f"{name}/"), "train/", "Train/")
+    write_files(tmp_path / "wrapper", files)
+    assert len(load(tmp_path).val) == 6
+
+
+def test_val_takes_its_labels_from_train(tmp_path):
+    files = image_files(classes=("ant", "bär", "猫"))
+    files = {name: data for name, data in files.items() if "val/ant" not in name}
+    write_files(tmp_path, renamed(files, "val/bär", unicodedata.normalize("NFD", "val/Bär")))
+    splits = load(tmp_path)
+    assert splits.classes == ["ant", "bär", "猫"]
+    assert whole(splits.val)[1].tolist() == [1, 1, 2, 2]
+
+
+def test_class_folders_alone_even_if_one_holds_trains(tmp_path):
+    root = write_image_folder(tmp_path, classes=("bus", "train"), val=0) / "train"
+    notices = []
+    assert load(root, notices.append).classes == ["bus", "train"]
+    assert "val_fraction" in notices[0]
+    splits = load(root, val_fraction=0.25, cache=True)
+    both = torch.cat([splits.train.columns[0], splits.val.columns[0]])
+    assert (len(splits.val), len(both), len(both.unique(dim=0))) == (3, 12, 12)
+
+
+def test_an_unlabelled_test_folder_is_left_out(tmp_path):
+    files = image_files(val=0)
+    write_files(tmp_path, files | {"test/1.png": next(iter(files.values()))})
+    assert load(tmp_path).val is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"val/cat": "val/cow"}, "such as 'cow'"),
+        ({"train/": "seg_train/", "val/": "seg_test/"}, "looks like a split"),
+        ({"cat/": "", "dog/": "", "fox/": ""}, "looks like a split"),
+        ({"dog/": "cat/", "fox/": "cat/"}, "two or more"),
+    ],
+)
+def test_layouts_that_would_mislabel(tmp_path, changes, message):
+    files = image_files()
+    for old, new in changes.items():
+        files = renamed(files, old, new)
+    with pytest.raises(InputError, match=message):
+        load(write_files(tmp_path, files))
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("L", "png"), ("LA", "png"), ("RGBA", "png"), ("P", "gif"), ("CMYK", "jpg"), ("RGB", "bmp")],
+)
+def test_colour_modes(tmp_path, mode, suffix):
+    Image.fromarray(GREYS).convert(mode).save(path := tmp_path / f"a.{suffix}")
+    np.testing.assert_allclose(np.asarray(decode(path), int), np.dstack([GREYS] * 3), atol=2)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+def test_sixteen_bits_are_scaled_not_clipped(tmp_path, suffix):
+    Image.fromarray(GREYS.astype(np.uint16) * 257).save(path := tmp_path / f"a.{suffix}")
+    assert np.array_equal(decode(path), np.dstack([GREYS] * 3))
+
+
+def test_a_drawing_held_in_the_alpha_channel_is_kept(tmp_path):
+    Image.fromarray(np.dstack([GREYS * 0] * 3 + [255 - GREYS])).save(tmp_path / "a.png")
+    assert np.array_equal(decode(tmp_path / "a.png"), np.dstack([GREYS] * 3))
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
+def test_exif_rotation(tmp_path, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(GREYS)).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    np.testing.assert_allclose(np.asarray(decode(path), int)[..., 0], GREYS, atol=2)
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("kept", [0, 300])
+def test_a_corrupt_image_is_named(tmp_path, cache, kept):
+    files = image_files()
+    write_files(tmp_path, files | {"train/dog/bad.png": next(iter(files.values()))[:kept]})
+    with pytest.raises(InputError, match=r"dog/bad\.png"):
+        whole(load(tmp_path, image_size=8, cache=cache).train)
+    assert not list(tmp_path.rglob("*.uint8"))
+
+
+def test_the_cache_is_reused_until_a_file_changes(tmp_path):
+    def caches():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("train-*.uint8")}
+
+    first = load(write_image_folder(tmp_path), cache=True).train
+    made = caches()
+    assert type(first) is Arrays
+    load(tmp_path, cache=True)
+    assert caches() == made
+    Image.new("RGB", (16, 16)).save(min((tmp_path / "train/cat").iterdir()))
+    assert not load(tmp_path, cache=True).train[0][0].any()
+    assert first[0][0].any()
+    assert len(caches()) == 1
+    os.truncate(next(iter(caches())), 100)
+    torch.testing.assert_close(whole(load(tmp_path, cache=True).train), whole(load(tmp_path).train))
+
+
+def test_a_read_only_root_is_cached_elsewhere(tmp_path, monkeypatch):
+    root = write_image_folder(tmp_path / "root")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(os, "access", lambda *_: False)  # Modes do not stop the superuser.
+    assert len(load(root, cache=True).train) == 12
+    assert len(list((tmp_path / "cache").rglob("*.uint8"))) == 2
+    assert sorted(path.name for path in root.iterdir()) == ["train", "val"]
+
+
+def test_a_transform_sees_the_whole_image_and_is_resized_after(tmp_path):
+    seen = set()
+
+    def mirror(image):
+        seen.add(image.size)
+        return ImageOps.mirror(image)
+
+    write_image_folder(tmp_path, size=(32, 64))
+    images, _ = whole(load(tmp_path, image_size=16, transform=mirror).val)
+    assert seen == {(64, 32)}
+    assert torch.equal(images, whole(load(tmp_path, image_size=16).val)[0].flip(-1))

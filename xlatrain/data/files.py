@@ -1,0 +1,65 @@
+"""Makes files and folders that are whole or absent, whoever else is making them."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from xlatrain.errors import InputError
+
+# Takes a line of text: a heartbeat during long work, or a notice for the user.
+Report = Callable[[str], None]
+
+
+def ensure(target: Path, make: Callable[[Path], object], progress: Report) -> None:
+    """Unless `target` exists, have `make` write it under another name, then move it into place."""
+    if target.exists():
+        return
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(target, progress):
+            if target.exists():
+                return
+            _remove(partial)  # A killed run may have left one.
+            try:
+                make(partial)
+                _flush(partial)
+                partial.rename(target)
+            finally:
+                _remove(partial)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {target}: {error.strerror or error}. "
+            "Set data.root to a writable folder with enough space."
+        ) from error
+
+
+@contextmanager
+def _locked(target: Path, progress: Report) -> Iterator[None]:
+    lock = FileLock(target.with_name(f".{target.name}.lock"))
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0.5)
+        except Timeout:
+            progress(f"Waiting for another run to make {target}")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
