@@ -25,7 +25,7 @@ def noise(*shape):
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
-@given(st.integers(5, 40), st.integers(5, 40), st.integers(1, 50))
+@given(st.integers(5, 40), st.integers(5, 40), st.integers(2, 50))  # torch errs at a width of 1.
 def test_resize_and_normalize(height, width, size):
     images = noise(2, 3, height, width)
     expected = functional.center_crop(functional.resize(images / 255, [size]), [size])

@@ -16,8 +16,7 @@ from xlatrain.errors import InputError
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test", "testing")  # In order of preference.
 SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(TRAIN_NAMES + VAL_NAMES)})(?![a-z])", re.IGNORECASE)
-CLUTTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found")
-CLUTTER += ("thumbs.db", "desktop.ini")
+CLUTTER = ("__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
 EXPECTED = "Expected train/CLASS/IMAGE and val/CLASS/IMAGE, or CLASS/IMAGE."
 
 

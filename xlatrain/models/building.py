@@ -120,7 +120,7 @@ def _copy(model: nn.Module) -> nn.Module:
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     for buffer in filter(nn.parameter.is_lazy, model.buffers()):
-        copies[id(buffer)] = nn.UninitializedBuffer(dtype=buffer.dtype)
+        copies[id(buffer)] = nn.UninitializedBuffer(requires_grad=False)
     return copy.deepcopy(model, copies)
 
 
