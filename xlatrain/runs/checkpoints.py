@@ -1,0 +1,156 @@
+"""A run's checkpoints: which to resume from, and which to keep."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from xlatrain.errors import InputError, RunError
+from xlatrain.runs import stored
+from xlatrain.runs.folder import Progress, RunFolder, unwatched
+from xlatrain.runs.stored import Damaged, Manifest
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CHECKPOINTS = "checkpoints"
+
+
+@dataclass
+class Checkpoint:
+    step: int
+    tensors: dict[str, Tensor]
+    meta: dict[str, Any]
+
+
+class CheckpointStore:
+    """Keeps the last `keep` whole checkpoints and the best. Only `save` changes the folder.
+
+    Every manifest names the best step up to its own, so one write records both a checkpoint and
+    its rank.
+    """
+
+    def __init__(self, folder: RunFolder, keep: int) -> None:
+        if keep < 1:
+            raise InputError(f"checkpoint.keep must be at least 1, not {keep}.")
+        self._folder = folder
+        self._keep = keep
+        self._verified: set[int] = set()
+
+    def has_any(self) -> bool:
+        """Whether any checkpoint was finished, be it damaged since or not."""
+        return any(stored.is_finished(self._folder, _directory(step)) for step in self._steps())
+
+    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest whole checkpoint, or None if none was ever finished."""
+        damage = []
+        for step in self._steps():
+            try:
+                checkpoint = self._load(step)
+            except Damaged as reason:
+                damage.append(f"{self._folder.locate(_directory(step))} is damaged: {reason}.")
+                continue
+            if checkpoint is not None:
+                for finding in damage:
+                    warn(f"{finding} Falling back to step {step}.")
+                return checkpoint
+        if damage:
+            raise InputError(
+                f"No checkpoint is whole. {' '.join(damage)} Restore one from a copy, or start "
+                "again in another output_dir."
+            )
+        return None
+
+    def best(self) -> Checkpoint | None:
+        """The best checkpoint; None if none was marked, or if that one is no longer whole."""
+        step = self._best_step(self._steps())
+        with suppress(Damaged):
+            return None if step is None else self._load(step)
+        return None
+
+    def save(
+        self, checkpoint: Checkpoint, best: bool = False, progress: Progress = unwatched
+    ) -> None:
+        """Write a checkpoint, then prune. Saving the best step again leaves it the best."""
+        step = checkpoint.step
+        try:
+            steps = self._steps()
+            self._sweep(steps)
+            best_step = step if best else self._best_step((s for s in steps if s <= step), progress)
+            manifest = Manifest(
+                format=stored.FORMAT, step=step, best_step=best_step, files={}, meta=checkpoint.meta
+            )
+            stored.write(self._folder, _directory(step), checkpoint.tensors, manifest, progress)
+        except RunError as error:
+            raise RunError(
+                f"The checkpoint of step {step} was not saved; earlier ones are untouched. {error} "
+                "If the disk is full, free some space. Running again resumes from the last one."
+            ) from error
+        self._verified.add(step)
+        try:
+            self._prune(manifest, progress)
+        except RunError as error:  # The work is safe, and the next save tries again.
+            logging.getLogger(__name__).warning("Old checkpoints were not removed. %s", error)
+
+    def _steps(self) -> list[int]:
+        """Newest first, unfinished ones included."""
+        names = self._folder.children(CHECKPOINTS)
+        found = (re.fullmatch(r"step-([0-9]{9,})", name) for name in names)
+        return sorted((int(match[1]) for match in found if match), reverse=True)
+
+    def _load(self, step: int) -> Checkpoint | None:
+        self._verified.discard(step)
+        manifest = self._manifest(step)
+        if manifest is None:
+            return None
+        tensors = stored.read_tensors(self._folder, _directory(step), manifest)
+        self._verified.add(step)
+        return Checkpoint(step, tensors, manifest["meta"])
+
+    def _manifest(self, step: int) -> Manifest | None:
+        manifest = stored.read_manifest(self._folder, _directory(step))
+        if manifest and manifest["step"] != step:
+            raise Damaged(f"it holds step {manifest['step']}")
+        return manifest
+
+    def _whole(self, steps: Iterable[int], progress: Progress) -> Iterator[Manifest]:
+        """Reads an earlier process's checkpoints through once, lest damage push out a good one."""
+        for step in steps:
+            with suppress(Damaged):
+                manifest = self._manifest(step)
+                if manifest is None:
+                    continue
+                if step not in self._verified:
+                    for _ in stored.checked_shards(self._folder, _directory(step), manifest):
+                        progress()
+                    self._verified.add(step)
+                yield manifest
+
+    def _best_step(self, steps: Iterable[int], progress: Progress = unwatched) -> int | None:
+        return next((manifest["best_step"] for manifest in self._whole(steps, progress)), None)
+
+    def _sweep(self, steps: Iterable[int]) -> None:
+        for step in steps:
+            with suppress(Damaged, RunError):  # Left for pruning, which reports a failure.
+                stored.sweep(self._folder, _directory(step))
+
+    def _prune(self, saved: Manifest, progress: Progress) -> None:
+        steps = self._steps()
+        recent = list(islice(self._whole(steps, progress), self._keep))
+        newest = recent[0] if recent else saved
+        kept = {newest["best_step"], *(manifest["step"] for manifest in (saved, *recent))}
+        for step in steps:
+            if step not in kept:
+                self._verified.discard(step)
+                stored.remove(self._folder, _directory(step))
+                progress()
+        self._sweep([saved["step"]])
+
+
+def _directory(step: int) -> str:
+    return f"{CHECKPOINTS}/step-{step:09}"

@@ -1,0 +1,265 @@
+"""A run's folder, on a disk or in an object store."""
+
+import json
+import re
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import fsspec
+from fsspec.registry import known_implementations
+
+from xlatrain.errors import InputError, RunError
+from xlatrain.runs import durable, strict_json
+
+FORMAT = 1
+MARKER = "run.json"
+RUN_FILES = (
+    "recipe.yaml",
+    "metrics.jsonl",
+    "summary.json",
+    "model.safetensors",
+    "report.html",
+    "checkpoints",
+)
+
+Progress = Callable[[], None]
+
+
+def unwatched() -> None:
+    """The `Progress` of work that nobody watches."""
+
+
+class RunFolder:
+    """Files by name, each written whole or not at all. Nothing is created before a first write.
+
+    Reading a missing file raises FileNotFoundError. Every other failure is a RunError, so that
+    a store out of reach never looks like an empty one.
+    """
+
+    def __init__(self, location: str) -> None:
+        location = location.removeprefix("file://")
+        self.is_local = "://" not in location
+        if self.is_local:
+            self.location = str(Path(location).expanduser().absolute())
+            with suppress(PermissionError):
+                if Path(self.location).is_file():
+                    raise self._not_a_folder()
+        else:
+            _require_backend(location)
+            self.location = location.rstrip("/")
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return RunFolder, (self.location,)
+
+    @classmethod
+    def fresh(cls, name: str) -> "RunFolder":
+        """Create a folder under runs/ that no other run has."""
+        label = re.sub(r"[^\w-]+", "-", name).strip("-")[:50] or "run"
+        stem = f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+        path = Path(stem)
+        try:
+            path.parent.mkdir(exist_ok=True)
+            while True:
+                with suppress(FileExistsError):
+                    path.mkdir()
+                    return cls(str(path))
+                path = Path(f"{stem}-{secrets.token_hex(2)}")
+        except OSError as error:
+            raise InputError(f"Cannot create {path.absolute()}: {error}. Set output_dir.") from None
+
+    def claim(self) -> bool:
+        """Mark the folder as a run's, and say whether it already was one."""
+        with self.as_output_dir():
+            if self.is_file(""):
+                raise self._not_a_folder()
+            if self._is_run():
+                return True
+            if foreign := [name for name in (MARKER, *RUN_FILES) if self.files(name)]:
+                raise InputError(
+                    f"{self.location} is not an xlatrain run, and a run there would overwrite "
+                    f"{', '.join(foreign)}. Choose another output_dir."
+                )
+            self.write_json(MARKER, {"format": FORMAT})
+            return False
+
+    @contextmanager
+    def as_output_dir(self) -> Iterator[None]:
+        """Before a run has started, a folder that fails is bad input."""
+        try:
+            yield
+        except (RunError, OSError) as error:
+            raise InputError(
+                f"Cannot keep a run in {self.location}. Fix the cause or choose another "
+                f"output_dir. {error}"
+            ) from None
+
+    def locate(self, name: str) -> str:
+        """The path or URL of a file in the folder."""
+        return f"{self.location}/{name}" if name else self.location
+
+    def exists(self, name: str) -> bool:
+        return self._kind(name) is not None
+
+    def is_file(self, name: str) -> bool:
+        return self._kind(name) == "file"
+
+    def children(self, name: str) -> list[str]:
+        """The names directly inside a subfolder; none if it is missing."""
+        path = self._path(name)
+        with suppress(FileNotFoundError), self._reading(name):
+            listed = {entry.rstrip("/") for entry in self._fs.ls(path, detail=False)}
+            return sorted(PurePosixPath(entry).name for entry in listed - {path})
+        return []
+
+    def files(self, name: str) -> list[str]:
+        """Every file at or under `name`."""
+        if self.is_file(name):
+            return [name]
+        return [file for child in self.children(name) for file in self.files(f"{name}/{child}")]
+
+    def read_bytes(self, name: str) -> bytes:
+        with self._reading(name):
+            return self._fs.cat_file(self._path(name))
+
+    def read_text(self, name: str) -> str:
+        return self.read_bytes(name).decode("utf-8-sig")
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.read_bytes(name))
+
+    @contextmanager
+    def local_copy(self, name: str) -> Iterator[Path]:
+        """Yield a path at which the file can be read."""
+        if self.is_local:
+            yield Path(self.locate(name))
+            return
+        with tempfile.TemporaryDirectory(prefix="xlatrain-") as scratch:
+            copy = Path(scratch, "download")
+            with self._reading(name):
+                self._fs.get_file(self._path(name), str(copy))
+            yield copy
+
+    def write_text(self, name: str, text: str) -> None:
+        with self.writing(name) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write_text(name, strict_json.dumps(value, indent=2) + "\n")
+
+    def put(self, local_path: str | Path, name: str) -> None:
+        """Copy in a file, or a tree one whole file at a time."""
+        source = Path(local_path)
+        if source.is_dir():
+            for child in sorted(source.iterdir()):
+                self.put(child, f"{name}/{child.name}")
+        else:
+            with self.writing(name) as draft:
+                shutil.copyfile(source, draft)
+
+    @contextmanager
+    def writing(self, name: str, progress: Progress = unwatched) -> Iterator[Path]:
+        """Yield a local path to write. It is published as `name` only if the block succeeds."""
+        try:
+            if self.is_local:
+                with durable.replacing(Path(self.locate(name))) as draft:
+                    yield draft
+                return
+            # fsspec's own file objects would publish half an object when closed by an error.
+            with tempfile.TemporaryDirectory(prefix="xlatrain-") as scratch:
+                draft = Path(scratch, PurePosixPath(name).name)
+                yield draft
+                watcher = fsspec.Callback(hooks={"progress": lambda *_, **__: progress()})
+                with self._failing("write", name):
+                    self._fs.put_file(str(draft), self._path(name), callback=watcher)
+        except OSError as error:
+            raise self.failure("write", name, error) from error
+
+    def remove(self, name: str) -> None:
+        """Remove a file or a tree, if it is there."""
+        with self._failing("remove", name), suppress(FileNotFoundError):
+            if self.is_local and not self.is_file(name):
+                shutil.rmtree(self.locate(name))
+            else:
+                # Not `rm`, which would take brackets in the location for a pattern.
+                for file in self.files(name):
+                    self._fs.rm_file(self._path(file))
+
+    def failure(self, verb: str, name: str, error: Exception) -> RunError:
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return RunError(f"Could not {verb} {self.locate(name)}: {reason}.")
+
+    @cached_property
+    def _fs(self) -> fsspec.AbstractFileSystem:
+        if self.is_local:
+            return fsspec.filesystem("file")
+        # Other processes write here too, so a remembered listing would be stale.
+        with self._failing("reach", ""):
+            return fsspec.url_to_fs(
+                self.location, use_listings_cache=False, skip_instance_cache=True
+            )[0]
+
+    def _path(self, name: str) -> str:
+        return self._fs._strip_protocol(self.locate(name))
+
+    def _kind(self, name: str) -> str | None:
+        with suppress(FileNotFoundError), self._reading(name):
+            return self._fs.info(self._path(name))["type"]
+        return None
+
+    def _is_run(self) -> bool:
+        try:
+            found = self.read_json(MARKER)["format"]
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return False
+        refuse_newer(found, FORMAT, self.location)
+        return found == FORMAT
+
+    def _not_a_folder(self) -> InputError:
+        return InputError(f"{self.location} is a file. Name a folder for the run.")
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        with self._failing("read", name, expected=(FileNotFoundError,)):
+            yield
+
+    @contextmanager
+    def _failing(
+        self, verb: str, name: str, expected: tuple[type[Exception], ...] = ()
+    ) -> Iterator[None]:
+        try:
+            yield
+        except (RunError, *expected):
+            raise
+        except Exception as error:  # Each store's client has error classes of its own.
+            raise self.failure(verb, name, error) from error
+
+
+def refuse_newer(found: object, known: int, location: str) -> None:
+    if isinstance(found, int) and found > known:
+        raise InputError(
+            f"{location} has format {found}, and this xlatrain reads up to format {known}. "
+            "Upgrade xlatrain."
+        )
+
+
+def _require_backend(url: str) -> None:
+    protocol = url.partition("://")[0]
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except ImportError:
+        package = known_implementations[protocol]["class"].partition(".")[0]
+        fix = f"pip install {package}"
+        if package == "fsspec":  # Its own backends say which client they lack.
+            fix = known_implementations[protocol].get("err", f"pip install 'fsspec[{protocol}]'")
+        raise InputError(f"{protocol}:// needs a package that is not installed: {fix}") from None
+    except ValueError:
+        raise InputError(
+            f"{url}: unknown protocol {protocol!r}. Use a path, or a URL such as gs:// or s3://."
+        ) from None

@@ -1,0 +1,161 @@
+"""One checkpoint's folder: tensors in safetensors shards, and a manifest that vouches for them.
+
+Stores have no rename, so a checkpoint exists from the moment its manifest does. Each save gives
+its shards new names. Saving a step again thus touches nothing that the old manifest lists.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+from xlatrain.errors import RunError
+from xlatrain.runs.folder import Progress, RunFolder, refuse_newer
+from xlatrain.runs.tensorfile import write_tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+# Bounds the spare memory and scratch disk that saving and loading need. A tensor is never split.
+SHARD_BYTES = 128 * 2**20
+
+
+class Damaged(Exception):
+    """The files were read, and they are not what was written."""
+
+
+class Fingerprint(TypedDict):
+    size: int
+    sha256: str
+
+
+class Manifest(TypedDict):
+    format: int
+    step: int
+    best_step: int | None
+    files: dict[str, Fingerprint]
+    meta: dict[str, Any]
+
+
+def write(
+    folder: RunFolder,
+    directory: str,
+    tensors: dict[str, Tensor],
+    manifest: Manifest,
+    progress: Progress,
+) -> None:
+    """Write the shards, add them to the manifest's `files`, and then write that."""
+    attempt = secrets.token_hex(4)
+    try:
+        for index, shard in enumerate(_shards(tensors)):
+            name = f"tensors-{attempt}-{index:03}.safetensors"
+            with folder.writing(_join(directory, name), progress) as draft:
+                write_tensors(draft, shard)
+                manifest["files"][name] = _fingerprint(draft, progress)
+    except RunError:
+        with suppress(RunError, Damaged):  # Give a full disk its space back.
+            sweep(folder, directory)
+        raise
+    # Not strict JSON: a best score of infinity must come back as it was.
+    content = json.loads(json.dumps(manifest))
+    text = json.dumps({"checksum": _checksum(content), **content})
+    folder.write_text(_join(directory, MANIFEST), text + "\n")
+
+
+def read_manifest(folder: RunFolder, directory: str) -> Manifest | None:
+    """None if the checkpoint was never finished."""
+    try:
+        content = folder.read_json(_join(directory, MANIFEST))
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        raise Damaged(f"{MANIFEST} is not JSON") from None
+    if not isinstance(content, dict):
+        raise Damaged(f"{MANIFEST} is not a manifest")
+    refuse_newer(content.get("format"), FORMAT, folder.locate(directory))
+    if content.pop("checksum", None) != _checksum(content):
+        raise Damaged(f"{MANIFEST} does not match its checksum")
+    return cast(Manifest, content)
+
+
+def read_tensors(
+    folder: RunFolder, directory: str, manifest: Manifest, prefix: str = ""
+) -> dict[str, Tensor]:
+    """The tensors whose names start with `prefix`, which is taken off."""
+    from safetensors.torch import load
+
+    return {
+        name.removeprefix(prefix): tensor
+        for shard in checked_shards(folder, directory, manifest)
+        for name, tensor in load(shard).items()
+        if name.startswith(prefix)
+    }
+
+
+def checked_shards(folder: RunFolder, directory: str, manifest: Manifest) -> Iterator[bytes]:
+    for name, expected in manifest["files"].items():
+        try:
+            shard = folder.read_bytes(_join(directory, name))
+        except FileNotFoundError:
+            raise Damaged(f"{name} is missing") from None
+        if len(shard) != expected["size"]:
+            raise Damaged(f"{name} has {len(shard)} bytes, not {expected['size']}")
+        if hashlib.sha256(shard).hexdigest() != expected["sha256"]:
+            raise Damaged(f"{name} does not match its checksum")
+        yield shard
+
+
+def sweep(folder: RunFolder, directory: str) -> None:
+    """Remove whatever no manifest vouches for."""
+    manifest = read_manifest(folder, directory)
+    if manifest is None:
+        folder.remove(directory)
+        return
+    for name in set(folder.children(directory)) - {MANIFEST, *manifest["files"]}:
+        folder.remove(_join(directory, name))
+
+
+def is_finished(folder: RunFolder, directory: str) -> bool:
+    return folder.exists(_join(directory, MANIFEST))
+
+
+def remove(folder: RunFolder, directory: str) -> None:
+    # The manifest goes first, so that a kill leaves an unfinished checkpoint, not a damaged one.
+    folder.remove(_join(directory, MANIFEST))
+    folder.remove(directory)
+
+
+def _shards(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors.items():
+        if shard and size + tensor.nbytes > SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard
+
+
+def _fingerprint(path: Path, progress: Progress) -> Fingerprint:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(4 * 2**20):
+            digest.update(block)
+            progress()
+    return {"size": path.stat().st_size, "sha256": digest.hexdigest()}
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _join(directory: str, name: str) -> str:
+    return f"{directory}/{name}" if directory else name

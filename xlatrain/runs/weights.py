@@ -1,0 +1,85 @@
+"""A model's weights: saved at the end of a run, and loaded for `init_from` and `eval`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from xlatrain.errors import InputError, RunError
+from xlatrain.runs import stored
+from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.tensorfile import write_tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+WEIGHTS = "model.safetensors"
+MODEL_PREFIX = "model/"
+_PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin")
+
+
+def save_weights(
+    folder: RunFolder, name: str, state_dict: dict[str, Tensor], metadata: dict[str, str]
+) -> None:
+    """Tied weights are stored under each of their names, so the file loads with `strict=True`."""
+    with folder.writing(name) as draft:
+        write_tensors(draft, state_dict, {"format": "pt", **metadata})
+
+
+def load_weights(location: str) -> dict[str, Tensor]:
+    """Read a safetensors file, a run's folder or a checkpoint's folder, by path or URL."""
+    try:
+        parent, name = _split(location)
+        if name and parent.is_file(name):
+            return _from_file(parent, name)
+        return _from_folder(RunFolder(location))
+    except stored.Damaged as reason:
+        raise InputError(f"{location} is damaged: {reason}. Use another checkpoint.") from None
+    except (RunError, OSError) as error:
+        raise InputError(f"Cannot load weights from {location}. {error}") from None
+
+
+def _split(location: str) -> tuple[RunFolder, str]:
+    protocol, separator, path = location.removeprefix("file://").rpartition("://")
+    if not separator:
+        local = Path(path).expanduser()
+        return RunFolder(str(local.parent)), local.name
+    parent, _, name = path.rstrip("/").rpartition("/")
+    return (RunFolder(f"{protocol}://{parent}"), name) if parent else (RunFolder(location), "")
+
+
+def _from_folder(folder: RunFolder) -> dict[str, Tensor]:
+    if folder.exists(WEIGHTS):
+        return _from_file(folder, WEIGHTS)
+    if manifest := stored.read_manifest(folder, ""):
+        if weights := stored.read_tensors(folder, "", manifest, MODEL_PREFIX):
+            return weights
+        raise InputError(f"The checkpoint {folder.location} holds no model weights.")
+    if folder.children("checkpoints"):
+        raise InputError(
+            f"The run in {folder.location} has no {WEIGHTS} yet. Finish it, or name one of the "
+            f"folders in {folder.locate('checkpoints')}."
+        )
+    raise InputError(
+        f"Found no weights at {folder.location}. Name a .safetensors file, a run's folder or a "
+        "finished checkpoint's folder."
+    )
+
+
+def _from_file(folder: RunFolder, name: str) -> dict[str, Tensor]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    if name.lower().endswith(_PICKLE_SUFFIXES):
+        raise InputError(
+            f"{folder.locate(name)} is a pickle, which can run code when it is loaded. Convert "
+            "it: safetensors.torch.save_file(torch.load(PATH), 'weights.safetensors')."
+        )
+    with folder.local_copy(name) as path:
+        try:
+            return load_file(path)
+        except SafetensorError as error:
+            raise InputError(
+                f"{folder.locate(name)} is damaged, or is not a safetensors file ({error}). "
+                "Copy or download it again."
+            ) from None
