@@ -1,145 +1,322 @@
-"""Every recipe key, with its type and default."""
+"""Every recipe key, with its type, default and meaning."""
 
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
-# A built-in name or "module:attribute"; from Python, also the object itself.
-Reference = Any
+from xlatrain.recipe import names
+from xlatrain.recipe.checks import check
+from xlatrain.recipe.scalars import is_null
+from xlatrain.recipe.values import (
+    FLAG,
+    NUMBERS,
+    OFF_IS_NULL,
+    ONE_OR_MANY,
+    PAIR,
+    SWITCH,
+    Args,
+    AutoCount,
+    AutoFlag,
+    BelowOne,
+    Count,
+    Dtype,
+    Factor,
+    Flag,
+    Folder,
+    Location,
+    NonNegative,
+    Patterns,
+    Positive,
+    Real,
+    Reference,
+    Share,
+    Text,
+    Whole,
+    one_of,
+    or_auto,
+    whole,
+)
+
+
+def key(default: Any, description: str) -> Any:
+    return Field(default, description=description)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, arbitrary_types_allowed=True, hide_input_in_errors=True
+    )
+
+    @classmethod
+    def spelled_out(cls, value: Any) -> Any:
+        """The section as a mapping, if `value` is a shorthand for one."""
+        return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, value: Any) -> Any:
+        keys = value if isinstance(value, cls) else cls.spelled_out(value)
+        if not isinstance(keys, dict):
+            return keys
+        nulls = {name for name in cls.model_fields if name in keys and is_null(keys[name])}
+        return {
+            name: None if name in nulls else item
+            for name, item in keys.items()
+            if name not in nulls or not _null_is_default(cls.model_fields[name])
+        }
+
+
+def _null_is_default(field: FieldInfo) -> bool:
+    # Not where the default is "on": `timeout: null` is no limit, and `seed: null` is a mistake.
+    return field.is_required() or isinstance(field.default, Section) or not field.default
 
 
 class Named(Section):
-    name: Reference
-    args: dict[str, Any] = {}
+    builtins: ClassVar[tuple[str, ...]] = ()
+
+    name: Reference = key(..., "A function, as `module:attribute`.")
+    args: Args = key({}, "Keyword arguments for what `name` picks.")
+
+    @classmethod
+    def spelled_out(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"name": value}
+
+    @field_validator("name")
+    @classmethod
+    def _canonical(cls, name: Any) -> Any:
+        return names.canonical(name, cls.builtins) if isinstance(name, str) else name
 
 
 class Model(Named):
-    num_classes: int | None = None
-    pretrained: bool = False
-    freeze: list[str] = []
+    builtins = names.MODELS
+
+    name: Reference = key(..., "`mlp`, `cnn`, a torchvision classifier, or `module:attribute`.")
+    num_classes: Count | None = key(None, "The number of outputs; null takes it from the data.")
+    pretrained: Flag = key(False, "Load torchvision's default weights, with a new head.")
+    freeze: Patterns = key([], "Glob patterns over the names of parameters that stay fixed.")
 
 
 class Normalize(Section):
-    mean: list[float]
-    std: list[float]
+    mean: Annotated[list[Real], NUMBERS] = key(..., "Subtracted: one value, or one a channel.")
+    std: Annotated[list[Positive], NUMBERS] = key(..., "The divisor: one value, or one a channel.")
+
+
+def _normalize(value: Any) -> bool | Normalize:
+    is_section = isinstance(value, dict | Normalize)
+    return Normalize.model_validate(value) if is_section else FLAG.check(value)
 
 
 class Data(Named):
-    root: str = "data"
-    url: str | None = None
-    image_size: int | None = None
-    crop: float = 0.0
-    flip: bool = False
-    normalize: bool | Normalize = True
-    val_fraction: float | None = None
-    transform: Reference = None
-    cache: bool = False
-    on_device: bool | Literal["auto"] = "auto"
-    collate_fn: Reference = None
-    device_transform: Reference = None
-    mixup: float = 0.0
+    builtins = names.DATA
+
+    name: Reference = key(..., "A built-in data set, or `module:attribute`.")
+    root: Location = key("data", "The folder that holds the files, or gets the download.")
+    url: Text | None = key(None, "An archive for `image_folder`; else a mirror's base URL.")
+    image_size: Count | None = key(None, "Resize the shorter side, and keep the central square.")
+    crop: BelowOne = key(0.0, "Shift training images at random by up to this share of their side.")
+    flip: Flag = key(False, "Mirror half of the training images horizontally.")
+    normalize: Annotated[bool | Normalize, BeforeValidator(_normalize)] = key(
+        True, "True uses the data set's usual statistics; or give `mean` and `std`."
+    )
+    val_fraction: BelowOne | None = key(None, "The share held out if there is no validation split.")
+    transform: Reference | None = key(None, "A transform of each image, on the host.")
+    cache: Flag = key(False, "Keep decoded images.")
+    on_device: AutoFlag = key("auto", "Keep in-memory data on the device; auto: when it fits.")
+    collate_fn: Reference | None = key(None, "A function that makes a batch from examples.")
+    device_transform: Reference | None = key(
+        None, "`fn(batch, training)` returns the batch; it is traced into the step."
+    )
+    mixup: NonNegative = key(0.0, "The alpha of mixup's Beta distribution; 0 is off.")
+
+    @classmethod
+    def spelled_out(cls, value: Any) -> Any:
+        is_columns = (
+            isinstance(value, dict)
+            and len(value) > 0
+            and all(getattr(column, "shape", None) for column in value.values())
+        )
+        return {"name": value} if is_columns else super().spelled_out(value)
 
 
 class Loss(Named):
-    label_smoothing: float = 0.0
+    builtins = names.LOSSES
+
+    name: Reference = key("cross_entropy", "A built-in loss, or `fn(output, target)`.")
+    label_smoothing: Share = key(0.0, "The share of each label that is spread over all classes.")
 
 
 class Group(Section):
-    match: list[str]
-    lr: float | None = None
-    weight_decay: float | None = None
+    match: Patterns = key(..., "Glob patterns over the names of the group's parameters.")
+    lr: NonNegative | None = key(None, "The group's learning rate; null uses the optimizer's.")
+    weight_decay: NonNegative | None = key(None, "The group's decay; null uses the optimizer's.")
 
 
 class Lookahead(Section):
-    every_steps: int = 5
-    alpha: float = 0.5
+    every_steps: Count = key(5, "Steps between syncs of the slow and the fast weights.")
+    alpha: Factor = key(0.5, "How far the slow weights move toward the fast ones at a sync.")
 
 
 class Swa(Section):
-    start_step: int = 0
-    every_steps: int = 1
+    start_step: Whole = key(0, "The step from which weights are averaged.")
+    every_steps: Count = key(1, "Steps between the weights that join the average.")
 
 
 class Ema(Section):
-    decay: float = 0.999
+    decay: BelowOne = key(0.999, "The share of the average that each step keeps.")
 
 
 class Optimizer(Named):
-    lr: float | None = None
-    weight_decay: float | None = None
-    momentum: float | None = None
-    nesterov: bool | None = None
-    betas: tuple[float, float] | None = None
-    eps: float | None = None
-    clip_norm: float | None = None
-    decay_biases_and_norms: bool = True
-    groups: list[Group] = []
-    rowwise: list[str] = []
-    swa: Swa | None = None
-    lookahead: Lookahead | None = None
-    ema: Ema | None = None
+    builtins = names.OPTIMIZERS
+
+    name: Reference = key("adam", "A built-in optimizer, or a factory that takes the parameters.")
+    lr: NonNegative | None = key(None, "The peak learning rate; null is 1e-3.")
+    weight_decay: NonNegative | None = key(None, "Weight decay; null uses torch's default.")
+    momentum: BelowOne | None = key(None, "Momentum; null uses torch's default.")
+    nesterov: Flag | None = key(None, "Use Nesterov's momentum.")
+    betas: Annotated[tuple[BelowOne, BelowOne], PAIR] | None = key(
+        None, "Adam's two decay rates; null uses torch's default."
+    )
+    eps: NonNegative | None = key(None, "Added to the denominator; null uses torch's default.")
+    clip_norm: Annotated[Positive | None, OFF_IS_NULL] = key(
+        None, "Clip the gradients' global norm to this, after the all-reduce."
+    )
+    decay_biases_and_norms: Flag = key(True, "False spares biases and norms from weight decay.")
+    groups: Annotated[list[Group], ONE_OR_MANY] = key([], "Parameters with their own settings.")
+    rowwise: Patterns = key(
+        [], "Glob patterns over parameters that only move in rows that got a gradient."
+    )
+    swa: Annotated[Swa | None, SWITCH] = key(None, "Stochastic weight averaging.")
+    lookahead: Annotated[Lookahead | None, SWITCH] = key(None, "Lookahead's slow weights.")
+    ema: Annotated[Ema | None, SWITCH] = key(None, "An exponential moving average of the weights.")
 
 
 class Schedule(Named):
-    warmup_steps: int | None = None
-    final_factor: float | None = None
-    every_steps: int | None = None
-    every_epochs: int | None = None
-    gamma: float | None = None
+    builtins = names.SCHEDULES
+
+    name: Reference = key("constant", "A built-in schedule, or a factory that takes the optimizer.")
+    warmup_steps: Whole | None = key(
+        None, "Steps of linear warm-up. For `one_cycle`, its rise; null is 30% of the run."
+    )
+    final_factor: Share | None = key(None, "The last learning rate over the peak; null is 0.")
+    every_steps: Count | None = key(None, "Steps between drops of the learning rate.")
+    every_epochs: Count | None = key(None, "Epochs between drops of the learning rate.")
+    gamma: Factor | None = key(None, "What each drop multiplies the rate by; null is 0.1.")
 
 
 class Eval(Section):
-    every_steps: int | None = None
-    max_examples: int | None = None
-    metric: str = "val_loss"
-    mode: Literal["auto", "min", "max"] = "auto"
+    every_steps: Count | None = key(None, "Steps between validations; null is after each epoch.")
+    max_examples: Count | None = key(None, "Validate on at most this many examples.")
+    metric: Text = key("val_loss", "Picks the best checkpoint, and drives early stopping.")
+    mode: Annotated[Literal["auto", "min", "max"], one_of("auto", "min", "max")] = key(
+        "auto", "Which way is better; auto is max for a name with `accuracy`, else min."
+    )
 
 
 class Checkpoint(Section):
-    every_steps: int | None = 500
-    every_minutes: float | None = None
-    keep: int = 3
-    best: bool = True
+    every_steps: Annotated[Count | None, OFF_IS_NULL] = key(500, "Steps between checkpoints.")
+    every_minutes: Annotated[Positive | None, OFF_IS_NULL] = key(None, "Minutes between them.")
+    keep: Count = key(3, "How many of the newest to keep.")
+    best: Flag = key(True, "Also keep the one with the best `eval.metric`.")
 
 
 class EarlyStopping(Section):
-    patience: int = 3
-    min_delta: float = 0.0
+    patience: Count = key(3, "Stop after this many validations without improvement.")
+    min_delta: NonNegative = key(0.0, "A change must exceed this to count as an improvement.")
+
+
+def _parallel(value: object) -> object:
+    if mode := one_of("spmd", "fsdp").read(value):
+        raise ValueError(f"{mode} is not available in this version. Use replicas.")
+    return value
 
 
 class Recipe(Section):
-    model: Model
-    data: Data
-    loss: Loss | None = None
-    objective: Named | None = None
-    optimizer: Optimizer = Optimizer(name="adam")
-    schedule: Schedule = Schedule(name="constant")
-    epochs: int | None = None
-    max_steps: int | None = None
-    batch_size: int | None = None
-    global_batch_size: int | None = None
-    num_workers: int | Literal["auto"] = "auto"
-    cores: int | Literal["auto"] = "auto"
-    device: Literal["auto", "tpu", "cpu"] = "auto"
-    seed: int = 42
-    precision: Literal["fp32", "bf16"] = "fp32"
-    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
-    matmul_precision: Literal["default", "high", "highest"] = "default"
-    capture: bool | Literal["auto"] = "auto"
-    steps_per_execution: int | Literal["auto"] = "auto"
-    unroll: bool = False
-    accumulate: int = 1
-    parallel: Literal["replicas"] = "replicas"
-    log_every: int = 20
-    eval: Eval = Eval()
-    checkpoint: Checkpoint = Checkpoint()
-    early_stopping: EarlyStopping | None = None
-    timeout: float | None = 600.0
-    profile: bool = False
-    callbacks: list[Named] = []
-    init_from: str | None = None
-    output_dir: str | None = None
+    model: Model = key(..., "What to train.")
+    data: Data = key(..., "What to train on.")
+    loss: Loss | None = key(None, "What to minimize; `cross_entropy` unless `objective` is set.")
+    objective: Named | None = key(
+        None, "Replaces `loss`: `fn(model, batch)` returns the loss, or a dict with it."
+    )
+    optimizer: Optimizer = key(Optimizer(), "How the weights are updated.")
+    schedule: Schedule = key(Schedule(), "How the learning rate changes.")
+    epochs: Count | None = key(None, "Passes over the data; 1 unless `max_steps` is set.")
+    max_steps: Count | None = key(None, "Optimizer updates. The first limit reached ends the run.")
+    batch_size: Count | None = key(None, "Examples per core; 32 unless `global_batch_size` is set.")
+    global_batch_size: Count | None = key(None, "`batch_size` x `cores` x `accumulate`.")
+    num_workers: Annotated[int | Literal["auto"], or_auto(whole(0))] = key(
+        "auto", "Processes that load data."
+    )
+    cores: AutoCount = key("auto", "Cores on all hosts; auto is every TPU core, else one CPU.")
+    device: Annotated[Literal["auto", "tpu", "cpu"], one_of("auto", "tpu", "cpu")] = key(
+        "auto", "Where to run; auto is a TPU if there is one."
+    )
+    seed: Annotated[int, whole(0, 2**32 - 1)] = key(42, "Decides all that is random.")
+    precision: Dtype = key("fp32", "bf16 computes in bf16, and keeps weights and metrics in fp32.")
+    reduce_dtype: Dtype = key("fp32", "The type in which gradients are all-reduced.")
+    matmul_precision: Annotated[
+        Literal["default", "high", "highest"], one_of("default", "high", "highest")
+    ] = key("default", "By default a TPU multiplies fp32 matrices in bf16.")
+    capture: AutoFlag = key(
+        "auto", "Replay one traced step. True refuses an unsafe one; false traces every step."
+    )
+    steps_per_execution: AutoCount = key("auto", "Optimizer steps in one device execution.")
+    unroll: Flag = key(False, "Unroll those steps, in place of a loop on the device.")
+    accumulate: Count = key(1, "Batches whose gradients make one update.")
+    parallel: Annotated[Literal["replicas"], one_of("replicas"), BeforeValidator(_parallel)] = key(
+        "replicas", "Each core holds the whole model."
+    )
+    log_every: Count = key(20, "Steps between records of the metrics.")
+    eval: Eval = key(Eval(), "When and how to validate.")
+    checkpoint: Checkpoint = key(Checkpoint(), "When to save.")
+    early_stopping: Annotated[EarlyStopping | None, SWITCH] = key(
+        None, "Stop when `eval.metric` no longer improves."
+    )
+    timeout: Annotated[Positive | None, OFF_IS_NULL] = key(
+        600.0, "Seconds that a core may make no progress; null waits for ever."
+    )
+    profile: Flag = key(False, "Write an XLA trace of a few warm steps.")
+    callbacks: Annotated[list[Named], ONE_OR_MANY] = key(
+        [], "Functions that get each metrics record, and stop the run by returning True."
+    )
+    init_from: Location | None = key(None, "A run's folder or a safetensors file to start from.")
+    output_dir: Location | None = key(
+        None, "The run's folder; null is a new one under `runs/`. A run found there is resumed."
+    )
+    import_paths: Annotated[list[Folder], ONE_OR_MANY] = key(
+        [], "Folders to import `module:attribute` from. The recipe's own is added."
+    )
+
+    @classmethod
+    def spelled_out(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        keys = dict(value)
+        for name, other, default in (
+            ("loss", "objective", Loss()),
+            ("batch_size", "global_batch_size", 32),
+            ("epochs", "max_steps", 1),
+        ):
+            if is_null(keys.get(name)) and is_null(keys.get(other)):
+                keys[name] = default
+        return keys
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        check(self)
+        return self
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    """The section that a key of this type holds, alone or in a list."""
+    if inner := get_args(annotation):
+        return next(filter(None, map(section_in, inner)), None)
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
+
+
+def all_keys(section: type[Section] = Recipe) -> Iterator[tuple[tuple[str, ...], FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield (name,), field
+        if inner := section_in(field.annotation):
+            yield from (((name, *path), found) for path, found in all_keys(inner))
