@@ -235,9 +235,9 @@ class RunFolder:
     ) -> Iterator[None]:
         try:
             yield
-        except (RunError, *expected):
-            raise
         except Exception as error:  # Each store's client has error classes of its own.
+            if isinstance(error, (RunError, *expected)):
+                raise
             raise self.failure(verb, name, error) from error
 
 
