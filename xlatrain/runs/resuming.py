@@ -32,7 +32,7 @@ FREE_KEYS = frozenset(
     }
 )
 LENGTH_KEYS = frozenset({"epochs", "max_steps"})
-SCHEDULES_WITHOUT_LENGTH = ("constant", "step", "exponential")
+SCHEDULES_WITHOUT_LENGTH = ("constant", "step")
 
 
 class _Unset:
