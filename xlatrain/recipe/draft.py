@@ -62,15 +62,11 @@ class Draft:
     def override(self, path: KeyPath, value: Any, origin: str) -> None:
         """Set a key. A section's mapping, or its `args`, merges into what is there."""
         path = ("epochs",) if path == ("num_epochs",) else path
-        is_list = path in (("callbacks",), ("optimizer", "groups"))
-        merges = _section(path) and not is_list if "args" not in path[:-1] else False
-        if (merges or path[-1] == "args") and not is_null(value):
-            keys = _spelled_out(value, path)
-            if isinstance(keys, dict) and keys:
-                for name, item in keys.items():
-                    self.override((*path, name), item, origin)
-                return
-            if isinstance(keys, dict) and isinstance(self.get(path), dict | str):
+        keys = _spelled_out(value, path)
+        if _merges(path) and not is_null(value) and isinstance(keys, dict):
+            for name, item in keys.items():
+                self.override((*path, name), item, origin)
+            if keys or isinstance(self.get(path), dict) or dotted(path) in _NAMED:
                 return
         try:
             self.keys = _replaced(self.keys, path, value)
@@ -85,11 +81,7 @@ class Draft:
         """Remove the original keys that the overrides have left with no meaning."""
         for pair in RIVALS:
             for winner, loser in (pair, pair[::-1]):
-                value = self.get(key_path(winner))
-                is_off = (
-                    is_null(value) or (meaning(value) if type(value) is str else value) is False
-                )
-                if self.is_overridden(key_path(winner)) and not is_off:
+                if self._is_chosen(winner):
                     self._drop(loser)
         for section, before in self._first_names.items():
             name = self._name(section)
@@ -102,6 +94,13 @@ class Draft:
                 self._drop(f"{section}.args")
             if section == "data":
                 self._drop("data.url")  # It leads to the other data set's files.
+
+    def _is_chosen(self, key: str) -> bool:
+        # loss.label_smoothing alone is no choice of a loss over the file's objective.
+        path = (key, "name") if key in _NAMED else key_path(key)
+        value = self.get(path)
+        is_off = is_null(value) or (meaning(value) if isinstance(value, str) else value) is False
+        return self.is_overridden(path) and not is_off
 
     def _drop(self, key: str) -> None:
         path = key_path(key)
@@ -128,6 +127,11 @@ def _family(name: object) -> object:
 
 def _section(path: KeyPath) -> type[Section] | None:
     return _SECTIONS.get(without_indices(path))
+
+
+def _merges(path: KeyPath) -> bool:
+    is_list = path in (("callbacks",), ("optimizer", "groups"))
+    return (path[-1] == "args" or _section(path) is not None) and not is_list
 
 
 def _spelled_out(value: Any, path: KeyPath) -> Any:

@@ -73,8 +73,10 @@ def _import(module: str, reference: str) -> ModuleType:
         if not f"{module}.".startswith(f"{missing}."):  # The user's module imports what is missing.
             raise
     package = missing.rpartition(".")[0]
-    folders = getattr(sys.modules[package], "__path__", []) if package else None
-    siblings = pkgutil.iter_modules(folders, prefix=f"{package}." if package else "")
-    hint = suggest(missing, (sibling.name for sibling in siblings))
+    folders = getattr(sys.modules[package], "__path__", []) if package else sys.path
+    siblings = {found.name for found in pkgutil.iter_modules(folders)}
+    # pkgutil leaves out packages with no __init__.py.
+    siblings |= {path.name for folder in folders for path in Path(folder).glob("[!._]*/")}
+    hint = suggest(missing, (f"{package}.{name}".lstrip(".") for name in siblings))
     hint = hint or " Install it, or put it beside the recipe or in the working folder."
     raise InputError(f"'{reference}': there is no module '{missing}'.{hint}")

@@ -24,7 +24,7 @@ TUPLE_TAG = "tag:yaml.org,2002:python/tuple"
 _UNQUOTED = "?"
 _TYPED_TAGS = {_UNQUOTED, *(f"tag:yaml.org,2002:{t}" for t in ("int", "float", "bool", "null"))}
 _TAGS = {*_TYPED_TAGS, TUPLE_TAG, *(f"tag:yaml.org,2002:{t}" for t in ("str", "seq", "map"))}
-_PARENTHESES = re.compile(r"\(((?:[^()\n]|\([^()\n]*\))*)\)(?= *[,\]}#\n\0])")
+_PARENTHESES = re.compile(r"\(((?:[^()\n]|\([^()\n]*\))*)\)(?= *[,)\]}#\n\0])")
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
 _TOO_LARGE = f"a recipe may hold {MAX_VALUES:,} values, {MAX_DEPTH} deep, with aliases written out"
 
@@ -46,7 +46,8 @@ def read_file(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
 def read_value(text: str, path: KeyPath) -> Any:
     """The value of an override. Only brackets and quotes are YAML, so `*.bias` needs no quotes."""
     if not text.startswith(("[", "{", "(", "'", '"')):
-        return meaning(text) if "args" in path else text
+        value = meaning(text)
+        return value if "args" in path or value is None else text
     try:
         return _Reader().read(text, path)
     except yaml.MarkedYAMLError as error:
@@ -63,12 +64,14 @@ def _text(path: Path) -> str:
         raise InputError(f"{path} is too large: a recipe may have {MAX_BYTES // 1024} KiB.")
     # Bytes of another encoding do no harm in a comment; a value that has them is refused.
     text = raw.decode(json.detect_encoding(raw), errors="replace")
-    lines = re.split(r"\r*\n|\r", text.rstrip("\x1a"))
+    lines = re.split(r"\r{0,2}\n|\r", text.rstrip("\x1a"))
     return "\n".join(_tidied(line) for line in lines)
 
 
 def _tidied(line: str) -> str:
-    """The line without trailing blanks, or the no-break spaces that web pages lay text out with."""
+    """The line without what a copy from a web page adds: fences, no-break and trailing spaces."""
+    if line.startswith("```"):
+        return ""
     return re.sub(r"(?:^|(?<=[:,-]))[ \xa0]+", lambda run: " " * len(run[0]), line.rstrip())
 
 
@@ -94,8 +97,14 @@ def _refuse(problem: str, mark: Any) -> NoReturn:
 class _Parser(yaml.BaseLoader):
     """YAML's syntax, plus tuples in parentheses, within limits."""
 
-    depth = 0
-    count = 0
+    def __init__(self, text: str) -> None:
+        self.depth = self.count = 0
+        self.tuple_ends: set[int] = set()
+        super().__init__(text)
+
+    def peek(self, index: int = 0) -> str:
+        at = self.pointer + index
+        return "]" if at in self.tuple_ends else self.buffer[at]
 
     def check_printable(self, data: str) -> None:
         if found := self.NON_PRINTABLE.search(data):
@@ -111,7 +120,7 @@ class _Parser(yaml.BaseLoader):
     def fetch_plain(self) -> None:
         found = _PARENTHESES.match(self.buffer, self.pointer)
         if found and ("," in found[1] or not found[1]):
-            self.buffer: str = f"{self.buffer[: found.end() - 1]}]{self.buffer[found.end() :]}"
+            self.tuple_ends.add(found.end() - 1)
             self.fetch_flow_sequence_start()
         else:
             super().fetch_plain()

@@ -1,0 +1,51 @@
+"""docs/recipes.md says what the schema does."""
+
+import json
+import re
+from pathlib import Path
+from typing import get_args
+
+from xlatrain.recipe import names
+from xlatrain.recipe.checks import SCOPES
+from xlatrain.recipe.loading import load_recipe
+from xlatrain.recipe.schema import Section, all_keys
+from xlatrain.recipe.values import Kind
+
+PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
+
+
+def kind_in(annotation):
+    if isinstance(annotation, Kind):
+        return annotation.expected
+    return next(filter(None, map(kind_in, reversed(get_args(annotation)))), "")
+
+
+def rows():
+    for path, field in all_keys():
+        if field.is_required():
+            default = "required"
+        elif isinstance(field.default, Section):
+            default = ""
+        else:
+            default = "`" + json.dumps(field.default).strip('"') + "`"
+        kind = next(filter(None, map(kind_in, [*field.metadata, field.annotation])), "")
+        yield f"| `{'.'.join(path)}` | {default} | {kind} | {field.description} |"
+
+
+def test_the_tables_list_every_key_as_it_is():
+    listed = [line for line in PAGE.read_text().splitlines() if line.count("|") == 5]
+    assert sorted(line for line in listed if line.startswith("| `")) == sorted(rows())
+
+
+def test_every_name_and_restricted_key_is_listed():
+    page = PAGE.read_text()
+    for table in names.DATA, names.LOSSES, names.OPTIMIZERS, names.SCHEDULES:
+        assert ", ".join(f"`{name}`" for name in table) in page
+    for scope in SCOPES:
+        assert f"| `{scope.key}` | {scope} |" in page
+
+
+def test_the_example_loads(tmp_path):
+    path = tmp_path / "example.yaml"
+    path.write_text(re.search(r"```yaml\n(.*?)```", PAGE.read_text(), re.DOTALL)[1])
+    assert load_recipe(path).optimizer.lr == 0.001
