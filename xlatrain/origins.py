@@ -1,0 +1,38 @@
+"""Telling users' code from libraries', to point at the line that matters."""
+
+import linecache
+import sysconfig
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+_OURS = str(Path(__file__).parent) + "/"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
+_FRAMEWORKS = ("torch", "torch_xla", "numpy", "cloudpickle")
+
+
+@cache
+def is_framework(filename: str) -> bool:
+    """Whether a file belongs to Python, PyTorch or xlatrain."""
+    for folder in ("/site-packages/", "/dist-packages/"):
+        if folder in filename:
+            package = filename.rsplit(folder, 1)[1].split("/")[0]
+            return package in _FRAMEWORKS or filename.startswith(_OURS)
+    return filename.startswith((_OURS, _STANDARD_LIBRARY, "<frozen"))
+
+
+def is_installed(filename: str) -> bool:
+    return is_framework(filename) or "-packages/" in filename
+
+
+def quote(filename: str, line: int) -> str:
+    return f"{filename}:{line}\n    {linecache.getline(filename, line).strip()}".rstrip()
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """Quote the first of `frames`, given innermost first, that is outside the frameworks."""
+    for frame, line in frames:
+        if not is_framework(frame.f_code.co_filename):
+            return quote(frame.f_code.co_filename, line)
+    return None

@@ -1,0 +1,59 @@
+"""Nested tuples, lists and dicts of tensors, split into the tensors and everything else."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+
+Tensors = list[torch.Tensor]
+Tree = Any
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A tree with `...` where its tensors were."""
+
+    spec: TreeSpec
+    leaves: tuple[Any, ...]
+
+    def fill(self, tensors: Sequence[torch.Tensor]) -> Tree:
+        remaining = iter(tensors)
+        leaves = [next(remaining) if leaf is ... else leaf for leaf in self.leaves]
+        return tree_unflatten(leaves, self.spec)
+
+    @cached_property
+    def text(self) -> str:
+        """Equal for equal skeletons, in any process."""
+        return repr(tree_unflatten(self.leaves, self.spec))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A named tuple's class may come from a notebook cell, where pickle cannot find it.
+        return _unpickle, (cloudpickle.dumps((self.spec, self.leaves)),)
+
+
+def _unpickle(payload: bytes) -> Skeleton:
+    return Skeleton(*cloudpickle.loads(payload))
+
+
+def flatten(tree: Tree) -> tuple[Skeleton, Tensors]:
+    leaves, spec = tree_flatten(tree)
+    rest = tuple(... if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
+    return Skeleton(spec, rest), [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Tree) -> Tree:
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def shapes(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+def form_of(tree: Tree, leading: int = 0) -> str:
+    """Equal for trees that one program can take, once `leading` axes are indexed away."""
+    skeleton, tensors = flatten(tree)
+    return f"{skeleton.text}{[(list(t.shape[leading:]), t.dtype) for t in tensors]}"

@@ -1,0 +1,94 @@
+"""A function traced once into an XLA computation, to be called from larger ones."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch_xla.core.xla_builder as xb
+
+from xlatrain.trees import Skeleton, Tensors, Tree, flatten, map_tensors, shapes
+from xlatrain.xla.transfer import XLAC, device, placeholder
+
+SEED = 0
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Called with arguments shaped like the traced ones, it gives lazy results."""
+
+    computation: object
+    # For each of the computation's parameters, its place in `[seed, *inputs, *constants]`.
+    places: list[int]
+    # All else that the function read: Python numbers, and tensors that it closed over.
+    constants: Tensors
+    arguments: Skeleton
+    input_shapes: list[tuple[torch.Size, torch.dtype]]
+    results: Skeleton
+    output_shapes: list[tuple[torch.Size, torch.dtype]]
+    fingerprint: str
+
+    def __call__(self, *arguments: Tree, seed: torch.Tensor | None = None) -> Tree:
+        return self.results.fill(call(self.computation, self.operands(arguments, seed)))
+
+    def operands(self, arguments: Tree, seed: torch.Tensor | None = None) -> Tensors:
+        skeleton, inputs = flatten(arguments)
+        # XLA checks only a buffer's size in bytes, and would run a transposed batch.
+        if skeleton != self.arguments or shapes(inputs) != self.input_shapes:
+            raise RuntimeError(
+                "a traced function was given arguments unlike those it was traced on"
+            )
+        given = [seed, *inputs, *self.constants]
+        return [given[place] for place in self.places]  # type: ignore[misc]
+
+    def result_placeholders(self) -> Tree:
+        return self.results.fill([xb.create_placeholder_tensor(*s) for s in self.output_shapes])
+
+
+def call(computation: object, operands: Tensors) -> Tensors:
+    # The device of the results is taken from the first operand, so there must be one.
+    return XLAC._xla_user_computation("xla::xlatrain", operands, computation)
+
+
+def trace(function: Callable[..., Tree], *arguments: Tree) -> Graph:
+    """Run `function` lazily. Each tensor given must be a buffer of its own, or a placeholder."""
+    skeleton, inputs = flatten(arguments)
+    _forget_collectives()
+    seed = XLAC._get_base_seed_as_tensor(str(device()))
+    # On clones, or an in-place operation would turn an input into a constant.
+    results, outputs = flatten(function(*map_tensors(torch.clone, arguments)))
+    context = XLAC.lowering.LoweringContext("xlatrain")
+    context.build(outputs)
+    _forget_collectives()
+
+    given = [seed, *inputs]
+    place_of = {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(given)}
+    constants: Tensors = []
+    places = []
+    for parameter, tensor in sorted(context.device_parameter_id_tensor_mapping().items()):
+        if parameter not in place_of:
+            place_of[parameter] = len(given) + len(constants)
+            constants.append(tensor)
+        places.append(place_of[parameter])
+
+    hlo = context.hlo()
+    return Graph(
+        computation=xb.computation_from_module_proto("xlatrain", hlo),
+        places=places,
+        constants=constants,
+        arguments=skeleton,
+        input_shapes=shapes(inputs),
+        results=results,
+        output_shapes=shapes(outputs),
+        fingerprint=hashlib.sha256(hlo + f"{places}{results.text}".encode()).hexdigest(),
+    )
+
+
+def trace_shapes(function: Callable[..., Tree], *examples: Tree) -> Graph:
+    """Trace a function that never reads a value, from its arguments' shapes alone."""
+    return trace(function, *map_tensors(placeholder, examples))
+
+
+def _forget_collectives() -> None:
+    """Drop the token that chains each collective to the last, which may be in another graph."""
+    XLAC._set_all_reduce_token(str(device()), None)

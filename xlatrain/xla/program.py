@@ -1,0 +1,67 @@
+"""Running work on the device: a compiled program replayed, or lazy tensors computed."""
+
+import threading
+from collections.abc import Callable
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+from xlatrain.trees import Tensors, Tree, flatten
+from xlatrain.xla.graph import call, trace_shapes
+from xlatrain.xla.transfer import XLAC, device, placeholder
+
+# The first thread compiles and the rest find its executable in the cache. They must share
+# it: XLA:CPU matches the replicas of a collective by executable.
+_COMPILING = threading.Lock()
+
+
+class Program:
+    """`function`, compiled once for arguments shaped like `examples`.
+
+    With `donate`, results reuse the memory of the first argument, which a call uses up.
+    """
+
+    def __init__(self, function: Callable[..., Tree], *examples: Tree, donate: bool = False):
+        self.graph = trace_shapes(function, *examples)
+        operands = [placeholder(operand) for operand in self.graph.operands(examples)]
+        donated = len(flatten(examples[0])[1]) if donate else 0
+        for place, operand in zip(self.graph.places, operands, strict=True):
+            XLAC._set_buffer_donation(operand, place <= donated)
+        # Through one call, so that torch_xla keeps every input and output.
+        outputs = call(self.graph.computation, operands)
+        position = {XLAC._xla_get_tensor_id(operand): i for i, operand in enumerate(operands)}
+        self._order = [position[i] for i in XLAC._get_tensors_xla_device_data_node(outputs, [])[0]]
+        with _COMPILING:
+            XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
+            self.key: bytes = XLAC._get_graph_hash(outputs)
+            XLAC._xla_warm_up_cache(outputs, [])
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        operands = self.graph.operands(arguments)
+        outputs = XLAC._run_cached_graph(self.key, [operands[i] for i in self._order])
+        _let_other_cores_run()
+        return self.graph.results.fill(outputs)
+
+
+def seed_lazy_operations(seed: int) -> None:
+    """Make lazy operations draw what a graph would draw from `seed`."""
+    torch_xla.manual_seed(seed)
+
+
+def compute(tensors: Tensors) -> None:
+    """Run the lazy operations behind `tensors`, compiling them if they are new."""
+    with _COMPILING:
+        XLAC._xla_sync_multi(tensors, [], wait=False, sync_xla_data=True)
+    _let_other_cores_run()
+
+
+def wait_for_device() -> None:
+    xm.wait_device_ops(xm.xla_real_devices([str(device())]))
+
+
+def _let_other_cores_run() -> None:
+    # The next replay would wait for this one while holding the GIL, which the other CPU cores
+    # need to reach the same collective. On a TPU, waiting here would leave the chip idle.
+    if xr.device_type() == "CPU" and xr.world_size() > 1:
+        wait_for_device()

@@ -1,0 +1,61 @@
+"""Starting the cores, and what torch_xla knows about them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch_xla.backends
+import torch_xla.debug.metrics as met
+import torch_xla.debug.profiler as xp
+import torch_xla.distributed.xla_multiprocessing as xmp
+import torch_xla.runtime as xr
+
+
+@dataclass(frozen=True)
+class Place:
+    ordinal: int
+    host_ordinal: int
+    cores: int
+    device: str
+
+
+def spawn(map_fn: Callable[[int], None], one_of_many: bool) -> None:
+    """Run `map_fn` on every core of this host, or on just one.
+
+    Forking is safe in a process that has not opened a device, and saves importing torch again.
+    """
+    xmp.spawn(map_fn, nprocs=1 if one_of_many else None, start_method="fork")
+
+
+def place() -> Place:
+    device = xr.device_type().lower()
+    return Place(xr.global_ordinal(), xr.local_ordinal(), xr.world_size(), device)
+
+
+def set_matmul_precision(precision: str) -> None:
+    if precision != "default":
+        torch_xla.backends.set_mat_mul_precision(precision)
+
+
+def compiles() -> tuple[int, float]:
+    """How many programs this process has compiled, and in how many seconds."""
+    count, nanoseconds, _ = met.metric_data("CompileTime") or (0, 0.0, ())
+    return count, nanoseconds / 1e9
+
+
+def host_reads() -> int:
+    """How many times this process has read from a device, CPU fallbacks included."""
+    return (met.metric_data("TransferFromDeviceTime") or (0,))[0]
+
+
+def fallbacks() -> dict[str, int]:
+    """How many times each operation that XLA cannot lower has run on the CPU."""
+    names = set(met.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+    return {name: met.counter_value(name) for name in names}
+
+
+def start_profile(folder: str) -> None:
+    xp.start_trace(folder)
+
+
+def stop_profile() -> None:
+    xp.stop_trace()
