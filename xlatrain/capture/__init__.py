@@ -1,0 +1,1 @@
+"""Deciding whether Python that ran once can stand for every step."""

@@ -1,0 +1,82 @@
+"""Plain messages for the two classic mistakes with devices."""
+
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from xlatrain.errors import InputError
+from xlatrain.origins import users_line
+from xlatrain.trees import flatten
+
+CUDA = (
+    "There is no CUDA device here. Remove the move: xlatrain puts the model and each batch on "
+    "the device. Inside a step, make new tensors with device=x.device."
+)
+EARLY_MOVE = (
+    "This is moved to the XLA device too early. Remove the move: leave the model and the data on "
+    "the CPU, and xlatrain puts a copy on each core."
+)
+CPU_TENSOR = (
+    "A CPU tensor meets the device's tensors inside the step. Make it with device=x.device, or "
+    "keep it in the model with register_buffer."
+)
+
+
+class DeviceGuard(TorchFunctionMode):
+    """Around users' code: while `tracing` a step, or else while it builds the model and data."""
+
+    def __init__(self, tracing: bool) -> None:
+        super().__init__()
+        self._tracing = tracing
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        target = _target_device(function, args, kwargs)
+        if target == "cuda":
+            raise _at_users_line(CUDA)
+        if target == "xla" and not self._tracing:
+            raise _at_users_line(EARLY_MOVE)
+        try:
+            return self.call(function, *args, **kwargs)
+        except RuntimeError:
+            tensors = flatten((args, kwargs))[1]
+            on_cpu = any(t.device.type == "cpu" and t.ndim > 0 for t in tensors)
+            if on_cpu and any(t.device.type == "xla" for t in tensors):
+                raise _at_users_line(CPU_TENSOR) from None
+            raise
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+
+def _target_device(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> str | None:
+    if function is torch.Tensor.cuda:
+        return "cuda"
+    device = kwargs.get("device")
+    if function is torch.Tensor.to and len(args) > 1:
+        device = args[1]
+    return torch.device(device).type if isinstance(device, str | torch.device) else None
+
+
+def _at_users_line(message: str) -> InputError:
+    line = users_line(traceback.walk_stack(None))
+    return InputError(f"{message}\n  at {line}" if line else message)
+
+
+def refuse_moved(given: dict[str, Any]) -> None:
+    """For objects from the caller's process, whose moving line has already run."""
+    for key, value in given.items():
+        held = value.state_dict() if isinstance(value, torch.nn.Module) else value
+        for tensor in flatten(getattr(held, "tensors", held))[1]:
+            if tensor.device.type != "cpu":
+                line = users_line(traceback.walk_stack(None))
+                raise InputError(
+                    f"`{key}` is on {tensor.device}. Leave it on the CPU, and xlatrain puts a copy "
+                    "on each core. In a notebook, restart the runtime to free the TPU."
+                    + (f"\n  given at {line}" if line else "")
+                )
