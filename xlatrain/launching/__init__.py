@@ -1,0 +1,1 @@
+"""Starting the cores in processes of their own, and talking to them."""

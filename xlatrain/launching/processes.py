@@ -1,0 +1,147 @@
+"""The run's processes, seen from the caller: starting them, hearing them, ending them all."""
+
+import os
+import pickle
+import queue
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from xlatrain.launching.job import Hardware, Launch
+
+Event = dict[str, Any]
+
+
+class Processes:
+    """Everything that they send or print arrives in `events`."""
+
+    def __init__(self, job: bytes, hardware: Hardware, environment: dict[str, str]) -> None:
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._connections: list[Connection] = []
+        self._ended = False
+        self._address, self._key = f"\0xlatrain-{secrets.token_hex(8)}", secrets.token_bytes(32)
+        self._listener = Listener(self._address, backlog=64, authkey=self._key)
+        with tempfile.TemporaryFile() as file:
+            file.write(job)
+            file.flush()
+            path = [str(Path(entry).absolute()) for entry in sys.path]
+            launch = Launch(hardware, self._address, self._key, path, file.fileno())
+            self._launcher = _start_launcher(launch, environment)
+        threading.Thread(target=self._accept, daemon=True).start()
+        self._printer = threading.Thread(target=self._read_output, daemon=True)
+        self._printer.start()
+
+    def exit_code(self) -> int | None:
+        """The launcher's. It is left a zombie, so that its id stays ours until `end`."""
+        state = os.waitid(os.P_PID, self._launcher.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if state is None:
+            return None
+        return state.si_status if state.si_code == os.CLD_EXITED else -state.si_status
+
+    def ask_to_stop(self) -> None:
+        for connection in list(self._connections):
+            with suppress(OSError):
+                connection.send(("stop", None))
+
+    def dump_stacks(self, pid: int | None) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid or self._launcher.pid, signal.SIGUSR1)
+
+    def end(self) -> None:
+        """Kill every process of the run, and wait until they have let go of the chips."""
+        if self._ended:
+            return
+        self._ended = True
+        members = self._members()
+        # Left alone, multiprocessing's tracker removes the loaders' semaphores, and exits.
+        for process in members:
+            with suppress(psutil.Error):
+                if "resource_tracker" not in " ".join(process.cmdline()):
+                    process.kill()
+        self._printer.join(timeout=1)
+        with suppress(ProcessLookupError):
+            os.killpg(self._launcher.pid, signal.SIGKILL)
+        self._launcher.wait()
+        _wait_until_dead(members)
+        with suppress(OSError, EOFError):
+            Client(self._address).close()  # Wakes the thread that is accepting.
+        self._launcher.stdin.close()  # type: ignore[union-attr]
+
+    def _members(self) -> list[psutil.Process]:
+        members = []
+        for process in psutil.process_iter():
+            with suppress(ProcessLookupError):
+                if os.getpgid(process.pid) == self._launcher.pid:
+                    members.append(process)
+        return members
+
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._ended:
+                with suppress(AuthenticationError, OSError, EOFError):
+                    connection = self._listener.accept()
+                    self._connections.append(connection)
+                    threading.Thread(target=self._receive, args=(connection,), daemon=True).start()
+
+    def _receive(self, connection: Connection) -> None:
+        with suppress(EOFError, OSError), connection:
+            while True:
+                event = connection.recv()
+                if event.pop("wants_answer", False):
+                    event["answer"] = lambda value: connection.send(("answer", value))
+                self.events.put(event)
+
+    def _read_output(self) -> None:
+        assert self._launcher.stdout
+        with self._launcher.stdout as output:
+            for line in output:
+                self.events.put({"kind": "output", "text": line.decode(errors="replace")})
+
+
+def _start_launcher(launch: Launch, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    terminal = os.dup(2)
+    package_parent = str(Path(__file__).parents[2])
+    # Appended: were it site-packages and first, it could hide the standard library.
+    start = (
+        f"import sys; sys.path.append({package_parent!r}); "
+        "from xlatrain.launching.launcher import main; main()"
+    )
+    try:
+        launcher = subprocess.Popen(
+            [sys.executable, "-u", "-P", "-c", start, str(terminal)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            pass_fds=(launch.job_descriptor, terminal),
+            start_new_session=True,  # Ctrl-C reaches the caller alone, and one kill reaches all.
+        )
+    finally:
+        os.close(terminal)
+    assert launcher.stdin
+    launcher.stdin.write(pickle.dumps(launch))
+    launcher.stdin.flush()
+    return launcher
+
+
+def _wait_until_dead(processes: list[psutil.Process]) -> None:
+    """Orphans stay zombies where nothing reaps them, so `psutil.wait_procs` would not return."""
+    pause = threading.Event()
+    for process in processes:
+        for _ in range(1000):
+            try:
+                if process.status() == psutil.STATUS_ZOMBIE:
+                    break
+            except psutil.Error:
+                break
+            pause.wait(0.01)

@@ -1,0 +1,177 @@
+"""Running a job from the caller's process: relaying its events, and never waiting for ever."""
+
+import queue
+import re
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import cloudpickle
+
+from xlatrain.errors import InputError, RunError
+from xlatrain.launching.explanations import describe_death, describe_stall
+from xlatrain.launching.job import Hardware, Job
+from xlatrain.launching.processes import Event, Processes
+from xlatrain.tpu.environment import check_installation, worker_environment
+
+# Starting, loading data and compiling get this many times the recipe's `timeout`.
+_PATIENCE_FACTOR = 6
+_LEAST_PATIENCE_SECONDS = 60
+_NOISE = re.compile(r"resource_tracker|WARNING: All log messages before absl::InitializeLog")
+
+
+class Interrupted(BaseException):
+    """A signal ended the job. None stands for one that reached only the cores' processes."""
+
+    def __init__(self, signal_number: int | None) -> None:
+        self.signal_number = signal_number or signal.SIGTERM
+
+
+def supervise(job: Job, hardware: Hardware, on_event: Callable[[Event], None]) -> Event:
+    """Run `job` to its end and return its last event. No process of it outlives this call."""
+    check_installation(hardware.device)
+    payload = _serialize(job)
+    signals: list[int] = []
+    with _collecting(signals):
+        processes = Processes(
+            payload, hardware, worker_environment(hardware.device, hardware.cores)
+        )
+        del payload
+        watch = _Watch(processes, job.recipe.timeout, on_event, signals)
+        try:
+            return watch.until_done()
+        finally:
+            processes.end()
+            watch.relay_last_output()
+
+
+class _Watch:
+    def __init__(
+        self,
+        processes: Processes,
+        timeout: float | None,
+        on_event: Callable[[Event], None],
+        signals: list[int],
+    ) -> None:
+        self._processes, self._timeout = processes, timeout
+        self._on_event, self._signals = on_event, signals
+        self._heard = time.monotonic()
+        self._long_phases: dict[int, str] = {0: "starting"}
+        self._threads: dict[tuple[int, int], int] = {}
+        self._output: deque[str] = deque(maxlen=200)
+        self._can_save = self._stopping = False
+
+    def until_done(self) -> Event:
+        while True:
+            self._heed_signals()
+            try:
+                event = self._processes.events.get(timeout=0.1)
+            except queue.Empty:
+                event = {"kind": "nothing"}
+                if (code := self._processes.exit_code()) is not None:
+                    raise self._death(code) from None
+            if event["kind"] == "done":
+                del event["kind"]
+                return {**event, "signal": self._signals[0] if self._signals else None}
+            self._handle(event)
+            self._check_progress()
+
+    def relay_last_output(self) -> None:
+        while not self._processes.events.empty():
+            if (event := self._processes.events.get())["kind"] == "output":
+                self._handle(event)
+
+    def _handle(self, event: Event) -> None:
+        match event["kind"]:
+            case "nothing":
+                return
+            case "output":  # Printing is no sign of progress: a stuck loop can do it.
+                self._output.append(event["text"])
+                if not _NOISE.search(event["text"]):
+                    self._on_event(event)
+                return
+            case "failed":
+                raise (InputError if event["is_input"] else RunError)(event["text"])
+            case "died":
+                raise self._death(event["code"])
+            case "hello":
+                self._threads[event["pid"], event["thread"]] = event["core"]
+            case "phase" if event["name"]:
+                self._long_phases[event["core"]] = event["name"]
+            case "phase":
+                self._long_phases.pop(event["core"], None)
+            case "stepped":
+                self._can_save = True
+        self._on_event(event)
+        self._heard = time.monotonic()
+
+    def _heed_signals(self) -> None:
+        if not self._signals:
+            return
+        # Schedulers and `timeout` may send SIGTERM twice; only a person's second Ctrl-C is haste.
+        if not self._can_save or signal.SIGINT in self._signals[1:]:
+            raise Interrupted(self._signals[0])
+        if not self._stopping:
+            self._stopping = True
+            self._processes.ask_to_stop()
+            text = "Stopping after this step, to save. Press Ctrl-C again to stop at once."
+            self._on_event({"kind": "line", "text": text})
+
+    def _check_progress(self) -> None:
+        if self._timeout is None:
+            return
+        phase = next(iter(self._long_phases.values()), None)
+        patient = max(self._timeout * _PATIENCE_FACTOR, _LEAST_PATIENCE_SECONDS)
+        allowed = patient if phase else self._timeout
+        if time.monotonic() - self._heard > allowed and self._processes.events.empty():
+            raise RunError(describe_stall(allowed, phase or "training", self._stacks()))
+
+    def _stacks(self) -> str:
+        text = ""
+        for pid in sorted({pid for pid, _ in self._threads}) or [None]:  # type: ignore[list-item]
+            self._processes.dump_stacks(pid)
+            time.sleep(0.5)
+            dump = ""
+            while not self._processes.events.empty():
+                event = self._processes.events.get()
+                dump += event["text"] if event["kind"] == "output" else ""
+            for (owner, thread), core in self._threads.items():
+                if owner == pid:
+                    dump = re.sub(rf"(Current t|T)hread 0x{thread:016x}", f"Core {core}", dump)
+            text += dump
+        return text
+
+    def _death(self, code: int) -> RunError:
+        self._processes.end()
+        self.relay_last_output()
+        return RunError(describe_death(code, "".join(self._output)))
+
+
+def _serialize(job: Job) -> bytes:
+    try:
+        return cloudpickle.dumps(job)
+    except Exception as error:
+        hint = "Open files and connections inside a function, and pass that function instead."
+        if "torch_xla" in sys.modules:
+            hint += " Keep the model and the data on the CPU."
+        raise InputError(f"Cannot send the job to the cores: {error}. {hint}") from error
+
+
+@contextmanager
+def _collecting(signals: list[int]) -> Iterator[None]:
+    """A signal only joins the list, so that it cannot cut a file's write short."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Ignored under nohup.
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    previous = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
