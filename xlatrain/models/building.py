@@ -103,7 +103,7 @@ def _users(section: Model) -> nn.Module:
     if isinstance(source, nn.Module):
         if section.args:
             raise InputError("model.args cannot apply to a model that is already built.")
-        return _copy(source)
+        return copy_model(source)
     classes = {} if section.num_classes is None else {"num_classes": section.num_classes}
     model = source(**section.args | classes) if callable(source) else source
     if not isinstance(model, nn.Module):
@@ -111,7 +111,8 @@ def _users(section: Model) -> nn.Module:
     return model
 
 
-def _copy(model: nn.Module) -> nn.Module:
+def copy_model(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy in which each object whose `id` is in `replacements` is swapped, everywhere."""
     # deepcopy refuses computed tensors (weight_norm and prune keep one) and lazy buffers.
     copies: dict[int, Any] = {
         id(value): value.detach().clone()
@@ -121,7 +122,7 @@ def _copy(model: nn.Module) -> nn.Module:
     }
     for buffer in filter(nn.parameter.is_lazy, model.buffers()):
         copies[id(buffer)] = nn.UninitializedBuffer(requires_grad=False)
-    return copy.deepcopy(model, copies)
+    return copy.deepcopy(model, copies | (replacements or {}))
 
 
 def _materialise(model: nn.Module, input_shape: tuple[int, ...] | None) -> None:

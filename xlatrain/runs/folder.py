@@ -26,6 +26,7 @@ RUN_FILES = (
     "summary.json",
     "model.safetensors",
     "report.html",
+    "profile",
     "checkpoints",
 )
 

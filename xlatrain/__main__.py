@@ -1,0 +1,5 @@
+import sys
+
+from xlatrain.cli import main
+
+sys.exit(main())

@@ -1,0 +1,42 @@
+"""The command line."""
+
+import argparse
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from xlatrain import commands
+from xlatrain.errors import InputError, RunError
+from xlatrain.launching.supervisor import Interrupted
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0].lower().endswith((".yaml", ".yml")):
+        words.insert(0, "train")
+    arguments = _parser().parse_args(words)
+    try:
+        return arguments.run(arguments) or 0
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except Interrupted as interrupted:
+        return 128 + interrupted.signal_number
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="xlatrain",
+        description="Train PyTorch models on every core of a TPU.",
+        epilog="`xlatrain RECIPE.yaml [key=value ...]` is short for `xlatrain train ...`.",
+    )
+    parser.add_argument("--version", action="version", version=version("xlatrain"))
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in pkgutil.iter_modules(commands.__path__):
+        if not module.name.startswith("_"):
+            import_module(f"{commands.__name__}.{module.name}").add_to(choices)
+    return parser

@@ -1,0 +1,35 @@
+"""A data set kept on the device, so that a step is sent only its indices."""
+
+from dataclasses import dataclass
+
+import torch
+
+from xlatrain.data.splits import Arrays
+from xlatrain.trees import Skeleton, Tree, flatten
+
+# A sixteenth of the smallest current chip's memory.
+MOST_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class _Layout:
+    skeleton: Skeleton
+    example_shapes: tuple[torch.Size, ...]
+
+
+def size_in_bytes(data: Arrays) -> int:
+    return sum(column.nbytes for column in flatten(data.columns)[1])
+
+
+def as_table(data: Arrays) -> Tree:
+    """Each example becomes one flat row: a TPU would pad a 32 x 32 image to four times its size."""
+    skeleton, columns = flatten(data.columns)
+    layout = _Layout(skeleton, tuple(column.shape[1:] for column in columns))
+    return layout, [column.flatten(1) if column.ndim > 2 else column for column in columns]
+
+
+def take(table: Tree, indices: torch.Tensor) -> Tree:
+    layout, columns = table
+    pairs = zip(columns, layout.example_shapes, strict=True)
+    rows = [column.index_select(0, indices).view(len(indices), *shape) for column, shape in pairs]
+    return layout.skeleton.fill(rows)

@@ -1,0 +1,135 @@
+"""The caller's side of training, scoring and predicting, for the commands and `Trainer` alike."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from xlatrain.errors import InputError, RunError
+from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
+from xlatrain.launching.job import Hardware, Job, Task
+from xlatrain.launching.processes import Event
+from xlatrain.launching.supervisor import Interrupted, supervise
+from xlatrain.recipe.lookup import extend_import_path, resolve
+from xlatrain.recipe.schema import Recipe
+from xlatrain.recipe.writing import to_plain, to_yaml
+from xlatrain.reporting.console import Console
+from xlatrain.reporting.files import RunFiles
+from xlatrain.reporting.wording import describe_metrics
+from xlatrain.runs.checkpoints import CheckpointStore
+from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.lock import hold
+from xlatrain.runs.weights import WEIGHTS
+from xlatrain.tpu.chips import find_chips
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: RunFolder
+    summary: dict[str, Any]
+    records: list[dict[str, Any]]
+
+
+def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Trained:
+    """Raises Interrupted after a signal, once the run has saved."""
+    hardware = choose_hardware(recipe, find_chips())
+    batch_size_per_core(recipe, hardware.cores)
+    extend_import_path(recipe)
+    callbacks = [_callback(resolve(c.name), c.args) for c in recipe.callbacks]
+    with closing(Console()) as console, _run_folder(recipe, name, console) as (folder, check_lock):
+        recipe = recipe.model_copy(update={"output_dir": folder.location})
+        files = RunFiles(folder, to_yaml(recipe))
+
+        def on_event(event: Event) -> None:
+            check_lock()
+            console(event)
+            files(event)
+            if event["kind"] == "stepped" and "answer" in event:
+                wishes = [call(dict(record)) for record in event["records"] for call in callbacks]
+                event["answer"](any(map(bool, wishes)))
+
+        job = _job("train", recipe, hardware, folder=folder, has_callbacks=bool(callbacks))
+        try:
+            outcome = supervise(job, hardware, on_event)
+        except BaseException as error:
+            status = "interrupted" if isinstance(error, Interrupted) else "failed"
+            with suppress(RunError):  # A full disk must not hide the first failure.
+                files.close(status=status, error=str(error) if status == "failed" else None)
+            if status == "interrupted" and CheckpointStore(folder, 1).has_any():
+                console.print(f"Stopped without saving. {how_to_resume(folder.location)}")
+            raise
+        signal_number = outcome.pop("signal")
+        files.close(**outcome)
+        console.close()
+        if outcome["status"] == "interrupted":
+            console.print(f"Saved step {outcome['steps']}. {how_to_resume(folder.location)}")
+        else:
+            console.print(
+                f"Finished {outcome['steps']} steps: {describe_metrics(outcome['metrics'])}"
+            )
+            console.print(f"The run is in {folder.location}")
+        if signal_number or outcome["status"] == "interrupted":
+            raise Interrupted(signal_number)
+    return Trained(folder, files.summary, files.records)
+
+
+def evaluate(recipe: Recipe, summary: dict[str, Any]) -> dict[str, float]:
+    """Score the weights that `recipe.init_from` names. `summary` is that of their run."""
+    hardware = choose_hardware(recipe, find_chips())
+    facts = {"model_facts": summary.get("model_facts"), "trained_steps": summary.get("steps", 0)}
+    with closing(Console()) as console:
+        return supervise(_job("evaluate", recipe, hardware, **facts), hardware, console)["metrics"]
+
+
+def predict(recipe: Recipe, inputs: Any) -> list[Any]:
+    """The model's output for each batch of `inputs`, in order."""
+    hardware = choose_hardware(recipe, find_chips())
+    outputs: dict[int, Any] = {}
+    with closing(Console()) as console:
+
+        def on_event(event: Event) -> None:
+            if event["kind"] == "predicted":
+                outputs[event["number"]] = pickle.loads(event["output"])
+            elif event["kind"] == "flush":
+                event["answer"](None)
+            else:
+                console(event)
+
+        job = _job("predict", recipe, hardware, inputs=inputs)
+        supervise(job, hardware, on_event)
+    return [outputs[number] for number in range(len(outputs))]
+
+
+def _job(task: Task, recipe: Recipe, hardware: Hardware, **more: Any) -> Job:
+    batch_size = batch_size_per_core(recipe, hardware.cores)
+    total = batch_size * hardware.cores * recipe.accumulate
+    plain = to_plain(recipe) | {"global_batch_size": total}
+    # Callbacks run in this process, and may hold things that cannot be sent to another.
+    return Job(task, recipe.model_copy(update={"callbacks": []}), plain, batch_size, **more)
+
+
+def _callback(target: Any, args: dict[str, Any]) -> Callable[[dict[str, Any]], Any]:
+    return target(**args) if isinstance(target, type) else partial(target, **args)
+
+
+@contextmanager
+def _run_folder(
+    recipe: Recipe, name: str, console: Console
+) -> Iterator[tuple[RunFolder, Callable[[], None]]]:
+    folder = RunFolder(recipe.output_dir) if recipe.output_dir else RunFolder.fresh(name)
+    try:
+        with hold(folder) as check_lock:
+            if folder.claim() and not CheckpointStore(folder, 1).has_any():
+                if folder.exists(WEIGHTS):
+                    raise InputError(
+                        f"{folder.location} holds a trained model but no checkpoint to resume. "
+                        "Choose another output_dir, and set init_from to start from its weights."
+                    )
+                if folder.exists("metrics.jsonl"):
+                    console.print(f"The run in {folder.location} saved nothing; starting it again.")
+            yield folder, check_lock
+    finally:
+        if not recipe.output_dir and not folder.exists("recipe.yaml"):
+            folder.remove("")  # Made for a run that never started.

@@ -1,0 +1,52 @@
+"""Putting saved weights into a model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from xlatrain.data.randomness import keeping_generators, seeded
+from xlatrain.errors import InputError
+from xlatrain.models.building import build_model
+from xlatrain.recipe.schema import Recipe
+from xlatrain.runs.weights import load_weights
+
+
+def start_from(
+    model: nn.Module, location: str, notice: Callable[[str], None], new_head: bool
+) -> None:
+    """With `new_head`, the last layer may have another number of outputs, and then starts anew."""
+    saved, own = load_weights(location), model.state_dict(keep_vars=True)
+    # Other tools store a tied weight under just one of its names.
+    found = {id(own[name]) for name in saved if name in own}
+    missing = [name for name, tensor in own.items() if id(tensor) not in found]
+    unknown = [name for name in saved if name not in own]
+    resized = [name for name in saved if name in own and saved[name].shape != own[name].shape]
+
+    head = list(dict(model.named_parameters()))[-1].rpartition(".")[0] if new_head else None
+    fresh = [name for name in resized if head and name.rpartition(".")[0] == head]
+    problems = [
+        *(f"{name} is missing" for name in missing),
+        *(f"the model has no {name}" for name in unknown),
+        *(
+            f"{name} is {list(saved[name].shape)}, not {list(own[name].shape)}"
+            for name in resized
+            if name not in fresh
+        ),
+    ]
+    if problems:
+        more = f"; and {len(problems) - 5} more" if problems[5:] else ""
+        raise InputError(
+            f"The weights in {location} do not fit the model: {'; '.join(problems[:5])}{more}."
+        )
+    if fresh:
+        notice(f"{head} has another shape in {location}, so it starts from new weights.")
+    model.load_state_dict({n: t for n, t in saved.items() if n not in fresh}, strict=False)
+
+
+def trained_model(recipe: Recipe, facts: dict[str, Any], location: str) -> nn.Module:
+    """The recipe's model with a run's final weights. The caller's generators stay as they were."""
+    with keeping_generators(), seeded(recipe.seed):
+        model = build_model(recipe.model, **facts)
+    start_from(model, location, print, new_head=False)
+    return model.eval()

@@ -1,0 +1,1 @@
+"""Optimizers and schedules, made fit to run inside a compiled step."""

@@ -1,0 +1,105 @@
+"""An optimizer's state before its first step, which a program needs as an input."""
+
+import copy
+from typing import Any
+
+import torch
+
+from xlatrain.optim.building import build_optimizer
+from xlatrain.recipe.lookup import is_builtin
+from xlatrain.recipe.schema import Optimizer
+from xlatrain.trees import map_tensors
+
+# For each parameter's name, the optimizer's `state` entry.
+Primed = dict[str, dict[str, Any]]
+
+
+def initial_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Primed | None:
+    """None if no state makes the first step like every other one."""
+    if is_builtin(section.name) and not section.args:
+        on_meta = {name: torch.empty_like(w, device="meta") for name, w in weights.items()}
+        return _zeroed(_Trial(section, weights, on_meta).step(None).state())
+
+    # An optimizer makes its state during its first step. Note each value as it is first stored,
+    # then check on other gradients that starting from those values changes nothing.
+    noted = _Trial(section, weights, weights).noting().step(seed=0).first_values
+    expected = _Trial(section, weights, weights).step(seed=1)
+    for candidate in (noted, _zeroed(noted)):
+        if _Trial(section, weights, weights).starting_from(candidate).step(seed=1).equals(expected):
+            return candidate
+    return None
+
+
+def _zeroed(state: Primed) -> Primed:
+    def zero(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return torch.zeros((), dtype=value.dtype, device="cpu").expand(value.shape)  # No memory.
+
+    return {name: {key: zero(v) for key, v in entry.items()} for name, entry in state.items()}
+
+
+class _Noting(dict[str, Any]):
+    def __init__(self, first_values: dict[str, Any]) -> None:
+        super().__init__(copy.deepcopy(first_values))
+        self._first_values = first_values
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key not in self._first_values:
+            is_tensor = isinstance(value, torch.Tensor)
+            self._first_values[key] = value.detach().clone() if is_tensor else copy.deepcopy(value)
+        super().__setitem__(key, value)
+
+    def setdefault(self, key: str, value: Any = None) -> Any:
+        if key not in self:
+            self[key] = value
+        return self[key]
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+
+class _Trial:
+    """The optimizer on a copy of the weights, away from the device."""
+
+    def __init__(
+        self, section: Optimizer, weights: dict[str, torch.Tensor], values: dict[str, torch.Tensor]
+    ) -> None:
+        self.weights: dict[str, torch.Tensor] = {
+            name: torch.nn.Parameter(values[name].detach().clone(), weight.requires_grad)
+            for name, weight in weights.items()
+        }
+        self.optimizer = build_optimizer(section, self.weights)
+        self.first_values: Primed = {}
+
+    def noting(self) -> "_Trial":
+        for name, weight in self.weights.items():
+            self.first_values[name] = copy.deepcopy(self.optimizer.state[weight])
+            self.optimizer.state[weight] = _Noting(self.first_values[name])
+        return self
+
+    def starting_from(self, state: Primed) -> "_Trial":
+        for name, weight in self.weights.items():
+            self.optimizer.state[weight] = copy.deepcopy(map_tensors(torch.clone, state[name]))
+        return self
+
+    def step(self, seed: int | None) -> "_Trial":
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        for weight in self.weights.values():
+            if weight.requires_grad:
+                weight.grad = torch.empty_like(weight).normal_(generator=generator)
+        torch.default_generator.manual_seed(seed or 0)
+        self.optimizer.step()
+        return self
+
+    def state(self) -> Primed:
+        return {name: dict(self.optimizer.state[w]) for name, w in self.weights.items()}
+
+    def equals(self, other: "_Trial") -> bool:
+        try:
+            torch.testing.assert_close(self.weights, other.weights)
+            torch.testing.assert_close(self.state(), other.state())
+        except (AssertionError, TypeError):
+            return False
+        return True

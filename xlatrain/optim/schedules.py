@@ -1,0 +1,160 @@
+"""Each step's learning rate, and whatever else a schedule moves, as numbers to feed the step."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from xlatrain.errors import InputError
+from xlatrain.recipe.lookup import is_builtin, resolve
+from xlatrain.recipe.schema import Schedule
+
+Values = NDArray[np.float64]
+Steps = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A number in one of the optimizer's groups; `index` is its place in a pair such as betas."""
+
+    group: int
+    key: str
+    index: int | None = None
+
+    def get(self, groups: list[dict[str, Any]]) -> Any:
+        value = groups[self.group][self.key]
+        return value if self.index is None else value[self.index]
+
+    def set(self, groups: list[dict[str, Any]], value: Any) -> None:
+        group = groups[self.group]
+        if self.index is not None:
+            value = tuple(value if i == self.index else v for i, v in enumerate(group[self.key]))
+        group[self.key] = value
+
+
+# Step 0 is the first update.
+Curves = dict[Setting, Callable[[Steps], Values]]
+
+
+def build_schedule(
+    section: Schedule,
+    groups: list[dict[str, Any]],
+    total_steps: int | None,
+    steps_per_epoch: int | None,
+) -> Curves:
+    if total_steps is None and section.name not in ("constant", "step"):
+        raise InputError(
+            "This schedule needs the run's length, and the data has none. Set max_steps."
+        )
+    if not is_builtin(section.name):
+        assert total_steps is not None
+        return _recorded(section, groups, total_steps)
+    rates = {Setting(i, "lr"): g["lr"] for i, g in enumerate(groups) if g.get("lr") is not None}
+    if section.name == "one_cycle":
+        assert total_steps is not None
+        return _one_cycle(section, groups, rates, total_steps)
+    factor = _factor(section, total_steps or 1, steps_per_epoch)
+    return {setting: _scaled(factor, float(rate)) for setting, rate in rates.items()}
+
+
+def _scaled(curve: Callable[[Steps], Values], scale: float) -> Callable[[Steps], Values]:
+    return lambda steps: scale * curve(steps)
+
+
+def _factor(section: Schedule, total: int, per_epoch: int | None) -> Callable[[Steps], Values]:
+    warmup, final = section.warmup_steps or 0, section.final_factor or 0.0
+    period = section.every_steps
+    if section.every_epochs is not None:
+        if per_epoch is None:
+            raise InputError("schedule.every_epochs needs data with a length. Use every_steps.")
+        period = section.every_epochs * per_epoch
+
+    def factor(steps: Steps) -> Values:
+        progress = np.clip((steps - warmup) / max(total - warmup, 1), 0, 1)
+        match section.name:
+            case "cosine":
+                decay = _cosine(1.0, final, progress)
+            case "linear":
+                decay = 1 + (final - 1) * progress
+            case "step":
+                assert period is not None
+                decay = (0.1 if section.gamma is None else section.gamma) ** (steps // period)
+            case _:
+                decay = np.ones_like(progress)
+        return decay * np.minimum((steps + 1) / max(warmup, 1), 1)
+
+    return factor
+
+
+def _one_cycle(
+    section: Schedule, groups: list[dict[str, Any]], rates: dict[Setting, float], total: int
+) -> Curves:
+    """As torch's OneCycleLR with its defaults, which moves momentum against the rate."""
+    peak = (0.3 * total if section.warmup_steps is None else section.warmup_steps) - 1
+
+    def cycle(first: float, middle: float, last: float) -> Callable[[Steps], Values]:
+        def curve(steps: Steps) -> Values:
+            rising = _cosine(first, middle, steps / max(peak, 1e-9))
+            after = np.minimum((steps - peak) / max(total - 1 - peak, 1e-9), 1)
+            return np.where(steps < peak, rising, _cosine(middle, last, after))
+
+        return curve
+
+    curves = {setting: cycle(lr / 25, lr, lr / 25e4) for setting, lr in rates.items()}
+    for i, group in enumerate(groups):
+        if "betas" in group:
+            curves[Setting(i, "betas", 0)] = cycle(0.95, 0.85, 0.95)
+        elif group.get("momentum"):
+            curves[Setting(i, "momentum")] = cycle(0.95, 0.85, 0.95)
+    return curves
+
+
+def _cosine(start: float, end: float, progress: Values) -> Values:
+    return end + (start - end) * (1 + np.cos(np.pi * progress)) / 2
+
+
+def _recorded(section: Schedule, groups: list[dict[str, Any]], total: int) -> Curves:
+    """Run a torch scheduler to the end beside the real optimizer, and note all that it moves."""
+    copies = [group | {"params": [torch.zeros(())]} for group in groups]
+    shadow = torch.optim.Optimizer(copies, {k: v for k, v in groups[0].items() if k != "params"})
+    factory = resolve(section.name)
+    arguments = dict(section.args)
+    if "total_steps" in inspect.signature(factory).parameters:
+        arguments.setdefault("total_steps", total)
+    scheduler = factory(shadow, **arguments)
+    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise InputError("A schedule must follow from the step alone, unlike ReduceLROnPlateau.")
+
+    settings = _numbers_in(groups)
+    table = np.empty((total, len(settings)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the shadow optimizer never steps.
+        for step in range(total):
+            table[step] = [setting.get(shadow.param_groups) for setting in settings]
+            if step < total - 1:
+                scheduler.step()
+    return {
+        setting: _looked_up(column)
+        for setting, column in zip(settings, table.T, strict=True)
+        if setting.key == "lr" or (column != setting.get(groups)).any()
+    }
+
+
+def _looked_up(column: Values) -> Callable[[Steps], Values]:
+    return lambda steps: column[np.minimum(steps, len(column) - 1)]
+
+
+def _numbers_in(groups: list[dict[str, Any]]) -> list[Setting]:
+    settings = []
+    for i, group in enumerate(groups):
+        for key, value in group.items():
+            if type(value) in (int, float):
+                settings.append(Setting(i, key))
+            elif key != "params" and isinstance(value, tuple | list):
+                settings += [Setting(i, key, j) for j, v in enumerate(value) if type(v) is float]
+    return settings

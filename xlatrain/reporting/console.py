@@ -1,0 +1,69 @@
+"""Lines and a progress bar, in a terminal, a log file or a notebook."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from xlatrain.launching.processes import Event
+
+_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"
+
+
+class Console:
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._total: int | None = None
+        self._noticed: set[str] = set()
+        self._is_counting = False
+        self._is_live = sys.stderr.isatty() or "ipykernel" in sys.modules
+
+    def __call__(self, event: Event) -> None:
+        match event["kind"]:
+            case "line":
+                self.print(event["text"])
+            case "output":
+                self.print(event["text"].removesuffix("\n"))
+            case "notice" if event["text"] not in self._noticed:
+                self._noticed.add(event["text"])
+                self.print(f"Note: {event['text']}")
+            case "loading":
+                self._show_status(event["text"])
+            case "phase" if event["core"] == 0 and event["name"] in ("compiling", None):
+                self._show_phase(event["name"])
+            case "started":
+                self._total = event["facts"]["total_steps"]
+            case "stepped":
+                self._advance(event["step"])
+
+    def print(self, text: str) -> None:
+        tqdm.write(text, file=sys.stdout)
+        sys.stdout.flush()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._is_counting = None, False
+
+    def _show_phase(self, name: str | None) -> None:
+        if self._is_counting:
+            self._bar.set_postfix_str(name or "")
+        elif name:
+            self._show_status(f"{name.capitalize()}...")
+
+    def _show_status(self, text: str) -> None:
+        if self._bar is None:
+            self._bar = self._new_bar(bar_format="{desc}")
+        self._bar.set_description_str(text)
+
+    def _advance(self, step: int) -> None:
+        """The bar starts after the first steps, so that compiling is no part of the time left."""
+        if not self._is_counting:
+            self.close()
+            self._is_counting = True
+            layout = _BAR if self._total else "{n_fmt} steps{postfix}"
+            self._bar = self._new_bar(total=self._total, initial=step, bar_format=layout)
+        self._bar.update(step - self._bar.n)
+
+    def _new_bar(self, **options: Any) -> Any:
+        return tqdm(leave=False, disable=not self._is_live, dynamic_ncols=True, **options)

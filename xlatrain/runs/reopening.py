@@ -1,0 +1,23 @@
+"""A stored run's recipe and summary, to use its model again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xlatrain.errors import InputError
+from xlatrain.recipe.loading import from_plain, read_plain
+from xlatrain.recipe.schema import Recipe
+from xlatrain.runs.folder import RunFolder
+
+# These may stand for Python objects, which scoring does not need.
+_FOR_TRAINING = ("optimizer", "schedule", "callbacks")
+
+
+def reopen(location: str, overrides: Sequence[str]) -> tuple[Recipe, dict[str, Any]]:
+    """The recipe's `init_from` names the run's own model, unless an override names another."""
+    folder = RunFolder(location)
+    if not folder.exists("recipe.yaml"):
+        raise InputError(f"{folder.location} is not a run's folder: it has no recipe.yaml.")
+    with folder.local_copy("recipe.yaml") as path:
+        plain = {key: value for key, value in read_plain(path).items() if key not in _FOR_TRAINING}
+    summary = folder.read_json("summary.json") if folder.exists("summary.json") else {}
+    return from_plain(plain | {"init_from": folder.location}, overrides), summary

@@ -1,0 +1,97 @@
+"""The Python interface."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xlatrain import jobs
+from xlatrain.errors import InputError
+from xlatrain.launching.supervisor import Interrupted
+from xlatrain.recipe.loading import load_recipe, make_recipe
+from xlatrain.recipe.schema import Recipe
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run."""
+
+    model: "nn.Module" = field(repr=False)
+    """The trained model, on the CPU and in evaluation mode."""
+    metrics: dict[str, float]
+    """The final `train_loss`, `val_loss`, `val_accuracy` and so on."""
+    history: list[dict[str, Any]] = field(repr=False)
+    """The records of metrics.jsonl."""
+    run_dir: Path | str
+    """The run's folder: a path, or the URL that `output_dir` gave."""
+
+
+class Trainer:
+    """Trains a model on every core. The keyword arguments are a recipe's keys."""
+
+    def __init__(self, **keys: Any) -> None:
+        self._set_up(make_recipe(**keys), "run")
+
+    @classmethod
+    def from_recipe(cls, path: str | os.PathLike[str], /, **keys: Any) -> "Trainer":
+        """Read a YAML recipe. The keyword arguments override its keys."""
+        trainer = cls.__new__(cls)
+        trainer._set_up(load_recipe(path, **keys), Path(path).stem)
+        return trainer
+
+    def _set_up(self, recipe: Recipe, name: str) -> None:
+        self._recipe, self._name = recipe, name
+        self._trained: jobs.Trained | None = None
+
+    def fit(self) -> Result:
+        """Train, or resume the run in `output_dir`. The model that was given stays unchanged.
+
+        After Ctrl-C the run saves, and this raises KeyboardInterrupt; after SIGTERM, SystemExit.
+        """
+        from xlatrain.capture.devices import refuse_moved
+        from xlatrain.models.loading import trained_model
+
+        recipe = self._recipe
+        refuse_moved({"model": recipe.model.name, "data": recipe.data.name})
+        with _signals_as_python_raises_them():
+            self._trained = trained = jobs.train(
+                recipe, self._name, lambda where: f"To resume, fit again with output_dir={where!r}."
+            )
+        folder = trained.folder
+        model = trained_model(recipe, trained.summary["model_facts"], folder.location)
+        run_dir = Path(folder.location) if folder.is_local else folder.location
+        return Result(model, trained.summary["metrics"], trained.records, run_dir)
+
+    def predict(self, inputs: Any) -> Any:
+        """The outputs of the model that `fit` trained, computed on all cores, in order.
+
+        `inputs` is any data that `data` takes, in the form of the training data. Targets may be
+        left out.
+        """
+        import torch
+        from torch.utils._pytree import tree_map
+
+        if self._trained is None:
+            raise InputError("predict needs a trained model. Call fit first.")
+        recipe = self._recipe.model_copy(update={"init_from": self._trained.folder.location})
+        with _signals_as_python_raises_them():
+            outputs = jobs.predict(recipe, inputs)
+        if not outputs:
+            raise InputError("predict was given no examples.")
+        return tree_map(lambda *p: torch.cat(p) if torch.is_tensor(p[0]) else p[0], *outputs)
+
+
+@contextmanager
+def _signals_as_python_raises_them() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interrupted:
+        if interrupted.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + interrupted.signal_number) from None

@@ -1,0 +1,191 @@
+"""What goes into a checkpoint, and getting it back. docs/checkpoints.md gives the format."""
+
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from xlatrain.capture.saving import Changes
+from xlatrain.errors import InputError
+from xlatrain.launching.job import Job
+from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
+from xlatrain.runs.resuming import compare
+from xlatrain.runs.saver import BackgroundSaver
+from xlatrain.training.core import Core, once_per_process
+from xlatrain.training.evaluation import Evaluator
+from xlatrain.training.history import Diverged, History
+from xlatrain.training.layout import Groups, Named, State
+from xlatrain.training.model import state_dict_of
+from xlatrain.training.progress import Position
+from xlatrain.training.replica import Replica
+from xlatrain.training.update import Update
+from xlatrain.xla.transfer import download
+
+
+@dataclass
+class Start:
+    groups: Groups
+    position: Position
+    history: History
+
+
+def find_checkpoint(core: Core, job: Job) -> Checkpoint | None:
+    assert job.folder is not None
+    store = CheckpointStore(job.folder, job.recipe.checkpoint.keep)
+    with core.long_phase("loading"):
+        return once_per_process("checkpoint", lambda: [store.latest(core.notice)])[0]
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        job: Job,
+        replica: Replica,
+        update: Update,
+        evaluator: Evaluator,
+        total_steps: int | None,
+    ) -> None:
+        assert job.folder is not None
+        self._core, self._replica, self._evaluator = replica.core, replica, evaluator
+        self._minutes = job.recipe.checkpoint.every_minutes
+        self._identity = {
+            "recipe": job.plain_recipe,
+            "total_steps": total_steps or 0,
+            "train_examples": replica.examples,
+        }
+        self._model_python = Changes(replica.forward.python_state)
+        self._optimizer_python = Changes(update.python_state)
+        store = CheckpointStore(job.folder, job.recipe.checkpoint.keep)
+        self._saver = BackgroundSaver(store, self._core.link.beat)
+        self._saved_at = time.monotonic()
+        self._saved: dict[str, Any] | None = None
+
+    def is_overdue(self) -> bool:
+        self._saver.check()
+        return self._minutes is not None and time.monotonic() - self._saved_at > 60 * self._minutes
+
+    def wait(self) -> None:
+        with self._core.long_phase("saving"):
+            self._saver.wait()
+
+    def save(
+        self, state: State, position: Position, history: History, model: State | None, best: bool
+    ) -> None:
+        """Every core calls this. `model` is what was just evaluated, if anything was."""
+        self._saved_at = time.monotonic()
+        if self._saved == asdict(position):
+            return
+        self._saved = asdict(position)
+        with self._core.long_phase("saving"):
+            buffers = self._evaluator.changed_buffers(state)
+            python = self._core.exchange(self._model_python.save(self._core.notice))
+            if self._core.is_master:
+                self._saver.wait()  # Before the next copy is made, so that memory holds just one.
+                tensors = self._tensors(state, buffers, model, position.step)
+                python.append(self._optimizer_python.save(self._core.notice))
+                for owner, (_, kept) in enumerate(python):
+                    tensors |= {f"python{owner}/{i}": tensor for i, tensor in enumerate(kept)}
+                meta = self._identity | {
+                    "cores": self._core.count,
+                    "position": self._saved,
+                    "history": history.save(),
+                    "seconds": dict(self._core.clock.seconds),
+                    "python": [values for values, _ in python],
+                }
+                self._saver.submit(Checkpoint(position.step, tensors, meta), best)
+
+    def _tensors(self, state: State, buffers: list[Named], model: State | None, step: int) -> Named:
+        layout = self._replica.layout
+        live = layout.unpack(download({"weights": state["weights"], "slots": state["slots"]}))
+        require_finite(live["weights"], step)
+        shown = live["weights"] | self._evaluator.mean_buffers(buffers)
+        tensors = _prefixed("optimizer/", live["slots"])
+        if model is not None and self._evaluator.averages_weights:
+            tensors |= _prefixed("training/", shown)
+            groups = layout.unpack(download(model))
+            shown = groups["weights"] | groups["buffers"]
+        for ordinal, changed in enumerate(buffers):
+            tensors |= _prefixed(f"core{ordinal}/", changed)
+        return tensors | _prefixed("model/", state_dict_of(self._replica.host, shown))
+
+    def start(self, fresh: Groups, checkpoint: Checkpoint | None) -> Start:
+        """Where the run begins: at `fresh`, or where the checkpoint left off."""
+        log_every = self._replica.recipe.log_every
+        if len(set(self._core.exchange(checkpoint and checkpoint.step))) > 1:
+            raise InputError("The cores found different checkpoints. Is output_dir being changed?")
+        if checkpoint is None:
+            return Start(fresh, Position(), History(log_every))
+        meta = checkpoint.meta
+        self._check_same_run(meta)
+        groups = self._groups(fresh, checkpoint)
+        owner = self._core.ordinal if meta["cores"] == self._core.count else 0
+        for changes, index in (
+            (self._model_python, owner),
+            (self._optimizer_python, meta["cores"]),
+        ):
+            kept = _within(f"python{index}/", checkpoint.tensors)
+            changes.load(meta["python"][index], [kept[str(i)] for i in range(len(kept))])
+        history = History(log_every, checkpoint.step)
+        history.load(meta["history"])
+        self._saved = meta["position"]
+        self._core.clock.seconds.update(meta["seconds"])
+        return Start(groups, Position(**meta["position"]), history)
+
+    def _check_same_run(self, meta: dict[str, Any]) -> None:
+        now: dict[str, Any] = self._identity
+        for note in compare(meta["recipe"], now["recipe"], meta["total_steps"], now["total_steps"]):
+            self._core.print(note)
+        if meta["train_examples"] != now["train_examples"]:
+            raise InputError(
+                f"output_dir holds a run on {meta['train_examples']} training examples, but the "
+                f"data now has {now['train_examples']}. Choose another output_dir, and set "
+                "init_from to start from its weights."
+            )
+
+    def _groups(self, fresh: Groups, checkpoint: Checkpoint) -> Groups:
+        tensors, cores = checkpoint.tensors, checkpoint.meta["cores"]
+        model = _within("model/", tensors) | _within("training/", tensors)
+        buffers = {name: model.get(name, initial) for name, initial in fresh["buffers"].items()}
+        by_core = [_within(f"core{ordinal}/", tensors) for ordinal in range(cores)]
+        if cores == self._core.count:
+            moved = {name for changed in by_core for name in changed if name in buffers}
+            buffers |= {n: by_core[self._core.ordinal].get(n, fresh["buffers"][n]) for n in moved}
+        else:
+            mean = self._evaluator.mean_buffers(by_core)
+            buffers |= {name: mean[name] for changed in by_core for name in changed}
+        saved = {"weights": model, "buffers": buffers, "slots": _within("optimizer/", tensors)}
+
+        expected = state_dict_of(self._replica.host, fresh["weights"] | fresh["buffers"])
+        unknown = (model.keys() - expected.keys() - fresh["buffers"].keys()) | (
+            saved["slots"].keys() - fresh["slots"].keys()
+        )
+        misfits = [
+            name
+            for group, named in fresh.items()
+            for name, tensor in named.items()
+            if name not in saved[group] or saved[group][name].shape != tensor.shape
+        ]
+        if unknown or misfits:
+            raise InputError(
+                "output_dir holds a run of another model or optimizer: "
+                f"{', '.join([*misfits, *sorted(unknown)][:5])} differ. Choose another output_dir."
+            )
+        return {
+            group: {name: saved[group][name] for name in named} for group, named in fresh.items()
+        }
+
+
+def require_finite(weights: Named, step: int) -> None:
+    """The last step's loss was computed before its update, so it cannot vouch for these."""
+    for name, weight in weights.items():
+        if weight.is_floating_point() and not torch.isfinite(weight).all():
+            raise Diverged(f"{name} became NaN or infinite by step {step}")
+
+
+def _prefixed(prefix: str, named: Named) -> Named:
+    return {prefix + name: tensor for name, tensor in named.items()}
+
+
+def _within(prefix: str, tensors: Named) -> Named:
+    return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}

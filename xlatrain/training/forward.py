@@ -1,0 +1,118 @@
+"""The model's half of a step: from a batch to gradients, scores or outputs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from xlatrain.capture.mending import Mender, mended
+from xlatrain.capture.python_state import PythonState
+from xlatrain.data.splits import Splits
+from xlatrain.data.table import take
+from xlatrain.errors import InputError
+from xlatrain.recipe.lookup import resolve
+from xlatrain.recipe.schema import Recipe
+from xlatrain.training.layout import Groups
+from xlatrain.training.model import DeviceModel, own_copy
+from xlatrain.training.objectives import build_objective
+from xlatrain.training.scores import weigh
+from xlatrain.trees import Tree, map_tensors
+
+
+class Forward:
+    """Each method takes `(groups, batch, table, step)`, and gives changed groups and a result."""
+
+    def __init__(self, recipe: Recipe, model: DeviceModel, data: Splits, examples: int | None):
+        self._model, self._in_bf16 = model, recipe.precision == "bf16"
+        self._objective = build_objective(recipe, examples)
+        transforms = (data.prepare, resolve(recipe.data.device_transform))
+        self._transforms = [own_copy(transform) for transform in transforms if transform]
+        self.norms = [
+            module
+            for module in model.module.modules()
+            if isinstance(module, _BatchNorm) and module.track_running_stats
+        ]
+        roots = {"model": model.module, "objective": self._objective, "transform": self._transforms}
+        self.python_state = PythonState(roots, model.names_by_id())
+
+    def gradients(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
+        with self._running(groups, training=True):
+            loss, result = self._score(*inputs)
+            if not loss.requires_grad:
+                raise InputError("The loss does not depend on any parameter that is trained.")
+            loss.backward()
+            counts = result["sums"]["loss"][1] > 0
+            gradients = {
+                name: torch.where(counts, weight.grad, 0)
+                for name, weight in self._model.weights.items()
+                if weight.grad is not None
+            }
+            return {"buffers": self._model.current_buffers()}, result | {"gradients": gradients}
+
+    def scores(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
+        with self._running(groups, training=False), torch.no_grad():
+            return {}, self._score(*inputs)[1]
+
+    def outputs(
+        self, groups: Groups, batch: Tree, table: Tree, _: Any, arguments: int | None
+    ) -> tuple[Groups, Tree]:
+        """The model gets the first `arguments` parts of each example."""
+        model = self._model.module
+        with self._running(groups, training=False), torch.no_grad():
+            with self._tracing(batch, table) as (examples, mender):
+                if isinstance(examples, dict):
+                    output = model(**examples)
+                elif isinstance(examples, tuple | list):
+                    output = model(*examples[:arguments])
+                else:
+                    output = model(examples)
+            output = dict(output) if isinstance(output, dict) else output
+            widened = map_tensors(lambda t: t.float() if t.is_floating_point() else t, output)
+            return {}, {"output": widened, "strays": mender.strays}
+
+    def statistics(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
+        """Each BatchNorm's mean and variance over this batch alone."""
+        momenta = [norm.momentum for norm in self.norms]
+        names = self._model.names_by_id()
+        try:
+            for norm in self.norms:
+                norm.momentum = 1.0
+            with self._running(groups, training=True), torch.no_grad():
+                strays = self._score(*inputs)[1]["strays"]
+                tracked = (t for norm in self.norms for t in (norm.running_mean, norm.running_var))
+                found = {names[id(tensor)]: tensor.clone() for tensor in tracked}  # type: ignore[union-attr]
+                return {}, {"statistics": found, "strays": strays}
+        finally:
+            for norm, momentum in zip(self.norms, momenta, strict=True):
+                norm.momentum = momentum
+
+    def _score(self, batch: Tree, table: Tree, step: torch.Tensor) -> tuple[torch.Tensor, Tree]:
+        indices = batch["indices"]
+        with self._tracing(batch, table) as (examples, mender):
+            scores = self._objective(self._model.module, examples, step=step, indices=indices)
+        loss, sums = weigh(scores, len(indices))
+        return loss, {"sums": sums, "strays": mender.strays}
+
+    @contextmanager
+    def _running(self, groups: Groups, training: bool) -> Iterator[None]:
+        self._model.module.train(training)
+        with self._model.bound(groups):
+            versions = {name: weight._version for name, weight in self._model.weights.items()}
+            yield
+            for name, weight in self._model.weights.items():
+                if weight._version != versions[name]:
+                    raise InputError(
+                        f"The model changes its parameter {name} in place during the forward pass, "
+                        "so the cores' weights would drift apart. Make it a buffer."
+                    )
+
+    @contextmanager
+    def _tracing(self, batch: Tree, table: Tree) -> Iterator[tuple[Tree, Mender]]:
+        examples = batch["examples"] if table is None else take(table, batch["indices"])
+        with mended() as mender:
+            for transform in self._transforms:
+                examples = transform(examples, self._model.module.training)
+            with torch.autocast("xla", torch.bfloat16, enabled=self._in_bf16):
+                yield examples, mender

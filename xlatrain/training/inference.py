@@ -1,0 +1,65 @@
+"""Jobs that use a trained model: scoring it, and predicting with it."""
+
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils.data import IterableDataset
+
+from xlatrain.data.objects import load_objects
+from xlatrain.data.randomness import seeded
+from xlatrain.errors import InputError
+from xlatrain.launching.job import Job
+from xlatrain.recipe.schema import Data
+from xlatrain.training.core import Core, once_per_process
+from xlatrain.training.evaluation import Evaluator
+from xlatrain.training.layout import Layout, State
+from xlatrain.training.model import tensors_of
+from xlatrain.training.replica import Replica
+from xlatrain.training.sweep import Sweep
+from xlatrain.trees import flatten
+from xlatrain.xla.transfer import upload
+
+
+def evaluate(core: Core, job: Job) -> dict[str, Any]:
+    replica, model = _load(core, job)
+    if replica.data.val is None:
+        raise InputError("The data has no validation split to score.")
+    return {"metrics": Evaluator(replica).score(model, job.trained_steps)}
+
+
+def predict(core: Core, job: Job) -> dict[str, Any]:
+    """Each core sends the caller its own batches, numbered in the data's order."""
+    replica, model = _load(core, job)
+    section = Data(name=job.inputs, collate_fn=job.recipe.data.collate_fn)
+    with seeded(job.recipe.seed):
+        inputs = once_per_process("predicting", lambda: load_objects(section, core.notice))
+    part = partial(replica.forward.outputs, arguments=_argument_count(replica))
+    sweep = Sweep(replica, "Prediction", part, replica.feed(inputs.train, collate=inputs.collate))
+    for turn, (size, result) in enumerate(sweep(model, sweep.feed.in_order(None), 0)):
+        skeleton, tensors = flatten(result["output"])
+        if any(tensor.shape[:1] != (size,) for tensor in tensors):
+            found = [list(tensor.shape) for tensor in tensors]
+            raise InputError(f"predict needs one output row an example, but {size} gave {found}.")
+        output = cloudpickle.dumps(skeleton.fill([torch.clone(tensor) for tensor in tensors]))
+        core.link.send("predicted", number=core.ordinal + turn * core.count, output=output)
+    core.link.ask("flush")  # Other processes' messages could otherwise arrive after "done".
+    return {}
+
+
+def _argument_count(replica: Replica) -> int | None:
+    """How many of an example's parts go to the model, where the last one is a target."""
+    if replica.recipe.objective is not None:
+        return None
+    train, collate = replica.data.train, replica.data.collate
+    with seeded(replica.recipe.seed):
+        example = next(iter(train)) if isinstance(train, IterableDataset) else train[0]
+        return len(collate([example]) if collate else example) - 1
+
+
+def _load(core: Core, job: Job) -> tuple[Replica, State]:
+    replica = Replica(core, job, job.recipe.init_from)
+    groups = tensors_of(replica.host)
+    replica.layout = Layout(groups)
+    return replica, upload(replica.layout.pack(groups))

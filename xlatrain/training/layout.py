@@ -1,0 +1,84 @@
+"""The run's state as the few device buffers that programs pass from step to step."""
+
+from collections import defaultdict
+
+import torch
+
+from xlatrain.errors import InputError
+from xlatrain.trees import Tensors
+from xlatrain.xla.transfer import download, upload
+
+# Tensors by name, in groups: "weights", "buffers" and the optimizer's "slots".
+Named = dict[str, torch.Tensor]
+Groups = dict[str, Named]
+State = dict[str, Tensors]
+
+_MOST_PACKED_ELEMENTS = 2**16
+
+
+class Layout:
+    """Vectors and scalars of one dtype share a buffer.
+
+    Replaying costs the host a fixed time for each buffer, and two thirds of a typical model's
+    tensors are biases, norms and counters.
+    """
+
+    def __init__(self, groups: Groups) -> None:
+        self._forms = {
+            group: {name: (t.shape, t.dtype) for name, t in named.items()}
+            for group, named in groups.items()
+        }
+        self._bundles = {group: _bundles(named) for group, named in groups.items()}
+
+    def pack(self, groups: Groups) -> State:
+        state: State = {}
+        for group, named in groups.items():
+            self._check(group, named)
+            state[group] = [
+                torch.cat([named[n].reshape(-1) for n in names]) if names[1:] else named[names[0]]
+                for names in self._bundles[group]
+            ]
+        return state
+
+    def unpack(self, state: State) -> Groups:
+        return {group: self._unpack(group, buffers) for group, buffers in state.items()}
+
+    def spread(self, state: State) -> Groups:
+        """As `unpack`, but every tensor is a buffer of its own, as tracing needs."""
+        groups = self.unpack(state)
+        for group, buffers in state.items():
+            for names, buffer in zip(self._bundles[group], buffers, strict=True):
+                if names[1:]:
+                    groups[group].update(upload(self._split(group, names, download(buffer))))
+        return groups
+
+    def _unpack(self, group: str, buffers: Tensors) -> Named:
+        named: Named = {}
+        for names, buffer in zip(self._bundles[group], buffers, strict=True):
+            named |= self._split(group, names, buffer) if names[1:] else {names[0]: buffer}
+        return {name: named[name] for name in self._forms[group]}
+
+    def _split(self, group: str, names: list[str], buffer: torch.Tensor) -> Named:
+        shapes = [self._forms[group][name][0] for name in names]
+        pieces = buffer.split([shape.numel() for shape in shapes])
+        return {n: piece.view(s) for n, s, piece in zip(names, shapes, pieces, strict=True)}
+
+    def _check(self, group: str, named: Named) -> None:
+        for name, (shape, dtype) in self._forms[group].items():
+            if (named[name].shape, named[name].dtype) != (shape, dtype):
+                raise InputError(
+                    f"{name} changed from {dtype} {list(shape)} to {named[name].dtype} "
+                    f"{list(named[name].shape)} during a step. Give it its final shape and dtype "
+                    "from the start."
+                )
+
+
+def _bundles(named: Named) -> list[list[str]]:
+    """The names that each buffer holds."""
+    alone, shared = [], defaultdict(list)
+    for name, tensor in named.items():
+        if tensor.ndim <= 1 and 0 < tensor.numel() <= _MOST_PACKED_ELEMENTS:
+            shared[tensor.dtype].append(name)
+        else:
+            alone.append([name])
+    return [*alone, *shared.values()]

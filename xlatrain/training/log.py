@@ -1,0 +1,92 @@
+"""What a run tells the caller as it goes: its banner, its records and its lines."""
+
+import time
+from typing import Any
+
+from xlatrain.data.feeding import Feed
+from xlatrain.launching.job import Job
+from xlatrain.reporting.wording import describe_record
+from xlatrain.training.history import History, Record
+from xlatrain.training.replica import Replica
+from xlatrain.training.update import Update
+
+# A small model makes a hundred records a second. All are stored, and these few are printed.
+_SECONDS_BETWEEN_LINES = 1.0
+
+
+class Log:
+    def __init__(
+        self, job: Job, replica: Replica, update: Update, feed: Feed, total_steps: int | None
+    ) -> None:
+        self._job, self._replica, self._core = job, replica, replica.core
+        self._update, self._feed, self._total_steps = update, feed, total_steps
+        self._printed_at = 0.0
+        self._speed_mark = (0, 0.0)
+        self._speed: float | None = None
+        self.callback_asked_to_stop = False
+
+    def begin(self, history: History) -> None:
+        core, feed, recipe = self._core, self._feed, self._job.recipe
+        self._speed_mark = history.steps_read, core.clock.training_seconds()
+        facts: dict[str, Any] = {
+            "device": core.place.device,
+            "cores": core.count,
+            "global_batch_size": feed.share.global_batch_size,
+            "total_steps": self._total_steps,
+            "resumed_from_step": history.steps_read,
+            "parameters": sum(weight.numel() for weight in self._replica.host.parameters()),
+            "train_examples": feed.examples,
+            "classes": self._replica.data.classes,
+            "model_facts": self._replica.model_facts,
+        }
+        core.tell("started", facts=facts, records=history.records)
+        examples = "a stream of" if feed.examples is None else f"{feed.examples:,}"
+        where = " kept on the device" if feed.table else ""
+        device = "TPU" if core.place.device == "tpu" else "CPU XLA"
+        core.print(
+            f"Training {facts['parameters']:,} parameters on {core.count} {device} "
+            f"core{'s' * (core.count > 1)}, with {examples} examples{where}.\n"
+            f"Global batch {facts['global_batch_size']:,}; steps per execution: "
+            f"{'up to ' * (feed.is_paced and feed.capacity > 1)}{feed.capacity}.\n"
+            f"Compute in {recipe.precision}, all-reduce in {recipe.reduce_dtype}; weights, "
+            "optimizer state, loss and metrics in fp32."
+        )
+        if history.steps_read:
+            core.print(f"Resuming from step {history.steps_read}.")
+
+    def write(self, history: History, records: list[Record], last: bool = False) -> None:
+        if not self._core.is_master:
+            return
+        self._measure_speed(history.steps_read)
+        for record in records:
+            if (rate := self._update.learning_rate(record["step"] - 1)) is not None:
+                record["lr"] = rate
+            record["examples_per_second"] = self._speed
+            if "train_tokens" in record and self._speed:
+                per_example = record["train_tokens"] / self._feed.share.batch_size
+                record["tokens_per_second"] = self._speed * per_example
+        history.records += records
+        link = self._core.link
+        if records and self._job.has_callbacks:
+            stop = link.ask("stepped", step=history.steps_read, records=records)
+            self.callback_asked_to_stop |= stop
+        else:
+            link.send("stepped", step=history.steps_read, records=records)
+        is_time = time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
+        if records and (is_time or last or "val_examples" in records[-1]):
+            self._printed_at = time.monotonic()
+            left = self._seconds_left(records[-1]["step"])
+            self._core.print(describe_record(records[-1], self._total_steps, left))
+
+    def _seconds_left(self, step: int) -> float | None:
+        if self._total_steps is None or not self._speed:
+            return None
+        return (self._total_steps - step) * self._feed.share.global_batch_size / self._speed
+
+    def _measure_speed(self, step: int) -> None:
+        """Over at least half a second, as a shorter time says more about waiting than speed."""
+        now = step, self._core.clock.training_seconds()
+        steps, seconds = now[0] - self._speed_mark[0], now[1] - self._speed_mark[1]
+        if steps and (seconds > 0.5 or self._speed is None):
+            self._speed = steps * self._feed.share.global_batch_size / seconds
+            self._speed_mark = now

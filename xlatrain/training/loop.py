@@ -1,0 +1,233 @@
+"""The training loop, as every core runs it."""
+
+import json
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from xlatrain.data.chunks import Chunk
+from xlatrain.errors import InputError
+from xlatrain.launching.job import Job
+from xlatrain.runs.weights import WEIGHTS, save_weights
+from xlatrain.training.checkpointing import Checkpoints, find_checkpoint, require_finite
+from xlatrain.training.core import Core, once_per_process
+from xlatrain.training.evaluation import Evaluator
+from xlatrain.training.history import Diverged, Execution
+from xlatrain.training.layout import Layout, State
+from xlatrain.training.log import Log
+from xlatrain.training.model import state_dict_of, tensors_of
+from xlatrain.training.profiling import Profiler
+from xlatrain.training.progress import Timetable, too_few_examples
+from xlatrain.training.replica import Replica
+from xlatrain.training.step import Step
+from xlatrain.training.sweep import Stopped
+from xlatrain.training.update import Update
+from xlatrain.training.windows import DeviceChunk, pace, to_device
+from xlatrain.xla import runtime
+from xlatrain.xla.transfer import download, upload
+
+
+def map_fn(core: Core, job: Job) -> dict[str, Any]:
+    run = Run(core, job)
+    try:
+        with core.clock.during("host"):
+            run.train()
+    except Stopped:
+        return run.interrupt()
+    except Diverged:
+        if not core.is_master:
+            threading.Event().wait()  # The master reports it, once its last good save is whole.
+        run.checkpoints.wait()
+        raise
+    return run.finish()
+
+
+class Proposal(NamedTuple):
+    """What one core would do next. All follow the same rule from everyone's proposals."""
+
+    form: str
+    steps: int
+    save: bool
+    stop: bool
+    finish: bool
+
+
+class Run:
+    def __init__(self, core: Core, job: Job) -> None:
+        assert job.folder is not None
+        self.core, self.job, self.folder, recipe = core, job, job.folder, job.recipe
+        checkpoint = find_checkpoint(core, job)
+        # Downloads behind a rendezvous, then builds the same model on every core.
+        self.replica = replica = Replica(core, job, None if checkpoint else recipe.init_from)
+        if recipe.early_stopping and replica.data.val is None:
+            raise InputError("early_stopping needs validation data. Set data.val_fraction.")
+        with core.long_phase("loading"):
+            batch = job.batch_size * core.count * recipe.accumulate
+            self.timetable = Timetable(recipe, replica.examples, batch)
+            total, per_epoch = self.timetable.total_steps, self.timetable.steps_per_epoch
+            self.feed = replica.feed(replica.data.train, recipe.accumulate)
+            update = Update(recipe, replica.host, replica.model, total, per_epoch)
+            fresh = tensors_of(replica.host) | {"slots": update.initial_slots}
+            replica.layout = Layout(fresh)
+            self.step = Step(replica, update, self.feed.table)
+            self.evaluator = Evaluator(replica, bool(recipe.optimizer.swa or recipe.optimizer.ema))
+            self.checkpoints = Checkpoints(job, replica, update, self.evaluator, total)
+            start = self.checkpoints.start(fresh, checkpoint)
+            self.state: State = upload(replica.layout.pack(start.groups))
+            core.exchange(None)
+            once_per_process("checkpoint", list).clear()
+        self.at, self.history = start.position, start.history
+        self.log = Log(job, replica, update, self.feed, total)
+        self.profiler = Profiler(core, job.folder, recipe.profile)
+        self._began = self.at.step, core.clock.training_seconds()
+        self._told_to_finish = False
+        self._model: State | None = None
+        self.log.begin(self.history)
+
+    def train(self) -> None:
+        at = self.at
+        if at.step:
+            self.pause()  # The earlier process may have stopped with an evaluation due.
+        while not self.is_finished():
+            at.begin_epoch()
+            # A DistributedSampler's order for this epoch, through a ParallelLoader.
+            for chunk in to_device(self.chunks_of_epoch(), self.core):
+                row = 0
+                while row < chunk.steps:
+                    row += self.execute(chunk, row)
+                    self.pause()
+                    if self.is_finished():
+                        return
+            if not at.epoch_is_over:
+                raise too_few_examples(f"run out in epoch {at.epoch + 1}, with", self.batch_size)
+
+    @property
+    def batch_size(self) -> int:
+        return self.feed.share.global_batch_size
+
+    def is_finished(self) -> bool:
+        return self._told_to_finish or self.timetable.is_finished(self.at)
+
+    def chunks_of_epoch(self) -> Iterator[Chunk]:
+        at = self.at
+        chunks = self.feed.epoch(at.epoch, at.step_in_epoch, self.timetable.steps_left(at))
+
+        def numbered(step: int) -> Iterator[Chunk]:
+            for chunk in chunks:
+                yield self.step.with_extras(chunk, step)
+                step += chunk.steps
+
+        return numbered(at.step)
+
+    def execute(self, chunk: DeviceChunk, row: int) -> int:
+        """Agree with the other cores on what comes next, do it, and give the number of steps."""
+        at = self.at
+        proposals = self.core.exchange(self.propose(chunk, row))
+        if any(proposal.stop for proposal in proposals):
+            raise Stopped
+        if any(proposal.finish for proposal in proposals):
+            self._told_to_finish = True
+            return 0
+        if any(proposal.save for proposal in proposals):
+            self.save()
+            return 0
+
+        steps = min(proposal.steps for proposal in proposals)
+        same_form = all(proposal.form == chunk.form for proposal in proposals)
+        program = self.step.fused(self.state, chunk, steps) if same_form else None
+        with self.core.clock.waiting_for("device" if program else "host"):
+            if program:
+                self.state, results = self.step.replay(program, self.state, chunk, row, row + steps)
+            else:
+                steps = 1
+                self.state, results = self.step.in_stages(self.state, chunk, row, at.step)
+        at.advance(steps, ends_epoch=chunk.ends_epoch and row + steps == chunk.steps)
+        rows = range(row, row + steps) if program else None
+        self.history.add(Execution(at.step, at.epoch, rows, results))
+        self._model = None
+        self.profiler.after_execution()
+        return steps
+
+    def propose(self, chunk: DeviceChunk, row: int) -> Proposal:
+        due = self.timetable.steps_until_due(self.at, self.job.has_callbacks)
+        steps = int(min(chunk.steps - row, due))
+        if self.feed.is_paced:
+            step, seconds = self._began
+            done = self.history.steps_read - step
+            steps = min(steps, pace(done, self.core.clock.training_seconds() - seconds))
+        save = self.checkpoints.is_overdue() and self.history.has_unread
+        return Proposal(chunk.form, steps, save, self.core.tick(), self.log.callback_asked_to_stop)
+
+    def pause(self) -> None:
+        """Log, evaluate and save, as far as any of them is due."""
+        at, timetable = self.at, self.timetable
+        has_validation = self.replica.data.val is not None
+        is_due = self.is_finished() or (has_validation and timetable.evaluation_is_due(at))
+        if is_due and at.evaluated_step != at.step:
+            self.evaluate()
+        elif timetable.checkpoint_is_due(at):
+            self.save()
+        elif self.job.has_callbacks and at.step % self.job.recipe.log_every == 0:
+            self.read_scores()
+        elif self.feed.is_paced or self.history.is_due():
+            self.read_scores(leave_running=True)
+
+    def read_scores(self, leave_running: bool = False) -> None:
+        with self.core.clock.waiting_for("device"):
+            records = self.history.read(leave_running)
+        self.log.write(self.history, records)
+
+    def evaluate(self) -> None:
+        at, history = self.at, self.history
+        with self.core.clock.waiting_for("device"):
+            records = history.read(hold_last=True)
+        self.log.write(history, records)
+        with self.core.clock.during("evaluating"):
+            self._model = self.evaluator.model(self.state, at.step, final=self.is_finished())
+            metrics = self.evaluator.score(self._model, at.step)
+        at.evaluated_step = at.step
+        record = history.close_record(at.epoch) | metrics
+        is_best = bool(metrics) and self.timetable.judge(at, record)
+        self.log.write(history, [record], last=True)
+        is_best &= self.job.recipe.checkpoint.best
+        if is_best or self.timetable.checkpoint_is_due(at):
+            self.save(is_best)
+
+    def save(self, best: bool = False) -> None:
+        self.read_scores()
+        self.checkpoints.save(self.state, self.at, self.history, self._model, best)
+
+    def interrupt(self) -> dict[str, Any]:
+        self.save()
+        self.checkpoints.wait()
+        return self.outcome("interrupted")
+
+    def finish(self) -> dict[str, Any]:
+        self.profiler.finish()
+        self.save()
+        model = self._model or self.evaluator.model(self.state, self.at.step, final=True)
+        if self.core.is_master:
+            with self.core.long_phase("saving"):
+                groups = self.replica.layout.unpack(download(model))
+                require_finite(groups["weights"], self.at.step)
+                weights = state_dict_of(self.replica.host, groups["weights"] | groups["buffers"])
+                classes = self.replica.data.classes
+                metadata = {"classes": json.dumps(classes)} if classes else {}
+                save_weights(self.folder, WEIGHTS, weights, metadata)
+        self.checkpoints.wait()
+        return self.outcome("finished")
+
+    def outcome(self, status: str) -> dict[str, Any]:
+        at, clock = self.at, self.core.clock
+        scored = next((r for r in reversed(self.history.records) if "val_examples" in r), {})
+        validation = {name: value for name, value in scored.items() if name.startswith("val_")}
+        return {
+            "status": status,
+            "steps": at.step,
+            "examples_per_second": at.step * self.batch_size / max(clock.training_seconds(), 1e-9),
+            "compiles": runtime.compiles()[0],
+            "replayed": not (self.step.gradients.is_traced or self.step.update.is_traced),
+            "seconds": dict(clock.seconds),
+            "best_step": at.best_step,
+            "metrics": self.history.recent_means() | validation,
+        }

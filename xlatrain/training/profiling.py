@@ -1,0 +1,42 @@
+"""An XLA trace of a few warm executions."""
+
+import tempfile
+from pathlib import Path
+
+from xlatrain.runs.folder import RunFolder
+from xlatrain.training.core import Core
+from xlatrain.xla import runtime
+from xlatrain.xla.program import wait_for_device
+
+_WARM_AFTER, _EXECUTIONS = 2, 3
+
+
+class Profiler:
+    """On the master alone; the trace covers every core of its process."""
+
+    def __init__(self, core: Core, folder: RunFolder, wanted: bool) -> None:
+        self._core, self._folder = core, folder
+        self._wanted = wanted and core.is_master
+        self._seen = 0
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def after_execution(self) -> None:
+        self._seen += 1
+        if self._wanted and self._seen == _WARM_AFTER:
+            self._scratch = tempfile.TemporaryDirectory()
+            runtime.start_profile(self._scratch.name)
+        elif self._seen == _WARM_AFTER + _EXECUTIONS:
+            self.finish()
+
+    def finish(self) -> None:
+        if not self._wanted:
+            return
+        self._wanted = False
+        if self._scratch is None:
+            self._core.notice("The run was too short to profile: it never got warm.")
+            return
+        with self._core.long_phase("profiling"), self._scratch as scratch:
+            wait_for_device()
+            runtime.stop_profile()
+            self._folder.put(Path(scratch), "profile")
+        self._core.print(f"Wrote a profile to {self._folder.locate('profile')}; open it in XProf.")

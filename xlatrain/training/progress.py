@@ -1,0 +1,101 @@
+"""Where a run stands, and what is due there."""
+
+import math
+from dataclasses import dataclass
+
+from xlatrain.errors import InputError
+from xlatrain.recipe.lookup import suggest
+from xlatrain.recipe.schema import Recipe
+
+
+@dataclass
+class Position:
+    """Stored in checkpoints as it is."""
+
+    step: int = 0
+    epoch: int = 0
+    step_in_epoch: int = 0
+    epoch_is_over: bool = False
+    evaluated_step: int = 0
+    best_score: float | None = None
+    best_step: int | None = None
+    # Evaluations since the score last improved by early stopping's `min_delta`, and that score.
+    stale: int = 0
+    score_to_beat: float | None = None
+
+    def advance(self, steps: int, ends_epoch: bool) -> None:
+        self.step += steps
+        self.step_in_epoch += steps
+        self.epoch_is_over = ends_epoch
+
+    def begin_epoch(self) -> None:
+        if self.epoch_is_over:
+            self.epoch, self.step_in_epoch, self.epoch_is_over = self.epoch + 1, 0, False
+
+
+class Timetable:
+    """Follows from the recipe and the position alone, so all cores keep it alike."""
+
+    def __init__(self, recipe: Recipe, examples: int | None, global_batch_size: int) -> None:
+        self._recipe = recipe
+        self.steps_per_epoch = None if examples is None else examples // global_batch_size
+        if self.steps_per_epoch == 0:
+            raise too_few_examples(f"{examples} examples,", global_batch_size)
+        by_epochs = self.steps_per_epoch and recipe.epochs and self.steps_per_epoch * recipe.epochs
+        self.total_steps = min(filter(None, (by_epochs, recipe.max_steps)), default=None)
+
+    def is_finished(self, at: Position) -> bool:
+        recipe, stopping = self._recipe, self._recipe.early_stopping
+        return (
+            (recipe.max_steps is not None and at.step >= recipe.max_steps)
+            or (recipe.epochs is not None and at.epoch + at.epoch_is_over >= recipe.epochs)
+            or (stopping is not None and at.stale >= stopping.patience)
+        )
+
+    def steps_left(self, at: Position) -> int | None:
+        return None if self._recipe.max_steps is None else self._recipe.max_steps - at.step
+
+    def evaluation_is_due(self, at: Position) -> bool:
+        every = self._recipe.eval.every_steps
+        return at.epoch_is_over if every is None else at.step % every == 0
+
+    def checkpoint_is_due(self, at: Position) -> bool:
+        every = self._recipe.checkpoint.every_steps
+        return every is not None and at.step % every == 0
+
+    def steps_until_due(self, at: Position, logs_are_awaited: bool) -> float:
+        recipe = self._recipe
+        periods = [recipe.eval.every_steps, recipe.checkpoint.every_steps, recipe.max_steps]
+        periods.append(recipe.log_every if logs_are_awaited else None)
+        return min((every - at.step % every for every in periods if every), default=math.inf)
+
+    def judge(self, at: Position, metrics: dict[str, float]) -> bool:
+        """Note an evaluation, and say whether it is the best so far."""
+        section, stopping = self._recipe.eval, self._recipe.early_stopping
+        if section.metric not in metrics:
+            raise InputError(
+                f"eval.metric is '{section.metric}', but the metrics are {', '.join(metrics)}."
+                + suggest(section.metric, metrics)
+            )
+        rises = "accuracy" in section.metric if section.mode == "auto" else section.mode == "max"
+        score = metrics[section.metric]
+
+        def beats(other: float | None, margin: float = 0.0) -> bool:
+            gain = math.inf if other is None else (score - other) * (1 if rises else -1)
+            return math.isfinite(score) and gain > margin
+
+        if stopping is not None:
+            at.stale += 1
+            if beats(at.score_to_beat, stopping.min_delta):
+                at.stale, at.score_to_beat = 0, score
+        is_best = beats(at.best_score)
+        if is_best:
+            at.best_score, at.best_step = score, at.step
+        return is_best
+
+
+def too_few_examples(has: str, global_batch_size: int) -> InputError:
+    return InputError(
+        f"The training data has {has} fewer than one global batch of {global_batch_size} "
+        "(batch_size x cores x accumulate). Lower the batch size, or use fewer cores."
+    )

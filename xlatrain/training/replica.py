@@ -1,0 +1,134 @@
+"""What every task starts from on a core: the data, and the model on the device."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from xlatrain.capture.devices import DeviceGuard
+from xlatrain.data import table
+from xlatrain.data.batches import Fetcher
+from xlatrain.data.feeding import Feed, Share
+from xlatrain.data.randomness import seeded
+from xlatrain.data.sources import load_data
+from xlatrain.data.splits import Arrays, Splits
+from xlatrain.errors import InputError
+from xlatrain.launching.job import Job
+from xlatrain.models.building import build_model
+from xlatrain.models.loading import start_from
+from xlatrain.recipe.lookup import extend_import_path, resolve
+from xlatrain.recipe.schema import Recipe
+from xlatrain.training.core import Core, once_per_process
+from xlatrain.training.forward import Forward
+from xlatrain.training.layout import Layout
+from xlatrain.training.model import DeviceModel
+from xlatrain.training.stage import Part, Stage
+from xlatrain.trees import Tree
+from xlatrain.xla.collectives import rendezvous
+from xlatrain.xla.transfer import upload
+
+
+class Replica:
+    layout: Layout
+
+    def __init__(self, core: Core, job: Job, weights_from: str | None) -> None:
+        self.core, self.recipe, self._batch_size = core, job.recipe, job.batch_size
+
+        def load() -> tuple[Splits, dict[str, Any], nn.Module]:
+            return once_per_process("inputs", lambda: _load(core, job, weights_from))
+
+        # One core a host downloads the data and any pretrained weights. The rest then find them.
+        with core.long_phase("loading"):
+            if core.place.host_ordinal == 0:
+                load()
+            rendezvous("downloaded")
+            self.data, self.model_facts, self.host = load()
+            self.model = DeviceModel(self.host)
+            train = self.data.train
+            self.examples = len(train) if hasattr(train, "__len__") else None  # type: ignore[arg-type]
+            self.forward = Forward(self.recipe, self.model, self.data, self.examples)
+        self._tables: dict[int, Tree] = {}
+
+    def stage(self, name: str, part: Part) -> Stage:
+        state = self.forward.python_state
+        return Stage(name, part, state, self.layout, self.core, self.recipe.capture)
+
+    def feed(self, dataset: Any, accumulate: int = 1, collate: Any = None) -> Feed:
+        recipe, core = self.recipe, self.core
+        if id(dataset) not in self._tables:
+            self._tables[id(dataset)] = self._table(dataset)
+        # A stream may keep its position in itself.
+        own = _copy_stream(dataset) if isinstance(dataset, IterableDataset) else dataset
+        return Feed(
+            Fetcher(own, collate or self.data.collate, recipe.seed),
+            Share(core.ordinal, core.count, self._batch_size, accumulate),
+            recipe.steps_per_execution,
+            recipe.num_workers,
+            self._tables[id(dataset)],
+            core.tick,
+        )
+
+    def _table(self, dataset: Any) -> Tree:
+        wanted = self.recipe.data.on_device
+        if not isinstance(dataset, Arrays):
+            if wanted is True:
+                raise InputError(
+                    "data.on_device needs data in memory: tensors, arrays, a built-in data set, or "
+                    "an image folder with data.cache: true."
+                )
+            return None
+        if wanted is False or (
+            wanted == "auto" and table.size_in_bytes(dataset) > table.MOST_BYTES
+        ):
+            return None
+        return upload(table.as_table(dataset))
+
+
+def _load(
+    core: Core, job: Job, weights_from: str | None
+) -> tuple[Splits, dict[str, Any], nn.Module]:
+    """Under the run's seed, so that every process draws the same splits and the same weights."""
+    recipe = job.recipe
+
+    def progress(text: str) -> None:
+        core.link.send("loading", text=text)
+
+    extend_import_path(recipe)
+    with seeded(recipe.seed), DeviceGuard(tracing=False):
+        data = load_data(recipe.data, recipe.seed, progress, core.notice)
+    if data.val is not None and hasattr(data.val, "__len__") and len(data.val) == 0:
+        data = replace(data, val=None)
+    facts = job.model_facts or {
+        "input_shape": _input_shape(recipe, data),
+        "num_classes": data.num_classes,
+    }
+    with seeded(recipe.seed), DeviceGuard(tracing=False):
+        model = build_model(recipe.model, **facts)
+    if weights_from is not None:
+        start_from(model, weights_from, core.notice, new_head=job.task == "train")
+    return data, facts, model
+
+
+def _input_shape(recipe: Recipe, data: Splits) -> tuple[int, ...] | None:
+    """A transform on the device may change it. A trial on the CPU tells how."""
+    if recipe.data.device_transform is None or data.input_shape is None:
+        return data.input_shape
+    try:
+        batch = (torch.zeros(2, *data.input_shape), torch.zeros(2, dtype=torch.int64))
+        transform = copy.deepcopy(resolve(recipe.data.device_transform))
+        return tuple(transform(batch, False)[0].shape[1:])
+    except Exception:  # The data has another form. A model that needs the shape will say so.
+        return None
+
+
+def _copy_stream(dataset: Any) -> Any:
+    try:
+        return copy.deepcopy(dataset)
+    except TypeError as error:
+        raise InputError(
+            f"Each core needs its own copy of an iterable data set, but: {error}. Open files and "
+            "start generators inside __iter__."
+        ) from None

@@ -1,0 +1,96 @@
+"""A part of a step that runs users' Python: replayed where that is safe, else traced each time."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from xlatrain.capture.checks import Unsafe, capture
+from xlatrain.capture.python_state import PythonState
+from xlatrain.data.randomness import seeded
+from xlatrain.errors import InputError
+from xlatrain.training.core import Core
+from xlatrain.training.layout import Groups, Layout, State
+from xlatrain.trees import Tree, flatten
+from xlatrain.xla import runtime
+from xlatrain.xla.graph import Graph
+from xlatrain.xla.program import Program, compute, seed_lazy_operations
+from xlatrain.xla.transfer import READING, upload
+
+# (groups, *arguments) -> (the groups that it changed, a result). It runs no collective.
+Part = Callable[..., tuple[Groups, Tree]]
+
+
+class Stage:
+    """`mode` is the recipe's `capture`. A `form` stands for the shapes of the arguments."""
+
+    def __init__(
+        self,
+        name: str,
+        part: Part,
+        python_state: PythonState,
+        layout: Layout,
+        core: Core,
+        mode: bool | str,
+    ) -> None:
+        self._name, self._part, self._python_state = name, part, python_state
+        self._layout, self._core, self._mode = layout, core, mode
+        self._graphs: dict[Hashable, Graph] = {}
+        self._programs: dict[Hashable, Program] = {}
+        self.is_traced = mode is False
+
+    def graph(self, form: Hashable, state: State, arguments: Callable[[], Tree]) -> Graph | None:
+        """None once any form has proved unsafe: a replay would miss what tracing then changes."""
+        if not self.is_traced and form not in self._graphs:
+            with self._core.long_phase("compiling"):
+                examples = (self._layout.spread(state), *arguments())
+                verdict = capture(self._part, examples, self._python_state)
+            if isinstance(verdict, Graph):
+                self._graphs[form] = verdict
+            else:
+                self.give_up(verdict)
+        return None if self.is_traced else self._graphs[form]
+
+    def give_up(self, unsafe: Unsafe) -> None:
+        where = f"\n  at {unsafe.line}\n" if unsafe.line else " "
+        why = f"{self._name} cannot be replayed: {unsafe.cause}.{where}"
+        if self._mode is True:
+            raise InputError(f"{why}{unsafe.fix} Or set capture: auto, to trace it at every step.")
+        self._core.notice(
+            f"{why}It is traced at every step, which is right but costs the host ten times as much "
+            f"or more. {unsafe.fix}"
+        )
+        self.is_traced = True
+
+    def __call__(
+        self, form: Hashable, seed: int, state: State, *arguments: Tree, **if_traced: Any
+    ) -> tuple[State, Tree]:
+        """Run by itself. Tensors among `arguments` are on the device."""
+        graph = self.graph(form, state, lambda: arguments)
+        if graph is None:
+            return self._trace_and_run(seed, state, arguments, if_traced)
+
+        def replay(state: State, seed: torch.Tensor, *arguments: Tree) -> tuple[State, Tree]:
+            changed, result = graph(self._layout.unpack(state), *arguments, seed=seed)
+            return self._layout.pack(changed), result
+
+        given = (state, upload(torch.tensor(seed)), *arguments)
+        if form not in self._programs:
+            with self._core.long_phase("compiling"):
+                self._programs[form] = Program(replay, *given)
+        return self._programs[form](*given)
+
+    def _trace_and_run(
+        self, seed: int, state: State, arguments: Tree, options: dict[str, Any]
+    ) -> tuple[State, Tree]:
+        _, compiling_before = runtime.compiles()
+        with self._core.patiently("tracing"):
+            with READING, seeded(seed):
+                seed_lazy_operations(seed)
+                changed, result = self._part(self._layout.unpack(state), *arguments, **options)
+                outcome = self._layout.pack(changed), result
+                # Left lazy, a tensor that the user's code keeps would grow the next step's graph.
+                kept = self._python_state.device_tensors()
+            compute([*flatten(outcome)[1], *kept])
+        self._core.clock.credit("compiling", runtime.compiles()[1] - compiling_before)
+        return outcome

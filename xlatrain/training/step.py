@@ -1,0 +1,173 @@
+"""The training step: gradients, all-reduce and update, as one program wherever all cores can."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from xlatrain.capture.checks import Unsafe
+from xlatrain.data.chunks import Chunk, pad_rows
+from xlatrain.data.randomness import Purpose, derive
+from xlatrain.training.fused import (
+    FusedSteps,
+    add,
+    gradient_shapes,
+    of_model,
+    of_optimizer,
+    to_reduce,
+)
+from xlatrain.training.layout import Named, State
+from xlatrain.training.replica import Replica
+from xlatrain.training.stage import Stage
+from xlatrain.training.update import Update
+from xlatrain.training.windows import DeviceChunk, window
+from xlatrain.trees import Tree, form_of, map_tensors
+from xlatrain.xla.collectives import optimizer_step
+from xlatrain.xla.program import Program
+from xlatrain.xla.transfer import upload
+
+_NOT_PRIMED = Unsafe(
+    "its first step differs from the rest",
+    "Start its state from values that do not depend on the first gradient, such as zeros.",
+)
+
+
+class Step:
+    def __init__(self, replica: Replica, update: Update, table: Tree) -> None:
+        self._recipe, self._core, self._layout = replica.recipe, replica.core, replica.layout
+        self._update, self._table = update, table
+        self._reduce_dtype = torch.bfloat16 if self._recipe.reduce_dtype == "bf16" else None
+        self._trainable = {n: w for n, w in replica.host.named_parameters() if w.requires_grad}
+        self.gradients = replica.stage("The training step", replica.forward.gradients)
+        self.update = Stage(
+            "The optimizer",
+            update,
+            update.python_state,
+            self._layout,
+            self._core,
+            self._recipe.capture,
+        )
+        if not update.is_primed and not self.update.is_traced:
+            self.update.give_up(_NOT_PRIMED)
+        self._fused: dict[tuple[str, bool], Program | None] = {}
+        self._helpers: dict[tuple[str, str], Program] = {}
+
+    def with_extras(self, chunk: Chunk, first: int) -> Chunk:
+        """Add what each step needs besides its data, so that none of it is a constant."""
+        steps = np.arange(first, first + chunk.steps)
+        rounds = range(self._recipe.accumulate)
+        extras = {
+            "step": torch.from_numpy(steps),
+            "seeds": torch.tensor([[self._seed(s, r) for r in rounds] for s in steps.tolist()]),
+            "shared_seed": torch.tensor([self._shared_seed(s) for s in steps.tolist()]),
+            "scheduled": torch.from_numpy(self._update.scheduled(steps)).float(),
+        }
+        rows = len(chunk.parts[0]["indices"])
+        return replace(chunk, extras=map_tensors(lambda column: pad_rows(column, rows), extras))
+
+    def fused(self, state: State, chunk: DeviceChunk, steps: int) -> Program | None:
+        """The program for `steps` steps of this chunk. All cores call this, with one form."""
+        unroll = self._recipe.unroll and steps == chunk.rows
+        key = chunk.form, unroll
+        if key not in self._fused:
+            program = self._compile(state, chunk, unroll) if len(chunk.parts) == 1 else None
+            with self._core.long_phase("compiling"):
+                keys = self._core.exchange(program and program.key)
+            self._fused[key] = program if len(set(keys)) == 1 else None
+        return self._fused[key]
+
+    def replay(
+        self, program: Program, state: State, chunk: DeviceChunk, start: int, stop: int
+    ) -> tuple[State, Tree]:
+        return program(state, chunk.parts[0], chunk.extras, self._table, window(start, stop))
+
+    def _compile(self, state: State, chunk: DeviceChunk, unroll: bool) -> Program | None:
+        def first_batch() -> Tree:
+            return chunk.batches(0)[0], self._table, upload(torch.tensor(0))
+
+        gradients = self.gradients.graph(chunk.batch_forms[0], of_model(state), first_batch)
+        if gradients is None:
+            return None
+        used = list(gradient_shapes(gradients))
+        update = self.update.graph(tuple(used), of_optimizer(state), lambda: self._trial(used))
+        if update is None:
+            return None
+
+        steps = FusedSteps(gradients, update, self._layout, self._reduce_dtype, unroll)
+        arguments = (state, chunk.parts[0], chunk.extras, self._table, window(0, 1))
+        with self._core.long_phase("compiling"):
+            return Program(steps, *arguments, donate=True)
+
+    def in_stages(
+        self, state: State, chunk: DeviceChunk, row: int, step: int
+    ) -> tuple[State, Tree]:
+        """One step, for cores whose graphs may differ. Only a fixed program runs the all-reduce."""
+        total: Tree = None
+        strays: list[Tree] = []
+        counter = upload(torch.tensor(step))
+        for i, (form, batch) in enumerate(zip(chunk.batch_forms, chunk.batches(row), strict=True)):
+            seed = self._seed(step, i)
+            changed, result = self.gradients(
+                form, seed, of_model(state), batch, self._table, counter
+            )
+            state = state | changed
+            strays.append(result.pop("strays"))
+            total = result if total is None else self._helper(_add_results, total, result)
+
+        # A parameter that any core used gets the others' zeros; one that none used is left alone.
+        mine = list(total["gradients"]), list(total["sums"])
+        everyones = self._core.exchange(mine)
+        named = {name for names, _ in everyones for name in names}
+        used = [name for name in self._trainable if name in named]
+        metrics = list({name: None for _, names in everyones for name in names})
+        complete = {
+            "gradients": _filled(total["gradients"], {n: self._trainable[n] for n in used}),
+            "sums": _filled(total["sums"], dict.fromkeys(metrics, torch.zeros(2))),
+        }
+        mean = self._helper(self._reduce, complete, together=True)
+
+        scheduled = self._update.scheduled(np.array([step]))[0]
+        arguments = mean["gradients"], mean["weight"], upload(torch.from_numpy(scheduled).float())
+        seed = self._shared_seed(step)
+        changed, _ = self.update(
+            tuple(used), seed, of_optimizer(state), *arguments, on_host=scheduled
+        )
+        return state | changed, {"sums": mean["sums"], "strays": strays}
+
+    def _reduce(self, total: Tree) -> Tree:
+        mean = optimizer_step(to_reduce(**total, dtype=self._reduce_dtype), lambda mean: mean)
+        return mean | {"weight": mean["sums"]["loss"][1]}
+
+    def _helper(
+        self, function: Callable[..., Tree], *arguments: Tree, together: bool = False
+    ) -> Tree:
+        key = function.__name__, form_of(arguments)
+        if key not in self._helpers:
+            with self._core.long_phase("compiling"):
+                self._helpers[key] = Program(function, *arguments)
+                if together:
+                    self._core.exchange(None)
+        return self._helpers[key](*arguments)
+
+    def _trial(self, used: list[str]) -> Tree:
+        """Arguments on which to try the update out."""
+        ones = {n: torch.ones_like(self._trainable[n], dtype=self._reduce_dtype) for n in used}
+        scheduled = torch.from_numpy(self._update.scheduled(np.array([0]))[0]).float()
+        return upload((ones, torch.tensor(1.0), scheduled))
+
+    def _seed(self, step: int, round_: int) -> int:
+        return derive(self._recipe.seed, Purpose.STEP, step, self._core.ordinal, round_)
+
+    def _shared_seed(self, step: int) -> int:
+        """An optimizer that adds noise must add the same on every core."""
+        return derive(self._recipe.seed, Purpose.STEP, step, -1)
+
+
+def _add_results(first: Tree, second: Tree) -> Tree:
+    return {kind: add(first[kind], second[kind]) for kind in first}
+
+
+def _filled(found: Named, wanted: Named) -> Named:
+    zeros = upload({name: torch.zeros_like(t) for name, t in wanted.items() if name not in found})
+    return {name: found[name] if name in found else zeros[name] for name in wanted}

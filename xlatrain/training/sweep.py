@@ -1,0 +1,90 @@
+"""Running the model over a core's batches, with no collective and no change to the state."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from xlatrain.data.chunks import Chunk, pad_rows
+from xlatrain.data.feeding import Feed
+from xlatrain.data.randomness import Purpose, derive
+from xlatrain.training.layout import Groups, State
+from xlatrain.training.replica import Replica
+from xlatrain.training.scores import refuse_strays
+from xlatrain.training.stage import Part
+from xlatrain.training.windows import DeviceChunk, pace, to_device, window
+from xlatrain.trees import Tree, flatten, map_tensors
+from xlatrain.xla.graph import Graph
+from xlatrain.xla.loops import scan
+from xlatrain.xla.program import Program
+from xlatrain.xla.transfer import download, upload
+
+
+class Stopped(Exception):
+    """The run was asked to stop in the middle of a sweep."""
+
+
+class Sweep:
+    def __init__(self, replica: Replica, name: str, part: Part, feed: Feed) -> None:
+        self._core, self._layout, self._seed = replica.core, replica.layout, replica.recipe.seed
+        self._stage, self.feed = replica.stage(name, part), feed
+        self._programs: dict[str, Program] = {}
+        self._batches_done, self._seconds = 0, 0.0
+
+    def __call__(
+        self, state: State, chunks: Iterator[Chunk], step: int
+    ) -> Iterator[tuple[int, Tree]]:
+        """Each batch's size and its result, on the host."""
+        counter = upload(torch.tensor(step))
+        position = 0
+        for chunk in to_device(chunks, self._core):
+            # By the batch's place among all cores' batches, so the same on any number of cores.
+            places = range(position, position + chunk.steps)
+            ordinal, cores = self._core.ordinal, self._core.count
+            seeds = [derive(self._seed, Purpose.EVALUATION, ordinal + p * cores) for p in places]
+            position += chunk.steps
+            for result in self._run(state, chunk, seeds, counter):
+                if self._core.tick():
+                    raise Stopped
+                refuse_strays(result["strays"])
+                yield chunk.batch_size, result
+
+    def _run(
+        self, state: State, chunk: DeviceChunk, seeds: list[int], counter: torch.Tensor
+    ) -> Iterator[Tree]:
+        table, (form,) = self.feed.table, chunk.batch_forms
+        graph = self._stage.graph(form, state, lambda: (*chunk.batches(0), table, counter))
+        if graph is None:
+            for row, seed in enumerate(seeds):
+                yield download(
+                    self._stage(form, seed, state, *chunk.batches(row), table, counter)[1]
+                )
+            return
+
+        rows = chunk.parts[0], upload(pad_rows(torch.tensor(seeds), chunk.rows))
+        if chunk.form not in self._programs:
+            with self._core.long_phase("compiling"):
+                self._programs[chunk.form] = self._compile(graph, state, rows, counter)
+        start = 0
+        while start < chunk.steps:
+            most = pace(self._batches_done, self._seconds) if self.feed.is_paced else chunk.steps
+            stop, began = min(start + most, chunk.steps), time.perf_counter()
+            results = self._programs[chunk.form](state, rows, table, counter, window(start, stop))
+            skeleton, columns = flatten(download(results))
+            self._batches_done += stop - start
+            self._seconds += time.perf_counter() - began
+            yield from (skeleton.fill([c[row] for c in columns]) for row in range(start, stop))
+            start = stop
+
+    def _compile(self, graph: Graph, state: State, rows: Tree, counter: torch.Tensor) -> Program:
+        def run(state: State, rows: Tree, table: Tree, counter: Tree, which: Tree) -> Tree:
+            groups: Groups = self._layout.unpack(state)
+
+            def one_batch(_: None, row: Tree) -> tuple[None, Tree]:
+                batches, seed = row
+                batch = map_tensors(lambda column: column[0], batches)
+                return None, graph(groups, batch, table, counter, seed=seed)[1]
+
+            return scan(one_batch, None, rows, which)[1]
+
+        return Program(run, state, rows, self.feed.table, counter, window(0, 1))
