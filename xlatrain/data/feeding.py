@@ -13,9 +13,9 @@ from xlatrain.data.batches import Batch, Fetcher
 from xlatrain.data.chunks import Chunk, Step, gather_chunks, pad_rows
 from xlatrain.data.randomness import seeded
 from xlatrain.data.sampling import evaluation_indices, training_indices
-from xlatrain.data.splits import Arrays
+from xlatrain.data.splits import Arrays, Bucketed
 from xlatrain.data.workers import Loader, automatic_workers
-from xlatrain.trees import Tree
+from xlatrain.trees import Tree, flatten
 
 # Validation examples are seeded as an epoch that training never reaches.
 _EVALUATION_EPOCH = -1
@@ -83,7 +83,15 @@ class Feed:
             share.accumulate,
             share.batch_size,
         )[skip:]
-        return self._by_index(epoch, [order if most is None else order[: most + 1]])
+        order = order if most is None else order[: most + 1]
+        if isinstance(self._dataset, Bucketed):
+            # Every core pads for the whole step's examples, so that all run the same program.
+            whole = training_indices(
+                self.examples, epoch, self._fetcher.seed, 0, 1, 1, share.global_batch_size
+            )
+            steps = zip(order, whole[skip:], strict=False)
+            return self._gather([self._padded(rows, step) for rows in mine] for mine, step in steps)
+        return self._by_index(epoch, [order])
 
     def in_order(self, most_examples: int | None) -> Iterator[Chunk]:
         """Each example once, over all cores."""
@@ -94,6 +102,8 @@ class Feed:
         batches = evaluation_indices(
             self.examples, most_examples, share.ordinal, share.cores, share.batch_size
         )
+        if isinstance(self._dataset, Bucketed):
+            return self._gather([self._padded(rows, rows)] for rows in batches)
         by_size = (list(group) for _, group in itertools.groupby(batches, len))
         return self._by_index(_EVALUATION_EPOCH, [torch.stack(g)[:, None] for g in by_size])
 
@@ -119,6 +129,10 @@ class Feed:
             examples = self._dataset[indices] if self.table is None else None
             tree = {"indices": indices, "examples": examples}
             yield Chunk([tree], len(rows), size, ends_epoch=start + capacity >= len(block))
+
+    def _padded(self, indices: torch.Tensor, among: torch.Tensor) -> Batch:
+        tree = {"indices": indices, "examples": self._dataset.padded(indices, among)}
+        return Batch(*flatten(tree), size=len(indices))
 
     def _gather(self, steps: Iterable[Step]) -> Iterator[Chunk]:
         def hurry() -> bool:

@@ -15,12 +15,14 @@ from xlatrain.data.holdout import hold_out
 from xlatrain.data.objects import load_objects, with_collate
 from xlatrain.data.prepare import PrepareImages
 from xlatrain.data.splits import Splits
+from xlatrain.data.text import load_text
 from xlatrain.data.transformed import with_transform
 from xlatrain.errors import InputError
+from xlatrain.hf.library import load_tokenizer
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
-from xlatrain.recipe.schema import Data, Normalize
+from xlatrain.recipe.schema import Data, Model, Normalize
 
-# Every built-in data set, with the usual statistics of its pixels on a scale of 0 to 1.
+# Every built-in set of images, with the usual statistics of its pixels on a scale of 0 to 1.
 STATISTICS = {
     "digits": Normalize(mean=[0.3053], std=[0.376]),
     "mnist": Normalize(mean=[0.1307], std=[0.3081]),
@@ -37,24 +39,32 @@ def load_data(
     seed: int,
     progress: Report = lambda text: None,
     notice: Report = lambda text: None,
+    model: Model | None = None,
 ) -> Splits:
     """Read the data, after downloading, unpacking and caching whatever is missing.
 
     `progress` is a heartbeat during long work. `notice` gets what a user should be told once.
+    `model` tells text how it is to be tokenised.
     """
-    if is_builtin(section.name):
-        splits = _builtin(section, seed, _throttled(progress), notice)
+    if is_builtin(section.name) and section.name == "text":
+        assert model is not None
+        splits = load_text(section, model, seed, _throttled(progress), notice)
+    elif is_builtin(section.name):
+        splits = _read(section, seed, _throttled(progress), notice)
+        splits = with_image_options(splits, section, notice)
     else:
         _refuse(section, ("url", "transform", "cache"), "is for built-in data sets")
         splits = hold_out(load_objects(section, notice), section.val_fraction, seed)
         splits = _with_explicit_options(splits, section)
+        if section.tokenizer is not None:
+            splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
     if splits.val is None and section.val_fraction is None:
         notice("The data has no validation split. Set data.val_fraction to hold one out.")
     return splits
 
 
-def _builtin(section: Data, seed: int, progress: Report, notice: Report) -> Splits:
-    splits = _read(section, seed, progress, notice)
+def with_image_options(splits: Splits, section: Data, notice: Report) -> Splits:
+    """A built-in data set's images, as `section` wants them transformed and prepared."""
     size = section.image_size or (DEFAULT_SIZE if section.name == "image_folder" else None)
     if section.transform is not None:
         splits = with_transform(splits, section.transform, size, notice)

@@ -1,5 +1,6 @@
 """What every data source hands to training."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,14 @@ class Arrays(Dataset[Any]):
         return tree_map(lambda column: column[index], self.columns)
 
 
+class Bucketed(Dataset[Any], ABC):
+    """Examples of many lengths, which are padded to one of a few shapes."""
+
+    @abstractmethod
+    def padded(self, indices: torch.Tensor, among: torch.Tensor) -> Any:
+        """The batch of `indices`, in the smallest shape that holds every example in `among`."""
+
+
 @dataclass(frozen=True)
 class Splits:
     train: Dataset[Any]
@@ -38,3 +47,5 @@ class Splits:
     # One example as the model receives it, after `prepare`; None where it is not known.
     input_shape: tuple[int, ...] | None = None
     num_classes: int | None = None
+    # Hugging Face's, to be saved with the model.
+    tokenizer: Any = None

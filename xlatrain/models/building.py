@@ -12,10 +12,13 @@ from pydantic import ValidationError
 from torch import nn
 
 from xlatrain.errors import InputError
+from xlatrain.hf import models as hf
+from xlatrain.hf.library import is_hf_model
 from xlatrain.models import small
 from xlatrain.models.patterns import matching
 from xlatrain.models.trial import run_on_zeros
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
+from xlatrain.recipe.names import HF_MODELS
 from xlatrain.recipe.schema import Model
 
 SMALL: dict[str, Callable[..., nn.Module]] = {"mlp": small.mlp, "cnn": small.cnn}
@@ -30,10 +33,15 @@ def build_model(
             "model.pretrained is for torchvision's models. Use init_from to load other weights."
         )
     if not is_builtin(section.name):
-        model = _users(section).cpu()
+        model = users_model(section)
+        model = copy_model(model) if model is resolve(section.name) else model
+        model = hf.settled(model.cpu()) if is_hf_model(model) else model.cpu()
         _materialise(model, input_shape)
     elif section.name in SMALL:
         model = _small(section, input_shape, _class_count(section, num_classes))
+    elif section.name in HF_MODELS:
+        is_told = section.name == hf.CLASSIFIER and (num_classes or section.num_classes)
+        model = hf.build(section, _class_count(section, num_classes) if is_told else None)
     else:
         from xlatrain.models import vision  # Importing torchvision takes seconds.
 
@@ -98,12 +106,13 @@ def _small(section: Model, input_shape: tuple[int, ...] | None, num_classes: int
         raise InputError(f"{key}: {problem['msg']}, not {problem['input']!r}.") from None
 
 
-def _users(section: Model) -> nn.Module:
+def users_model(section: Model) -> nn.Module:
+    """The user's own object, not a copy, or what their factory makes."""
     source = resolve(section.name)
     if isinstance(source, nn.Module):
         if section.args:
             raise InputError("model.args cannot apply to a model that is already built.")
-        return copy_model(source)
+        return source
     classes = {} if section.num_classes is None else {"num_classes": section.num_classes}
     model = source(**section.args | classes) if callable(source) else source
     if not isinstance(model, nn.Module):

@@ -9,7 +9,10 @@ from xlatrain.recipe.lookup import is_builtin, suggest
 from xlatrain.recipe.values import shown
 
 if TYPE_CHECKING:
-    from xlatrain.recipe.schema import Recipe
+    from xlatrain.recipe.schema import Data, Model, Recipe
+
+# Each bucket is a program to compile.
+MAX_BUCKETS = 8
 
 
 class Conflict(ValueError):
@@ -37,17 +40,32 @@ class Scope:
         return self.wording or " or ".join(self.builtins)
 
 
-_DOWNLOADED = [name for name in names.DATA if name != "digits"]
+_DOWNLOADED = [name for name in names.IMAGES if name != "digits"]
 SCOPES = (
-    Scope("model.pretrained", "model", names.TORCHVISION_MODELS, wording="torchvision's models"),
+    Scope(
+        "model.pretrained",
+        "model",
+        [*names.TORCHVISION_MODELS, *names.HF_MODELS],
+        wording="torchvision's models and Hugging Face's",
+    ),
+    Scope("model.config", "model", names.HF_MODELS),
     Scope("data.args", "data", [], own=True, wording="a function of your own"),
     Scope("data.url", "data", _DOWNLOADED, wording="built-in data that is downloaded"),
-    Scope("data.transform", "data", names.DATA, wording="built-in data"),
-    Scope("data.cache", "data", names.DATA, wording="built-in data"),
+    Scope("data.transform", "data", names.IMAGES, wording="built-in data sets of images"),
+    Scope("data.cache", "data", names.IMAGES, wording="built-in data sets of images"),
+    *(
+        Scope(f"data.{key}", "data", names.IMAGES, own=True, wording="images and your own data")
+        for key in ("image_size", "crop", "flip", "collate_fn")
+    ),
+    Scope("data.tokenizer", "data", ["text"], own=True, wording="text and your own data"),
+    *(
+        Scope(f"data.{key}", "data", ["text"])
+        for key in ("fields", "max_length", "max_target_length", "pack")
+    ),
     Scope(
         "data.val_fraction",
         "data",
-        ["digits", "image_folder"],
+        ["digits", "image_folder", "text"],
         own=True,
         wording="data with no validation split",
     ),
@@ -58,6 +76,7 @@ SCOPES = (
     Scope("optimizer.betas", "optimizer", ["adam", "adamw"], own=True),
     Scope("optimizer.eps", "optimizer", ["adam", "adamw", "rmsprop"], own=True),
     Scope("schedule.args", "schedule", [], own=True, wording="a schedule of your own"),
+    Scope("schedule.warmup_steps", "schedule", names.SCHEDULES, wording="built-in schedules"),
     Scope("schedule.final_factor", "schedule", ["cosine", "linear"]),
     Scope("schedule.every_steps", "schedule", ["step"]),
     Scope("schedule.every_epochs", "schedule", ["step"]),
@@ -66,6 +85,7 @@ SCOPES = (
 RIVALS = (
     ("objective", "loss"),
     ("global_batch_size", "batch_size"),
+    ("model.config", "model.pretrained"),
     ("optimizer.ema", "optimizer.swa"),
     ("schedule.every_epochs", "schedule.every_steps"),
 )
@@ -74,7 +94,7 @@ RIVALS = (
 def check(recipe: "Recipe") -> None:
     _check_references(recipe)
     for first, second in RIVALS:
-        if _get(recipe, first) is not None and _get(recipe, second) is not None:
+        if _get(recipe, first) and _get(recipe, second):
             raise Conflict(f"set {first} or {second}, not both.", first, second)
     for scope in SCOPES:
         name = _get(recipe, f"{scope.section}.name")
@@ -82,6 +102,8 @@ def check(recipe: "Recipe") -> None:
             used = shown(name) if isinstance(name, str) else "your own code"
             message = f"this is for {scope}, and has no effect with {used}. Remove it."
             raise Conflict(message, scope.key, f"{scope.section}.name")
+    _check_source(recipe.model)
+    _check_text(recipe.data)
     _check_batch(recipe)
     _check_optimization(recipe)
     _check_statistics(recipe)
@@ -118,13 +140,54 @@ def _check_reference(key: str, name: Any, builtins: Sequence[str]) -> None:
     if not is_builtin(name) or name in builtins:
         return
     module, _, attribute = name.rpartition(".")
-    if module and attribute.isidentifier():
+    if key == "model.name" and "/" in name:
+        hint = (
+            f" For a Hugging Face model, write {{name: hf_seq2seq, pretrained: {name[:100]}}}, "
+            "or hf_causal_lm or hf_classifier."
+        )
+    elif module and attribute.isidentifier():
         hint = f" Did you mean '{module}:{attribute}'?"
     else:
         known = ", ".join(builtins[:6]) + (", ..." if builtins[6:] else "")
         choices = f"{known} or " if known else ""
         hint = suggest(name, builtins) or f" Use {choices}module:attribute for your own."
     raise Conflict(f"{shown(name)} is not built in.{hint}", key)
+
+
+def _check_source(model: "Model") -> None:
+    keys = "model.pretrained", "model.name"
+    if not (is_builtin(model.name) and model.name in names.HF_MODELS):
+        if isinstance(model.pretrained, str):
+            raise Conflict(f"expected true or false, not {shown(model.pretrained)}.", *keys)
+    elif model.pretrained is True:
+        raise Conflict("give a hub name or a folder, such as google-t5/t5-small.", *keys)
+    elif not (model.pretrained or model.config or "model_type" in model.args):
+        message = f"{model.name} needs model.pretrained, model.config or model.args.model_type."
+        raise Conflict(message, "model.name")
+
+
+def _check_text(data: "Data") -> None:
+    for key in ("max_length", "max_target_length"):
+        lengths = getattr(data, key)
+        if lengths is not None and not (
+            0 < len(lengths) <= MAX_BUCKETS and lengths == sorted(lengths)
+        ):
+            message = f"give one length, or up to {MAX_BUCKETS} from the shortest to the longest."
+            raise Conflict(message, f"data.{key}")
+    counts = [len(lengths or [0]) for lengths in (data.max_length, data.max_target_length)]
+    if min(counts) > 1 and counts[0] != counts[1]:
+        message = f"give one length, or one for each of data.max_length's {counts[0]} buckets."
+        raise Conflict(message, "data.max_target_length", "data.max_length")
+    if data.pack and counts[0] > 1:
+        message = "packed rows are full, and need no buckets. Give one data.max_length."
+        raise Conflict(message, "data.pack", "data.max_length")
+    if is_builtin(data.name) and data.name == "text":
+        for key, is_set in (
+            ("mixup", data.mixup),
+            ("normalize", not isinstance(data.normalize, bool)),
+        ):
+            if is_set:
+                raise Conflict("this has no effect with text. Remove it.", f"data.{key}")
 
 
 def _check_batch(recipe: "Recipe") -> None:

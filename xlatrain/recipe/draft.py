@@ -92,6 +92,8 @@ class Draft:
                     self._drop(scope.key)
             if _family(name) != _family(before):
                 self._drop(f"{section}.args")
+                if section == "model":
+                    self._drop("model.pretrained")
             if section == "data":
                 self._drop("data.url")  # It leads to the other data set's files.
 
@@ -122,6 +124,8 @@ def _family(name: object) -> object:
         return isinstance(name, str) or inspect.isclass(name) or inspect.isroutine(name)
     if name in names.TORCHVISION_MODELS:
         return "torchvision"
+    if name in names.HF_MODELS:
+        return "huggingface"
     return "adam" if name == "adamw" else name
 
 

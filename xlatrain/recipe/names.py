@@ -19,8 +19,10 @@ _TORCHVISION = """
     vit_h_14 vit_l_16 vit_l_32 wide_resnet101_2 wide_resnet50_2
 """
 TORCHVISION_MODELS = tuple(_TORCHVISION.split())
-MODELS = ("mlp", "cnn", *TORCHVISION_MODELS)
-DATA = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "image_folder")
+HF_MODELS = ("hf_seq2seq", "hf_causal_lm", "hf_classifier")
+MODELS = ("mlp", "cnn", *TORCHVISION_MODELS, *HF_MODELS)
+IMAGES = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "image_folder")
+DATA = (*IMAGES, "text")
 LOSSES = ("cross_entropy", "nll", "mse", "l1", "huber", "bce_with_logits")
 OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adafactor")
 SCHEDULES = ("constant", "cosine", "linear", "step", "one_cycle")

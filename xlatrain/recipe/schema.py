@@ -25,6 +25,7 @@ from xlatrain.recipe.values import (
     Factor,
     Flag,
     Folder,
+    Lengths,
     Location,
     NonNegative,
     Patterns,
@@ -33,6 +34,8 @@ from xlatrain.recipe.values import (
     Reference,
     Share,
     Text,
+    Tokenizer,
+    Weights,
     Whole,
     one_of,
     or_auto,
@@ -92,9 +95,14 @@ class Named(Section):
 class Model(Named):
     builtins = names.MODELS
 
-    name: Reference = key(..., "`mlp`, `cnn`, a torchvision classifier, or `module:attribute`.")
+    name: Reference = key(..., "A built-in model, or `module:attribute`.")
     num_classes: Count | None = key(None, "The number of outputs; null takes it from the data.")
-    pretrained: Flag = key(False, "Load torchvision's default weights, with a new head.")
+    pretrained: Weights = key(
+        False, "True loads torchvision's default weights. A Hugging Face model names its own."
+    )
+    config: Location | None = key(
+        None, "A hub name, folder or file with a Hugging Face config; the weights are random."
+    )
     freeze: Patterns = key([], "Glob patterns over the names of parameters that stay fixed.")
 
 
@@ -129,6 +137,15 @@ class Data(Named):
         None, "`fn(batch, training)` returns the batch; it is traced into the step."
     )
     mixup: NonNegative = key(0.0, "The alpha of mixup's Beta distribution; 0 is off.")
+    tokenizer: Tokenizer | None = key(None, "A Hugging Face tokenizer; null is the model's own.")
+    fields: Annotated[list[Text], ONE_OR_MANY] = key(
+        [], "The fields of a JSONL line that hold the text, then the target or the label."
+    )
+    max_length: Lengths | None = key(None, "Tokens in a row, or a list of buckets; null is 128.")
+    max_target_length: Lengths | None = key(
+        None, "The same for a seq2seq model's target; null is `max_length`."
+    )
+    pack: Flag = key(False, "Join a causal model's examples into full rows.")
 
     @classmethod
     def spelled_out(cls, value: Any) -> Any:

@@ -114,6 +114,16 @@ def _reference(value: object) -> object:
     return None if isinstance(value, numbers.Number | os.PathLike) else value
 
 
+def _flag_or_location(value: object) -> bool | str | None:
+    return _location(value) if (flag := _flag(value)) is None else flag
+
+
+def _location_or_object(value: object) -> object:
+    if isinstance(value, str):
+        refuse_stand_in(value)
+    return value if callable(value) else _location(value)
+
+
 def _without_stand_ins(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str):
         refuse_stand_in(value)
@@ -164,6 +174,9 @@ Dtype = Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
 Text = Annotated[str, Kind("text", _text)]
 Patterns = Annotated[list[Text], ONE_OR_MANY]
 Location = Annotated[str, Kind("a path", _location)]
+Weights = Annotated[bool | str, Kind("true or false, or a hub name or folder", _flag_or_location)]
+Tokenizer = Annotated[Any, Kind("a hub name or folder", _location_or_object)]
+Lengths = Annotated[list[Annotated[int, whole(2, 2**20)]], NUMBERS]
 Folder = Annotated[Location, AfterValidator(lambda folder: str(Path(folder).resolve()))]
 Args = Annotated[dict[str, Any], AfterValidator(_without_stand_ins)]
 # A built-in name or "module:attribute"; from Python, also the object itself.

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from xlatrain.errors import InputError
+from xlatrain.hf.library import is_hf_model
+from xlatrain.hf.objective import OwnLoss
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Recipe
 from xlatrain.training.losses import Supervised
@@ -22,7 +24,7 @@ def build_objective(recipe: Recipe, examples: int | None) -> Callable[..., Score
     """Gives `objective(model, batch, step=..., indices=...)`."""
     if recipe.objective is None:
         assert recipe.loss is not None
-        return Supervised(recipe.loss, recipe.data.mixup)
+        return Automatic(Supervised(recipe.loss, recipe.data.mixup), OwnLoss(recipe))
     function = own_copy(resolve(recipe.objective.name))
     parameters = inspect.signature(getattr(function, "forward", function)).parameters
     arguments = dict(recipe.objective.args)
@@ -32,6 +34,19 @@ def build_objective(recipe: Recipe, examples: int | None) -> Callable[..., Score
         arguments["dataset_size"] = examples
     wanted = tuple(name for name in ("step", "indices") if name in parameters)
     return Custom(partial(function, **arguments), wanted)
+
+
+@dataclass
+class Automatic:
+    """A Hugging Face model computes its own loss from a dict. Any other is scored on a target."""
+
+    supervised: Supervised
+    own_loss: OwnLoss
+
+    def __call__(self, model: nn.Module, batch: Tree, **context: torch.Tensor) -> Scores:
+        if is_hf_model(model) and isinstance(batch, dict):
+            return self.own_loss(model, batch)
+        return self.supervised(model, batch, **context)
 
 
 @dataclass

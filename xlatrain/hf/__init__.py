@@ -1,0 +1,1 @@
+"""Hugging Face models and tokenizers. transformers is imported only when one is used."""

@@ -1,0 +1,116 @@
+"""Builds the Hugging Face model that a recipe's `model` section describes."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import nn
+
+from xlatrain.errors import InputError
+from xlatrain.hf.library import is_hf_model, loading, transformers
+from xlatrain.recipe.lookup import suggest
+from xlatrain.recipe.names import HF_MODELS
+from xlatrain.recipe.schema import Model
+
+SEQ2SEQ, CAUSAL_LM, CLASSIFIER = HF_MODELS
+_AUTO_CLASSES = {
+    SEQ2SEQ: "AutoModelForSeq2SeqLM",
+    CAUSAL_LM: "AutoModelForCausalLM",
+    CLASSIFIER: "AutoModelForSequenceClassification",
+}
+# Any config takes these, whether or not its class lists them.
+_COMMON_ARGS = {"attn_implementation", "decoder_start_token_id", "tie_word_embeddings"}
+
+
+def build(section: Model, num_classes: int | None) -> nn.Module:
+    config = read_config(section)
+    if section.name != CLASSIFIER and section.num_classes:
+        raise InputError(f"model.num_classes has no effect with {section.name}. Remove it.")
+    if num_classes:
+        config.num_labels = num_classes
+    auto = getattr(transformers(), _AUTO_CLASSES[section.name])
+    # BART's decoder, say, loads as a causal model, but would be shown the tokens it must predict.
+    is_half = section.name == CAUSAL_LM and config.is_encoder_decoder
+    if is_half or type(config) not in auto._model_mapping:
+        others = " or ".join(name for name in HF_MODELS if name != section.name)
+        raise InputError(f"model.name: {config.model_type} has no {section.name}. Try {others}.")
+    # The meta device holds no values, so there is nothing to download.
+    if section.pretrained and torch.get_default_device().type != "meta":
+        return settled(_pretrained(auto, section, config))
+    try:
+        return settled(auto.from_config(config, dtype=torch.float32))
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
+        raise InputError(f"model.args: cannot build this {config.model_type}: {error}") from None
+
+
+def read_config(section: Model) -> Any:
+    library, saved = transformers(), {}
+    if source := section.pretrained or section.config:
+        with loading("model.pretrained" if section.pretrained else "model.config", str(source)):
+            saved = library.PreTrainedConfig.get_config_dict(source)[0]
+            if "model_type" not in saved | section.args:
+                raise ValueError("It has no config.json with a model_type.")
+    values = saved | section.args
+    kind, kinds = str(values.pop("model_type")), library.CONFIG_MAPPING
+    if kind not in kinds:
+        hint = suggest(kind, kinds.keys())
+        raise InputError(f"model: transformers has no model_type '{kind}'.{hint}")
+    try:
+        config = kinds[kind](**values)
+    except Exception as error:  # A config's validation has error classes of its own.
+        raise InputError(f"model.args: {' '.join(str(error).split())}") from None
+    known = {*inspect.signature(kinds[kind]).parameters, *config.attribute_map, *_COMMON_ARGS}
+    for key in section.args.keys() - known - saved.keys() - {"model_type", "num_labels"}:
+        raise InputError(f"model.args: a {kind} config has no '{key}'.{suggest(key, known)}")
+    config.name_or_path = source or ""
+    return config
+
+
+def settled(model: Any) -> nn.Module:
+    """Ready to train: fp32 weights, and the token ids that a bare config leaves open."""
+    config = model.config
+    if task_of(model) != CAUSAL_LM and getattr(config, "pad_token_id", 0) is None:
+        config.pad_token_id = padding_id(config)
+    if task_of(model) == SEQ2SEQ and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = padding_id(config)
+        model.generation_config.decoder_start_token_id = config.decoder_start_token_id
+    config.dtype = torch.float32
+    return model.float()
+
+
+def padding_id(config: Any) -> int:
+    """GPT-2 and its kind have no padding token, and use the end of a text for it."""
+    for name in ("pad_token_id", "eos_token_id"):
+        if (found := getattr(config, name, None)) is not None:
+            return found[0] if isinstance(found, list) else found
+    return 0
+
+
+def task_of(model: Any) -> str | None:
+    if not is_hf_model(model):
+        return None
+    if model.can_generate():
+        return SEQ2SEQ if model.config.is_encoder_decoder else CAUSAL_LM
+    is_classifier = any("SequenceClassification" in cls.__name__ for cls in type(model).__mro__)
+    return CLASSIFIER if is_classifier else None
+
+
+def _pretrained(auto: Any, section: Model, config: Any) -> nn.Module:
+    with loading("model.pretrained", str(section.pretrained)):
+        model, report = auto.from_pretrained(
+            section.pretrained,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    # Only a classifier's head may start anew. transformers would let any weight do so.
+    body = f"{model.base_model_prefix}." if section.name == CLASSIFIER else ""
+    lost = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    if lost := sorted(name for name in lost if name.startswith(body) and "pooler" not in name):
+        raise InputError(
+            f"model.pretrained: '{section.pretrained}' has no weights that fit {lost[0]}"
+            f"{f' and {len(lost) - 1} more' if lost[1:] else ''}. Check model.name and "
+            "model.args, or use model.config for random weights."
+        )
+    return model

@@ -1,0 +1,72 @@
+"""The objective of a Hugging Face model: its own loss, weighed by the labels that it covers."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from xlatrain.errors import InputError
+from xlatrain.recipe.schema import Loss, Recipe
+from xlatrain.training.scores import Scores
+
+
+class OwnLoss:
+    def __init__(self, recipe: Recipe) -> None:
+        assert recipe.loss is not None
+        loss = recipe.loss
+        self.smoothing = loss.label_smoothing
+        self.is_replaced = bool(loss.name != Loss().name or loss.args or recipe.data.mixup)
+
+    def __call__(self, model: Any, batch: dict[str, Any]) -> Scores:
+        if self.is_replaced:
+            raise InputError(
+                "A Hugging Face model computes its own loss, so loss.name, loss.args and "
+                "data.mixup have no effect. Remove them, or set `objective` to your own function."
+            )
+        inputs = {"labels" if name == "label" else name: value for name, value in batch.items()}
+        if "use_cache" in inspect.signature(model.forward).parameters:
+            inputs["use_cache"] = False
+        with _CrossEntropy(self.smoothing) as seen:
+            loss = model(**inputs, return_dict=True).get("loss")
+        if loss is None:
+            raise InputError(
+                f"{type(model).__name__} gave no loss for a batch of {', '.join(batch)}. Add "
+                "`labels` to the examples, or set `objective` to your own function."
+            )
+        if self.smoothing and not seen.scores:
+            raise InputError("loss.label_smoothing: this model's loss is not a cross entropy.")
+        scores = {"loss": loss, **seen.scores}
+        if (ids := inputs.get("input_ids")) is not None:
+            mask = inputs.get("attention_mask")
+            has_mask = mask is not None and mask.shape == ids.shape
+            scores["tokens"] = mask.sum() if has_mask else ids.numel()
+            if model.config.is_encoder_decoder and model.can_generate():
+                scores["tokens"] += scores.get("weight", 0)
+        return scores
+
+
+class _CrossEntropy(TorchFunctionMode):
+    """Watches the model's cross entropy, since models differ in how they shift and mask labels."""
+
+    def __init__(self, smoothing: float) -> None:
+        super().__init__()
+        self.smoothing = smoothing
+        self.scores: Scores = {}
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is not F.cross_entropy or args[1].is_floating_point():
+            return function(*args, **kwargs)
+        logits, labels = args[0].float(), args[1]
+        if not self.scores:
+            counted = labels != kwargs["ignore_index"]
+            right = counted & (logits.argmax(1) == labels)
+            self.scores = {"weight": counted.sum(), "accuracy": right.sum() / counted.sum()}
+        if self.smoothing:
+            kwargs["label_smoothing"] = self.smoothing
+        return function(logits, labels, **kwargs)
