@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,8 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.recipe.writing import to_plain, to_yaml
 from xlatrain.reporting.console import Console
 from xlatrain.reporting.files import RunFiles
+from xlatrain.reporting.live import published
+from xlatrain.reporting.state import RunState
 from xlatrain.reporting.wording import describe_metrics
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import RunFolder
@@ -38,14 +40,20 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
     batch_size_per_core(recipe, hardware.cores)
     extend_import_path(recipe)
     callbacks = [_callback(resolve(c.name), c.args) for c in recipe.callbacks]
-    with closing(Console()) as console, _run_folder(recipe, name, console) as (folder, check_lock):
+    with ExitStack() as stack:
+        console = stack.enter_context(closing(Console()))
+        folder, check_lock = stack.enter_context(_run_folder(recipe, name, console))
         recipe = recipe.model_copy(update={"output_dir": folder.location})
-        files = RunFiles(folder, to_yaml(recipe))
+        run = RunState(folder.location, to_yaml(recipe))
+        files = RunFiles(folder, run, console.print)
+        console.follow(run)
+        stack.enter_context(published(folder, run))
 
         def on_event(event: Event) -> None:
             check_lock()
-            console(event)
+            run.update(event)
             files(event)
+            console(event)
             if event["kind"] == "stepped" and "answer" in event:
                 wishes = [call(dict(record)) for record in event["records"] for call in callbacks]
                 event["answer"](any(map(bool, wishes)))
@@ -55,14 +63,19 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             outcome = supervise(job, hardware, on_event)
         except BaseException as error:
             status = "interrupted" if isinstance(error, Interrupted) else "failed"
+            run.end(status=status, error=str(error) if status == "failed" else None)
             with suppress(RunError):  # A full disk must not hide the first failure.
-                files.close(status=status, error=str(error) if status == "failed" else None)
+                check_lock()
+                files.close()
             if status == "interrupted" and CheckpointStore(folder, 1).has_any():
                 console.print(f"Stopped without saving. {how_to_resume(folder.location)}")
             raise
         signal_number = outcome.pop("signal")
-        files.close(**outcome)
+        run.end(**outcome)
+        files.close()
         console.close()
+        for finding in run.summary["findings"]:
+            console.print(f"Finding: {finding['text']}")
         if outcome["status"] == "interrupted":
             console.print(f"Saved step {outcome['steps']}. {how_to_resume(folder.location)}")
         else:
@@ -72,7 +85,7 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             console.print(f"The run is in {folder.location}")
         if signal_number or outcome["status"] == "interrupted":
             raise Interrupted(signal_number)
-    return Trained(folder, files.summary, files.records)
+    return Trained(folder, run.summary, run.records)
 
 
 def evaluate(recipe: Recipe, summary: dict[str, Any]) -> dict[str, float]:

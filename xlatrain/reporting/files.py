@@ -1,47 +1,58 @@
-"""A run's recipe.yaml, metrics.jsonl and summary.json, written from its events."""
+"""The files that tell of a run, written as its events arrive."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 
 from xlatrain.launching.processes import Event
+from xlatrain.reporting.pages import render_report
+from xlatrain.reporting.state import RunState
+from xlatrain.reporting.tensorboard import TensorBoardLog
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.metrics_log import MetricsLog
 
-SUMMARY, RECIPE = "summary.json", "recipe.yaml"
-_FORMAT = 1
+SUMMARY, RECIPE, REPORT = "summary.json", "recipe.yaml", "report.html"
 
 
 class RunFiles:
     """Writes nothing until the cores have started, so a refused recipe leaves a run untouched."""
 
-    def __init__(self, folder: RunFolder, recipe_text: str) -> None:
-        self._folder, self._recipe_text = folder, recipe_text
+    def __init__(self, folder: RunFolder, run: RunState, warn: Callable[[str], None]) -> None:
+        self._folder, self._run, self._warn = folder, run, warn
         self._log = MetricsLog(folder)
-        self.summary: dict[str, Any] = {}
-        self.records: list[dict[str, Any]] = []
+        self._board = TensorBoardLog(folder) if find_spec("tensorboard") else None
 
     def __call__(self, event: Event) -> None:
         if event["kind"] == "started":
-            self.records = list(event["records"])
-            self.summary = {
-                "format": _FORMAT,
-                "status": "running",
-                "steps": event["facts"]["resumed_from_step"],
-                "examples_per_second": None,
-                "compiles": None,
-                "metrics": {},
-                **event["facts"],
-            }
-            self._folder.write_text(RECIPE, self._recipe_text)
-            self._log.reset(self.records)
-            self._folder.remove(SUMMARY)  # It told of an end that is no longer the run's.
-        elif event["kind"] == "stepped":
-            self.summary["steps"] = event["step"]
-            if event["records"]:
-                self.records += event["records"]
-                self._log.append(event["records"])
+            self._folder.write_text(RECIPE, self._run.recipe_text)
+            self._log.reset(event["records"])
+            for name in (SUMMARY, REPORT):  # They told of an end that is no longer the run's.
+                self._folder.remove(name)
+            self._to_board(lambda board: board.reset(event["records"]))
+        elif event["kind"] == "stepped" and event["records"]:
+            self._log.append(event["records"])
+            self._to_board(lambda board: board.append(event["records"]))
 
-    def close(self, **outcome: Any) -> None:
-        if self.summary:
-            self.summary |= outcome
-            self._log.close()
-            self._folder.write_json(SUMMARY, self.summary)
+    def close(self) -> None:
+        if not self._run.has_started:
+            return
+        self._log.close()
+        self._folder.write_json(SUMMARY, self._run.summary)
+        self._to_board(TensorBoardLog.upload)
+        with self._not_worth_the_run(REPORT):
+            self._folder.write_text(REPORT, render_report([self._run]))
+
+    def _to_board(self, write: Callable[[TensorBoardLog], None]) -> None:
+        """After one failure, the logs are given up."""
+        board, self._board = self._board, None
+        if board:
+            with self._not_worth_the_run("TensorBoard logs"):
+                write(board)
+                self._board = board
+
+    @contextmanager
+    def _not_worth_the_run(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._warn(f"Note: The run has no complete {what}: {error}")

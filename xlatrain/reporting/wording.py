@@ -1,17 +1,25 @@
 """Numbers as people read them."""
 
+import re
 from typing import Any
 
 _COUNTS = ("step", "epoch", "val_examples", "train_tokens", "val_tokens")
-_NOT_SHOWN = (*_COUNTS, "examples_per_second", "tokens_per_second")
+
+
+def is_metric(name: str) -> bool:
+    """Whether a record's key tells of the model, and not of the machine or the data's size."""
+    return name not in _COUNTS and (name == "lr" or name.startswith(("train_", "val_")))
+
+
+def describe_value(name: str, value: float) -> str:
+    return f"{value:.2%}" if name.endswith("accuracy") else f"{value:.4g}"
 
 
 def describe_metrics(metrics: dict[str, Any]) -> str:
-    shown = {name: value for name, value in metrics.items() if name not in _NOT_SHOWN}
     return "  ".join(
-        f"{name} {value:.2%}" if name.endswith("accuracy") else f"{name} {value:.4g}"
-        for name, value in shown.items()
-        if value is not None
+        f"{name} {describe_value(name, value)}"
+        for name, value in metrics.items()
+        if is_metric(name) and value is not None
     )
 
 
@@ -19,21 +27,36 @@ def describe_duration(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"
-    return f"{seconds:.0f} s"
+    return f"{seconds:.{int(seconds < 10)}f} s"
 
 
-def describe_record(
-    record: dict[str, Any], total_steps: int | None, seconds_left: float | None
-) -> str:
+def describe_bytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+
+
+def describe_speed(record: dict[str, Any]) -> list[str]:
+    parts = []
+    if speed := record.get("examples_per_second"):
+        parts.append(f"{speed:,.{int(speed < 100)}f} examples/s")
+    if tokens := record.get("tokens_per_second"):
+        parts.append(f"{tokens:,.0f} tokens/s")
+    if share := record.get("peak_flops_share"):
+        parts.append(f"{share:.1%} of peak FLOP/s")
+    return parts
+
+
+def describe_record(record: dict[str, Any], total_steps: int | None) -> str:
     step = (
         f"{record['step']:>{len(str(total_steps))}}/{total_steps}"
         if total_steps
         else record["step"]
     )
-    speed = record.get("examples_per_second")
-    ending = f"  {speed:,.{int(speed < 100)}f} examples/s" if speed else ""
-    if "tokens_per_second" in record:
-        ending += f"  {record['tokens_per_second']:,.0f} tokens/s"
-    if seconds_left is not None and seconds_left >= 1:
-        ending += f"  {describe_duration(seconds_left)} left"
-    return f"step {step}  epoch {record['epoch']}  {describe_metrics(record)}{ending}"
+    parts = [f"step {step}", f"epoch {record['epoch']}", describe_metrics(record)]
+    parts += describe_speed(record)
+    if (left := record.get("left_seconds", 0)) >= 1:
+        parts.append(f"{describe_duration(left)} left")
+    return "  ".join(parts)
+
+
+def describes_record(line: str) -> bool:
+    return re.match(r"step +[\d/]+  epoch ", line) is not None

@@ -26,6 +26,8 @@ RUN_FILES = (
     "summary.json",
     "model.safetensors",
     "report.html",
+    "live.json",
+    "tensorboard",
     "profile",
     "checkpoints",
 )

@@ -6,6 +6,7 @@ from typing import Any
 from xlatrain.data.feeding import Feed
 from xlatrain.launching.job import Job
 from xlatrain.reporting.wording import describe_record
+from xlatrain.training.gauges import Gauges
 from xlatrain.training.history import History, Record
 from xlatrain.training.replica import Replica
 from xlatrain.training.update import Update
@@ -15,19 +16,20 @@ _SECONDS_BETWEEN_LINES = 1.0
 
 
 class Log:
+    gauges: Gauges
+
     def __init__(
         self, job: Job, replica: Replica, update: Update, feed: Feed, total_steps: int | None
     ) -> None:
         self._job, self._replica, self._core = job, replica, replica.core
         self._update, self._feed, self._total_steps = update, feed, total_steps
         self._printed_at = 0.0
-        self._speed_mark = (0, 0.0)
-        self._speed: float | None = None
+        self._reading: Record = {}
         self.callback_asked_to_stop = False
 
     def begin(self, history: History) -> None:
         core, feed, recipe = self._core, self._feed, self._job.recipe
-        self._speed_mark = history.steps_read, core.clock.training_seconds()
+        self.gauges = Gauges(core, history.steps_read)
         facts: dict[str, Any] = {
             "device": core.place.device,
             "cores": core.count,
@@ -55,16 +57,21 @@ class Log:
             core.print(f"Resuming from step {history.steps_read}.")
 
     def write(self, history: History, records: list[Record], last: bool = False) -> None:
+        """`last` marks the record that an evaluation has just closed."""
         if not self._core.is_master:
             return
-        self._measure_speed(history.steps_read)
+        self.gauges.count_compiles(in_training=not last)
+        reading = self.gauges.read(history.steps_read)
+        if reading or last:
+            self._core.tell("measured", totals=self.gauges.totals())
+        self._reading |= reading
         for record in records:
             if (rate := self._update.learning_rate(record["step"] - 1)) is not None:
                 record["lr"] = rate
-            record["examples_per_second"] = self._speed
-            if "train_tokens" in record and self._speed:
-                per_example = record["train_tokens"] / self._feed.share.batch_size
-                record["tokens_per_second"] = self._speed * per_example
+            record |= self._pace(record)
+        if records:
+            records[-1] |= self._reading
+            self._reading = {}
         history.records += records
         link = self._core.link
         if records and self._job.has_callbacks:
@@ -75,18 +82,16 @@ class Log:
         is_time = time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
         if records and (is_time or last or "val_examples" in records[-1]):
             self._printed_at = time.monotonic()
-            left = self._seconds_left(records[-1]["step"])
-            self._core.print(describe_record(records[-1], self._total_steps, left))
+            self._core.print(describe_record(records[-1], self._total_steps))
 
-    def _seconds_left(self, step: int) -> float | None:
-        if self._total_steps is None or not self._speed:
-            return None
-        return (self._total_steps - step) * self._feed.share.global_batch_size / self._speed
-
-    def _measure_speed(self, step: int) -> None:
-        """Over at least half a second, as a shorter time says more about waiting than speed."""
-        now = step, self._core.clock.training_seconds()
-        steps, seconds = now[0] - self._speed_mark[0], now[1] - self._speed_mark[1]
-        if steps and (seconds > 0.5 or self._speed is None):
-            self._speed = steps * self._feed.share.global_batch_size / seconds
-            self._speed_mark = now
+    def _pace(self, record: Record) -> Record:
+        rate, share = self.gauges.steps_per_second, self._feed.share
+        if rate is None:
+            return {"examples_per_second": None}
+        pace = {"examples_per_second": rate * share.global_batch_size}
+        if "train_tokens" in record:
+            per_example = record["train_tokens"] / share.batch_size
+            pace["tokens_per_second"] = pace["examples_per_second"] * per_example
+        if self._total_steps is not None:
+            pace["left_seconds"] = round((self._total_steps - record["step"]) / rate, 1)
+        return pace

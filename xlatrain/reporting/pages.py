@@ -1,0 +1,79 @@
+"""HTML with no script and nothing to fetch: the report, and a notebook's panel."""
+
+from functools import cache
+from pathlib import PurePosixPath
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from xlatrain.reporting import charts, plots
+from xlatrain.reporting.overview import overview, remarks, time_spent
+from xlatrain.reporting.state import RunState
+
+_MOST_MISTAKES = 8
+
+
+def render_report(runs: list[RunState]) -> str:
+    named = _by_name(runs)
+    return _render(
+        "report.html",
+        runs=named,
+        learning=charts.draw(charts.learning(runs), named),
+        speed=charts.draw(charts.SPEED, named),
+    )
+
+
+def render_panel(run: RunState) -> str:
+    return _render("panel.html", run=run, learning=charts.draw(charts.learning([run]), {"": run}))
+
+
+def _by_name(runs: list[RunState]) -> dict[str, RunState]:
+    """By as much of the end of their paths as tells them apart."""
+    paths = [PurePosixPath(run.location).parts for run in runs]
+    for depth in range(1, max(map(len, paths)) + 1):
+        named = {str(PurePosixPath(*p[-depth:])): run for p, run in zip(paths, runs, strict=True)}
+        if len(named) == len(set(paths)):
+            break
+    return named
+
+
+def _confusion(run: RunState) -> dict[str, Any] | None:
+    if not (rows := run.summary.get("confusion")):
+        return None
+    # The model may have more outputs than the data has classes.
+    classes = run.summary.get("classes") or []
+    names = [*classes, *range(len(classes), len(rows))][: len(rows)]
+    mistakes = [
+        (count, names[true], names[predicted])
+        for true, row in enumerate(rows)
+        for predicted, count in enumerate(row)
+        if count and true != predicted
+    ]
+    mistakes.sort(key=lambda mistake: -mistake[0])
+    return {"names": names, "rows": rows, "mistakes": mistakes[:_MOST_MISTAKES]}
+
+
+def _render(template: str, **values: Any) -> str:
+    page = _templates().get_template(template).render(values)
+    # A file name that is not UTF-8 holds characters that cannot be written.
+    return page.encode(errors="replace").decode()
+
+
+@cache
+def _templates() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("xlatrain.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        plots=plots,
+        colour=charts.colour,
+        overview=overview,
+        remarks=remarks,
+        time_spent=time_spent,
+        confusion=_confusion,
+    )
+    return environment

@@ -1,0 +1,64 @@
+"""All that is known of a run. Every file, page and display is drawn from this."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from xlatrain.launching.processes import Event
+from xlatrain.reporting.findings import find
+
+_FORMAT = 1
+_MOST_NOTES = 50
+
+
+@dataclass
+class RunState:
+    location: str
+    recipe_text: str = ""
+    # Besides the three that summary.json may hold, its status can be "running" or "dead".
+    summary: dict[str, Any] = field(default_factory=lambda: {"status": "running", "notes": []})
+    records: list[dict[str, Any]] = field(default_factory=list)
+    # The newest value of each of the records' keys.
+    latest: dict[str, Any] = field(default_factory=dict)
+    # What a running run is doing.
+    activity: str = "starting"
+
+    @property
+    def has_started(self) -> bool:
+        return "steps" in self.summary
+
+    def update(self, event: Event) -> None:
+        match event["kind"]:
+            case "started":
+                self.summary = {
+                    "format": _FORMAT,
+                    "steps": event["facts"]["resumed_from_step"],
+                    "examples_per_second": None,
+                    "compiles": None,
+                    "metrics": {},
+                    **self.summary,
+                    **event["facts"],
+                }
+                self.add(event["records"])
+            case "stepped":
+                self.summary["steps"] = event["step"]
+                self.add(event["records"])
+            case "measured":
+                self._learn(event["totals"])
+            case "notice" if event["text"] not in self.summary["notes"]:
+                self.summary["notes"] = [*self.summary["notes"], event["text"]][:_MOST_NOTES]
+            case "loading":
+                self.activity = event["text"]
+            case "phase" if event["core"] == 0:
+                self.activity = event["name"] or "training"
+
+    def add(self, records: list[dict[str, Any]]) -> None:
+        self.records += records
+        for record in records:
+            self.latest |= record
+
+    def end(self, **outcome: Any) -> None:
+        self._learn(outcome)
+
+    def _learn(self, facts: dict[str, Any]) -> None:
+        self.summary |= facts
+        self.summary["findings"] = find(self.summary)

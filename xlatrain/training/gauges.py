@@ -1,0 +1,107 @@
+"""What a core measures about itself: speed, memory, and where its time goes."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from xlatrain.tpu.chips import find_chips
+from xlatrain.tpu.specs import spec_for
+from xlatrain.training.clock import TRAINING
+from xlatrain.training.core import Core
+from xlatrain.training.windows import DeviceChunk
+from xlatrain.xla import runtime
+from xlatrain.xla.flops import count_flops
+from xlatrain.xla.graph import Graph
+from xlatrain.xla.memory import device_memory
+
+# A shorter time says more about waiting than about speed.
+_LEAST_SECONDS = 0.5
+_ACTIVITIES = (*TRAINING, "compiling")
+
+
+@dataclass(frozen=True)
+class _Mark:
+    step: int
+    seconds: dict[str, float]
+    counted_steps: int
+    counted_flops: int
+
+
+class Gauges:
+    def __init__(self, core: Core, step: int) -> None:
+        self._core = core
+        self._peak_flops = _peak_flops(core.place.device)
+        self._flops_by_form: dict[str, int] = {}
+        self._counted_steps = self._counted_flops = 0
+        self._compiles, self._training_compiles = runtime.compiles()[0], 0
+        self._warm: _Mark | None = None
+        self._mark = self._now(step)
+        self.steps_per_second: float | None = None
+
+    def count(self, graphs: Mapping[Hashable, Graph], chunk: DeviceChunk, steps: int) -> None:
+        """Note an execution. `graphs` has none for a step that is traced each time."""
+        if not self._core.is_master:
+            return
+        self._warm = self._warm or self._now(0)
+        if chunk.form not in self._flops_by_form:
+            with self._core.clock.during("compiling"):
+                flops = sum(count_flops(graphs[f]) for f in chunk.batch_forms if f in graphs)
+            self._flops_by_form[chunk.form] = flops
+        self._counted_steps += steps
+        self._counted_flops += steps * self._flops_by_form[chunk.form]
+
+    def count_compiles(self, in_training: bool) -> None:
+        """Put down the compiles since the last call to training, or to something else."""
+        before, self._compiles = self._compiles, runtime.compiles()[0]
+        self._training_compiles += in_training * (self._compiles - before)
+
+    def read(self, step: int) -> dict[str, float]:
+        """A record's keys for the time since the last reading; none if that is too short."""
+        then, now = self._mark, self._now(step)
+        spent = _spent(then, now)
+        training = sum(spent[activity] for activity in TRAINING)
+        if step == then.step or (training < _LEAST_SECONDS and self.steps_per_second):
+            return {}
+        self._mark, self.steps_per_second = now, (step - then.step) / training
+        total = sum(spent.values())
+        reading = {f"{name}_share": round(seconds / total, 4) for name, seconds in spent.items()}
+        if flops := now.counted_flops - then.counted_flops:
+            rate = flops / (now.counted_steps - then.counted_steps) * self.steps_per_second
+            reading["flops_per_second"] = round(rate * self._core.count)
+            if self._peak_flops:
+                reading["peak_flops_share"] = rate / self._peak_flops
+        reading["host_memory_bytes"] = psutil.Process().memory_info().rss
+        reading["host_free_bytes"] = psutil.virtual_memory().available
+        return reading | device_memory()
+
+    def totals(self) -> dict[str, Any]:
+        """A summary's keys, so far."""
+        totals = {
+            "seconds": dict(self._core.clock.seconds),
+            "compiles": self._compiles,
+            "training_compiles": self._training_compiles,
+            "fallbacks": runtime.fallbacks(),
+        }
+        if self._warm:
+            totals["warm_seconds"] = _spent(self._warm, self._now(0))
+        if self._counted_flops:
+            totals["step_flops"] = self._counted_flops * self._core.count // self._counted_steps
+        return totals
+
+    def _now(self, step: int) -> _Mark:
+        clock = self._core.clock
+        clock.training_seconds()  # Brings the current activity's time up to date.
+        seconds = {activity: clock.seconds[activity] for activity in _ACTIVITIES}
+        return _Mark(step, seconds, self._counted_steps, self._counted_flops)
+
+
+def _spent(then: _Mark, now: _Mark) -> dict[str, float]:
+    return {activity: now.seconds[activity] - then.seconds[activity] for activity in _ACTIVITIES}
+
+
+def _peak_flops(device: str) -> float | None:
+    chips = find_chips() if device == "tpu" else []
+    spec = spec_for(chips[0].generation) if chips else None
+    return spec.flops_per_core if spec else None
