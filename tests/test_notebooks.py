@@ -1,0 +1,154 @@
+"""Training from a real Jupyter kernel."""
+
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+import pytest
+from datafiles import write_cifar, write_image_folder
+from harness import ROOT, records, summary
+from jupyter_client.manager import start_new_kernel
+from nbclient import NotebookClient
+
+NOTEBOOKS = ROOT / "notebooks"
+
+
+@pytest.fixture(autouse=True)
+def _without_the_users_settings(tmp_path, monkeypatch):
+    for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / ".jupyter"))
+
+
+def text_of(cell):
+    return "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in cell.outputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "cores"),
+    [("colab", 1), pytest.param("kaggle", 8, marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
+)
+def test_a_shipped_notebook_runs_from_top_to_bottom(name, cores):
+    write_cifar("data", train=160, val=20)
+    write_image_folder("images", train=48)
+    Path("drive/MyDrive").mkdir(parents=True)
+    notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
+    cells = {cell.id: cell for cell in notebook.cells}
+    cells["settings"].source += (
+        "\nDRIVE, RUNS, DATA, IMAGES = 'drive', 'drive/MyDrive/runs', 'data', 'images'"
+        "\nDEVICE, MODEL, IMAGE_SIZE, BATCH_SIZE, EPOCHS = 'cpu', 'mlp', 8, 16 // CORES, 3"
+    )
+    NotebookClient(notebook, timeout=None).execute()
+
+    cifar, images = summary("drive/MyDrive/runs/cifar10"), summary("drive/MyDrive/runs/images")
+    assert (cifar["cores"], cifar["steps"], cifar["resumed_from_step"]) == (cores, 30, 30)
+    assert cifar["metrics"]["val_accuracy"] > 0.5
+    assert (images["status"], images["classes"]) == ("finished", ["cat", "dog", "fox"])
+    assert " on cpu\n" in text_of(cells["model"])
+    assert cells["resume"].outputs[-1].data == cells["cifar"].outputs[-1].data
+    (panel,) = (o.data for o in cells["cifar"].outputs if o.output_type == "display_data")
+    assert "finished" in panel["text/plain"]
+    assert "<polyline" in panel["text/html"]
+
+
+@pytest.mark.parametrize("source", ["", "xlatrain", "missing.whl"])
+def test_the_install_cell_never_hands_pip_a_bare_name(source):
+    colab, kaggle = (
+        next(cell.source for cell in nbformat.read(path, 4).cells if cell.id == "install")
+        for path in sorted(NOTEBOOKS.glob("*.ipynb"))
+    )
+    assert colab == kaggle
+
+    class NothingInstalled:
+        def distributions(self, name):
+            return []
+
+    with pytest.raises(FileNotFoundError, match="Set SOURCE"):
+        exec(colab, {"SOURCE": source, "Path": Path, "metadata": NothingInstalled()})
+
+
+DEFINITIONS = """
+import torch
+from xlatrain import Trainer
+
+SLOPE = torch.tensor([2.0, -3.0])
+
+class Points(torch.utils.data.Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        assert index == 0 or torch.utils.data.get_worker_info(), "not read by a worker"
+        x = torch.randn(2, generator=torch.Generator().manual_seed(index))
+        return x, x @ SLOPE
+
+class Line(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slope = torch.nn.Parameter(torch.zeros(2))
+
+    def forward(self, x):
+        return x @ self.slope
+
+def squared(output, target):
+    return (output - target).square().mean()
+
+model, last_step = Line(), 10**9
+"""
+FIT = """
+result = Trainer(
+    model=model, data=Points(), loss=squared, optimizer={"name": "sgd", "lr": 0.05},
+    batch_size=8, num_workers=1, max_steps=10**6, log_every=4, output_dir="line",
+    callbacks=[lambda record: record["step"] >= last_step],
+).fit()
+"""
+
+
+@contextmanager
+def kernel():
+    """Yields the manager, and a function that runs a cell and gives its messages' contents."""
+    manager, client = start_new_kernel(startup_timeout=200)
+
+    def run(source, on_output=lambda content: None):
+        outputs = []
+
+        def hear(message):
+            outputs.append(message["content"])
+            on_output(message["content"])
+
+        return client.execute_interactive(source, output_hook=hear)["content"], outputs
+
+    try:
+        yield manager, run
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+
+
+def test_a_cell_with_its_own_classes_is_interrupted_and_run_again():
+    with kernel() as (manager, run):
+        assert run(DEFINITIONS)[0]["status"] == "ok"
+        interrupts = []
+
+        def interrupt_at_the_first_curve(content):
+            if "<polyline" in content.get("data", {}).get("text/html", "") and not interrupts:
+                interrupts.append(manager.interrupt_kernel())
+
+        reply, outputs = run(FIT, interrupt_at_the_first_curve)
+        assert reply.get("ename") == "KeyboardInterrupt", reply.get("evalue")
+        printed = "".join(output.get("text", "") for output in outputs)
+        saved = int(re.search(r"Saved step (\d+)\. To resume, fit again", printed)[1])
+        assert (summary("line")["status"], summary("line")["steps"]) == ("interrupted", saved)
+        assert len({o["transient"]["display_id"] for o in outputs if "transient" in o}) == 1
+
+        reply, _ = run(f"last_step = {saved + 200}{FIT}")
+        assert reply["status"] == "ok", reply["evalue"]
+        reply, _ = run(
+            "assert type(result.model) is Line and not model.slope.any()\n"
+            "torch.testing.assert_close(result.model.slope, SLOPE, atol=1e-3, rtol=0)"
+        )
+        assert reply["status"] == "ok", reply["evalue"]
+    ended = summary("line")
+    assert ended["resumed_from_step"] == saved
+    logged = [record["step"] for record in records("line") if "train_loss" in record]
+    assert logged == list(range(4, ended["steps"] + 1, 4))
