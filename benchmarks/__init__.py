@@ -1,0 +1,1 @@
+"""xlatrain against its peers on the CPU XLA device: `python -m benchmarks`."""

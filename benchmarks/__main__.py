@@ -1,0 +1,76 @@
+"""Measure xlatrain against its peers, and print a Markdown table. Use an idle machine."""
+
+import argparse
+import json
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+from benchmarks import table
+from benchmarks.rows import Row, all_rows
+from benchmarks.turns import PeerError, Peers
+from benchmarks.workloads import FASHION_MNIST_FILES
+
+_DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
+_EXTRA = ("lightning", "accelerate", "jax")
+
+
+def main() -> None:
+    parser = _parser()
+    options = parser.parse_args()
+    rows = all_rows(options.data.absolute(), options.quick)
+    if unknown := [name for name in options.rows if name not in rows]:
+        parser.error(f"there is no row '{unknown[0]}'. Choose from {', '.join(rows)}.")
+    rows = {name: rows[name] for name in options.rows or rows}
+    if problem := _problem(options, list(rows.values())):
+        parser.error(problem)
+
+    repeats = options.repeats or (1 if options.quick else 3)
+    report = {"machine": table.machine(), "repeats": repeats, "quick": options.quick}
+    started, results, failure = time.monotonic(), {}, None
+    try:
+        with Peers() as peers:
+            for name, row in rows.items():
+                print(f"[{time.monotonic() - started:3.0f} s] {name}", file=sys.stderr)
+                samples = peers.measure(list(row.entries.values()), repeats)
+                results[name] = table.summarize(row, samples)
+    except PeerError as error:
+        failure = str(error)  # The rows before it are still worth having.
+    report |= {"seconds": time.monotonic() - started, "rows": results}
+    print(table.markdown(report))
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=2) + "\n")
+    sys.exit(failure)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add, names = parser.add_argument, ", ".join(all_rows(_DEBIAN_FOLDER, quick=False))
+    add("rows", nargs="*", metavar="ROW", help=f"any of {names} (default: all)")
+    add("--repeats", type=int, metavar="N", help="samples of each entry (default: 3)")
+    add("--quick", action="store_true", help="one short repeat, to see that the rows run")
+    add("--json", type=Path, metavar="FILE", help="also write the results, with every sample")
+    add("--data", type=Path, default=_DEBIAN_FOLDER, metavar="DIR", help="Fashion-MNIST's folder")
+    return parser
+
+
+def _problem(options: argparse.Namespace, rows: list[Row]) -> str | None:
+    if options.repeats is not None and options.repeats < 1:
+        return "--repeats must be at least 1."
+    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
+        return f"cannot write {options.json}. Give --json a file in a folder that exists."
+    missing = [name for name in FASHION_MNIST_FILES if not (options.data / name).is_file()]
+    if missing and any(row.needs_fashion_mnist for row in rows):
+        return (
+            f"{options.data} has no {missing[0]}. Install Debian's dataset-fashion-mnist, or "
+            "give --data a folder with Fashion-MNIST's files."
+        )
+    peers = {entry.peer for row in rows for entry in row.entries.values()}
+    if absent := [name for name in _EXTRA if name in peers and not find_spec(name)]:
+        return f"{absent[0]} is not installed. Install the bench extra: pip install -e '.[bench]'"
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""The loop of the PyTorch/XLA tutorials, without their `loss.item()`."""
+
+import itertools
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+from torch.nn.functional import cross_entropy
+
+from benchmarks.meters import Lap
+from benchmarks.peers import WARM_UP_STEPS
+from benchmarks.workloads import Workload, sgd
+
+
+def train(workload: Workload, steps: int, lap: Lap) -> None:
+    device = torch_xla.device()
+    model = workload.model().to(device)
+    optimizer, batches = sgd(model), workload.batches()
+
+    def run(count: int) -> None:
+        for inputs, labels in itertools.islice(batches, count):
+            optimizer.zero_grad()
+            cross_entropy(model(inputs.to(device)), labels.to(device)).backward()
+            xm.optimizer_step(optimizer)
+            torch_xla.sync()
+        xm.wait_device_ops()
+
+    run(WARM_UP_STEPS)
+    while lap():
+        run(steps)

@@ -1,0 +1,58 @@
+"""xlatrain, through its public API. Any key that is not given here has its default."""
+
+import json
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+from benchmarks.meters import Lap, peak_bytes_of_children
+from benchmarks.workloads import LR, MOMENTUM, Workload
+from xlatrain import Trainer
+
+_MORE_LAPS_THAN_NEEDED = 1000
+
+
+def train(workload: Workload, steps: int, lap: Lap, **keys: Any) -> None:
+    """A record holds its last step's loss, so the device has finished when a callback gets it."""
+
+    stopped = False
+
+    def should_stop(record: dict[str, Any]) -> bool:
+        nonlocal stopped
+        # The end of an epoch makes a record too, and so does stopping.
+        if record["step"] % steps == 0 and not stopped:
+            stopped = not lap()
+        return stopped
+
+    most = _MORE_LAPS_THAN_NEEDED * steps
+    _fit(workload, max_steps=most, log_every=steps, callbacks=[should_stop], **keys)
+
+
+def compile_seconds(workload: Workload, **keys: Any) -> float:
+    return _fit(workload, max_steps=1, **keys)["seconds"]["compiling"]
+
+
+def peak_mebibytes(workload: Workload, **keys: Any) -> float:
+    """Watched from outside, as a callback would change how the run is cut into executions."""
+    peak = 0
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(_fit, workload, **keys)
+        while not wait([run], timeout=0.05).done:
+            peak = max(peak, peak_bytes_of_children())
+        run.result()
+    return peak / 2**20
+
+
+def _fit(workload: Workload, data: dict[str, Any] | None = None, **keys: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        Trainer(
+            model=workload.model(),
+            data={"name": workload.data, **(data or {})},
+            optimizer={"name": "sgd", "lr": LR, "momentum": MOMENTUM},
+            batch_size=workload.batch_size,
+            device="cpu",
+            output_dir=folder,
+            **keys,
+        ).fit()
+        return json.loads(Path(folder, "summary.json").read_text())

@@ -1,0 +1,94 @@
+"""From samples to results, and from results to Markdown."""
+
+import os
+import platform
+import re
+import statistics
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.rows import Bar, Row
+
+_PACKAGES = ("xlatrain", "torch", "torch-xla", "torchvision", "lightning", "accelerate", "jax")
+_COLUMNS = ("Work", "Entry", "Median", "Min to max", "Ratio", "Must reach", "Met", "Goal")
+
+Json = dict[str, Any]
+
+
+def summarize(row: Row, samples: list[list[float]]) -> Json:
+    entries: Json = {}
+    for name, raw in zip(row.entries, samples, strict=True):
+        values = [row.to_unit(sample) for sample in raw]
+        entries[name] = {"median": statistics.median(values), "samples": values}
+    bars = [_judge(bar, {name: e["median"] for name, e in entries.items()}) for bar in row.bars]
+    return {"title": row.title, "unit": row.unit, "entries": entries, "bars": bars}
+
+
+def _judge(bar: Bar, medians: dict[str, float]) -> Json:
+    under = max(bar.under, key=medians.__getitem__)
+    ratio = medians[bar.over] / medians[under]
+    met = ratio <= bar.limit if bar.is_ceiling else ratio >= bar.limit
+    return vars(bar) | {"under": under, "ratio": ratio, "met": met}
+
+
+def machine() -> Json:
+    versions = {"Python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return {
+        "processor": named[1] if named else platform.machine(),
+        "cpus": len(os.sched_getaffinity(0)),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "load_at_start": os.getloadavg()[0],
+        "versions": versions,
+    }
+
+
+def markdown(report: Json) -> str:
+    lines = [_COLUMNS, ("---",) * len(_COLUMNS)]
+    lines += [line for result in report["rows"].values() for line in _lines(result)]
+    host = report["machine"]
+    notes = [
+        f"CPU XLA device; {host['processor']}, {host['cpus']} CPUs, {host['memory_gib']} GiB; "
+        f"load {host['load_at_start']:.1f} at the start.",
+        ", ".join(f"{name} {version}" for name, version in host["versions"].items()) + ".",
+        f"Interleaved repeats: {report['repeats']}. The run took {report['seconds']:.0f} s.",
+    ]
+    if report["quick"]:
+        notes.append("A quick run only shows that the rows work. Do not quote its figures.")
+    return "\n".join([*(f"| {' | '.join(cells)} |" for cells in lines), "", *notes])
+
+
+def _lines(result: Json) -> list[tuple[str, ...]]:
+    """A line for each entry, with the row's bars beside the first of them."""
+    verdicts = map(_verdict, result["bars"])
+    titles = iter([f"{result['title']} ({result['unit']})"])
+    return [
+        (
+            next(titles, ""),
+            name,
+            _number(entry["median"]),
+            f"{_number(min(entry['samples']))} to {_number(max(entry['samples']))}",
+            *next(verdicts, ("",) * 4),
+        )
+        for name, entry in result["entries"].items()
+    ]
+
+
+def _verdict(bar: Json) -> tuple[str, ...]:
+    return (
+        f"{bar['over']} / {bar['under']} = {_number(bar['ratio'])}",
+        f"at {'most' if bar['is_ceiling'] else 'least'} {bar['limit']}",
+        "yes" if bar["met"] else "**no**",
+        str(bar["goal"] or ""),
+    )
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

@@ -1,0 +1,155 @@
+"""Interleaved repeats. Each peer lives in a process of its own, and waits there for its turn."""
+
+import importlib
+import multiprocessing
+import os
+import tempfile
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from benchmarks.workloads import Workload
+
+_ENVIRONMENT = {"PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
+
+# Hands in a sample (None after the warm-up), waits, and says whether another is wanted.
+Turn = Callable[[float | None], bool]
+
+
+@dataclass(frozen=True)
+class Laps:
+    """One long run. A sample is the time on `clock` for a step, over a lap of `steps` of them."""
+
+    peer: str
+    workload: Workload
+    steps: int
+    clock: Callable[[], float]
+    keys: dict[str, Any] = field(default_factory=dict)
+
+    def run(self, peer: ModuleType, turn: Turn) -> None:
+        start: float | None = None
+
+        def lap() -> bool:
+            nonlocal start
+            goes_on = turn(None if start is None else (self.clock() - start) / self.steps)
+            start = self.clock()
+            return goes_on
+
+        peer.train(self.workload, self.steps, lap, **self.keys)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A fresh run for each sample, which the peer's `function` returns."""
+
+    peer: str
+    function: str
+    workload: Workload
+    keys: dict[str, Any]
+
+    def run(self, peer: ModuleType, turn: Turn) -> None:
+        sample = None
+        while turn(sample):
+            sample = getattr(peer, self.function)(self.workload, **self.keys)
+
+
+Entry = Laps | Runs
+
+
+class PeerError(Exception):
+    pass
+
+
+class Peers(ExitStack):
+    """The processes last from row to row, so that each library is imported once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._processes: dict[tuple[str, int], _Process] = {}
+
+    def measure(self, entries: Sequence[Entry], repeats: int) -> list[list[float]]:
+        """All warm up together. After that only one runs at a time, and who goes first rotates."""
+        processes = self._processes_for(entries)
+        for process, entry in zip(processes, entries, strict=True):
+            process.send(entry)
+        for process in processes:
+            process.receive()
+        samples: list[list[float]] = [[] for _ in entries]
+        for repeat in range(repeats):
+            for place in range(len(entries)):
+                i = (repeat + place) % len(entries)
+                processes[i].send(True)
+                samples[i].append(processes[i].receive())
+        for process in processes:
+            process.send(False)
+        for process in processes:
+            process.receive()
+        return samples
+
+    def _processes_for(self, entries: Sequence[Entry]) -> list["_Process"]:
+        used: Counter[str] = Counter()
+        processes = []
+        for entry in entries:
+            used[entry.peer] += 1
+            key = entry.peer, used[entry.peer]
+            if key not in self._processes:
+                self._processes[key] = _Process(entry.peer)
+                self.callback(self._processes[key].end)
+            processes.append(self._processes[key])
+        return processes
+
+
+class _Process:
+    def __init__(self, peer: str) -> None:
+        self._peer, self._folder = peer, tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "output.log")
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(peer, theirs, self._log))
+        self._process.start()
+        theirs.close()
+
+    def send(self, message: Entry | bool) -> None:
+        with suppress(ConnectionError):  # `receive` tells why it died.
+            self._connection.send(message)
+
+    def receive(self) -> Any:
+        try:
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            output = self._log.read_text(errors="replace")[-4000:]
+            raise PeerError(f"The {self._peer} peer failed. Its output ends:\n{output}") from None
+
+    def end(self) -> None:
+        self._connection.close()
+        self._process.join(timeout=5)
+        self._process.kill()
+        self._process.join()
+        self._folder.cleanup()
+
+
+def _serve(name: str, connection: Connection, log: Path) -> None:
+    os.environ.update(_ENVIRONMENT)
+    tempfile.tempdir = str(log.parent)  # So that a killed peer leaves nothing behind.
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+
+    def turn(sample: float | None) -> bool:
+        connection.send(sample)
+        return connection.recv()
+
+    try:
+        peer = importlib.import_module(f"benchmarks.peers.{name}")
+        while True:
+            connection.recv().run(peer, turn)
+            connection.send(None)
+    except Exception:  # Or an EOFError, when the benchmark is over.
+        traceback.print_exc()
+        connection.close()  # Now, as a library's threads may keep the process alive.
