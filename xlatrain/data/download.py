@@ -17,6 +17,8 @@ PAUSES_BEFORE_RETRIES = (0.5, 2.0, 5.0)
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 # Small, so that a slow line still gives a heartbeat.
 CHUNK_BYTES = 8192
+# Each report is a message to the caller and a redrawn line.
+SECONDS_BETWEEN_REPORTS = 0.1
 
 
 class _PassingFault(Exception):
@@ -87,12 +89,15 @@ def _attempt(url: str, target: Path, progress: Report, md5: str | None) -> None:
         if size and size > shutil.disk_usage(target.parent).free:
             raise _failure(url, f"its {size / 1e9:,.1f} GB do not fit in {target.parent}")
         digest = hashlib.md5(usedforsecurity=False)
+        next_report = 0.0
         with target.open("wb") as file:
             # Not decoded: some servers label a .gz file as an encoding of its contents.
             for chunk in response.raw.stream(CHUNK_BYTES, decode_content=False):
                 file.write(chunk)
                 digest.update(chunk)
-                progress(f"{label}: {file.tell() / 1e6:.1f} MB")
+                if time.monotonic() >= next_report:
+                    next_report = time.monotonic() + SECONDS_BETWEEN_REPORTS
+                    progress(f"{label}: {file.tell() / 1e6:.1f} MB")
             if size and file.tell() != size:
                 raise _PassingFault("it was cut off")
     if md5 and digest.hexdigest() != md5:

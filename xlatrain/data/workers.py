@@ -1,10 +1,12 @@
 """DataLoader processes for one core."""
 
+import faulthandler
 import multiprocessing
 import os
+import re
 import signal
 from collections.abc import Iterator
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 import cloudpickle
@@ -12,7 +14,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from xlatrain.data.batches import Batch, Fetcher
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, RunError
+from xlatrain.launching.explanations import LOADER_DIED
+from xlatrain.launching.link import STOP_SIGNALS
 
 Request = tuple[int, list[int]]
 
@@ -38,17 +42,19 @@ class Loader:
         if workers:
             try:
                 dataset = _Portable(cloudpickle.dumps(fetcher))
-                options = {
-                    "num_workers": workers,
-                    "persistent_workers": True,
-                    "multiprocessing_context": _clean_context(),
-                }
             except Exception as error:
                 if required:
                     raise InputError(
                         f"Cannot send the data set to loader processes: {error}. Open files on "
                         "first use, or set num_workers: 0."
                     ) from None
+            else:
+                options = {
+                    "num_workers": workers,
+                    "persistent_workers": True,
+                    "multiprocessing_context": _clean_context(),
+                    "worker_init_fn": _print_stack_on_request,
+                }
         self._loader = DataLoader(
             dataset,
             batch_size=None,
@@ -60,10 +66,27 @@ class Loader:
 
     def read(self, requests: Iterator[Request]) -> Iterator[Batch]:
         self._requests.pending = requests
-        for batch in self._loader:
-            if isinstance(batch, InputError):
-                raise batch
-            yield batch
+        try:
+            for batch in self._loader:
+                if isinstance(batch, InputError):
+                    raise batch
+                yield batch
+        except Exception as error:
+            if self._loader.num_workers and _means_a_dead_worker(error):
+                raise RunError(LOADER_DIED) from error
+            raise
+
+
+def _means_a_dead_worker(error: Exception) -> bool:
+    if "in DataLoader worker process" in str(error):  # The data set raised it.
+        return False
+    # A batch's tensors are fetched from their worker, which may die before torch sees it gone.
+    is_cut_off = isinstance(error, EOFError | ConnectionError)
+    return is_cut_off or bool(re.match(r"DataLoader worker \(pid", str(error)))
+
+
+def _print_stack_on_request(_: int) -> None:
+    faulthandler.register(signal.SIGUSR1, all_threads=True)
 
 
 class _Requests:
@@ -91,11 +114,10 @@ def _clean_context() -> Any:
     """Forking this process would copy its threads' locks, and its hold on the chips."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
+    resource_tracker.ensure_running()  # First, because starting it clears the mask.
     # The server and its workers inherit the mask, so they outlast a preemption's SIGTERM.
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, set())
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        multiprocessing.resource_tracker.ensure_running()  # type: ignore[attr-defined]
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
         forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)

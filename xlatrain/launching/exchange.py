@@ -5,7 +5,12 @@ import time
 from multiprocessing.connection import Client, Connection, Listener
 from typing import TypeVar
 
+from xlatrain.errors import RunError
+
 T = TypeVar("T")
+
+# The launcher knows how a process died, so it gets this long to be the first to report it.
+_GRACE_SECONDS = 3.0
 
 
 class Exchange:
@@ -23,15 +28,22 @@ class Exchange:
         """Every core's value, by ordinal. Each core gets copies of its own."""
         # Not `Connection.send`, which would put tensors in shared memory.
         mine = pickle.dumps(value)
+        try:
+            gathered = self._gather(mine)
+        except (EOFError, OSError):
+            time.sleep(_GRACE_SECONDS)
+            raise RunError("Another core's process ended before its work was done.") from None
+        return [pickle.loads(payload) for payload in gathered]
+
+    def _gather(self, mine: bytes) -> list[bytes]:
         if self._hub is not None:
             self._hub.send_bytes(mine)
-            gathered = pickle.loads(self._hub.recv_bytes())
-        else:
-            gathered = [mine, *(other.recv_bytes() for other in self._others)]
-            reply = pickle.dumps(gathered)
-            for other in self._others:
-                other.send_bytes(reply)
-        return [pickle.loads(payload) for payload in gathered]
+            return pickle.loads(self._hub.recv_bytes())
+        gathered = [mine, *(other.recv_bytes() for other in self._others)]
+        reply = pickle.dumps(gathered)
+        for other in self._others:
+            other.send_bytes(reply)
+        return gathered
 
 
 def _accept(address: str, key: bytes, count: int) -> list[Connection]:

@@ -1,6 +1,5 @@
 """What to tell a user when a run fails."""
 
-import re
 import signal
 import traceback
 from typing import Any
@@ -12,6 +11,10 @@ CALLER_DIED = (
     "Run it again with the same output_dir to resume from the last checkpoint.\n"
 )
 _LESS_MEMORY = "Lower batch_size, num_workers or steps_per_execution."
+LOADER_DIED = (
+    "A data loader process was killed or crashed, most often because the host ran out of memory. "
+    f"{_LESS_MEMORY}"
+)
 
 
 def describe_exception(error: BaseException, before_any_core: bool = False) -> dict[str, Any]:
@@ -19,29 +22,24 @@ def describe_exception(error: BaseException, before_any_core: bool = False) -> d
     text = str(error)
     if isinstance(error, InputError | RunError):
         return _failure(text, is_input=isinstance(error, InputError))
-    if before_any_core and "terminated abruptly" in text:
-        return {"kind": "beat"}  # The worker's exit code follows, and says more.
-    if re.search(r"DataLoader worker \(pid.*(exited unexpectedly|killed by signal)", text):
-        return _failure(
-            f"A data loader process was killed, most often because the host ran out of memory. "
-            f"{_LESS_MEMORY}"
-        )
     if "RESOURCE_EXHAUSTED" in text:
+        finding = text[text.index("RESOURCE_EXHAUSTED") :].splitlines()[0]
         return _failure(
             "The step does not fit in the device's memory. Lower batch_size and raise accumulate, "
-            f"or set precision: bf16. XLA says: {text.strip().splitlines()[0][:400]}"
+            f"or set precision: bf16. XLA says: {finding[:400]}"
         )
     if before_any_core:
         return _failure(
             f"The XLA runtime did not start: {type(error).__name__}: {text}\nOn a TPU, the usual "
-            "cause is another process that holds the chips, such as a notebook that has used them.",
+            "cause is another process that holds the chips, such as a notebook that has used them. "
+            "`xlatrain doctor` names it.",
             is_input=True,
         )
-    return _failure("".join(traceback.format_exception(error)).rstrip(), has_traceback=True)
+    return _failure("".join(traceback.format_exception(error)).rstrip())
 
 
-def _failure(text: str, is_input: bool = False, has_traceback: bool = False) -> dict[str, Any]:
-    return {"kind": "failed", "text": text, "is_input": is_input, "has_traceback": has_traceback}
+def _failure(text: str, is_input: bool = False) -> dict[str, Any]:
+    return {"kind": "failed", "text": text, "is_input": is_input}
 
 
 def describe_death(code: int, last_output: str) -> str:
@@ -53,7 +51,7 @@ def describe_death(code: int, last_output: str) -> str:
         )
     if code >= 0:
         return f"A process of the run exited with status {code} before its work was done."
-    name = signal.Signals(-code).name
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     if "rendezvous" in last_output.lower() and "timeout" in last_output.lower():
         return (
             f"XLA aborted the run ({name}): on the CPU device it gives up when a core is late for "
@@ -65,6 +63,6 @@ def describe_death(code: int, last_output: str) -> str:
 def describe_stall(seconds: float, phase: str, stacks: str) -> str:
     return (
         f"{stacks}\nNo core has made progress for {seconds:.0f} s while {phase}, so the run was "
-        "stopped. Every core's stack is above: those in `exchange.py` were waiting for the others. "
+        "stopped. The stacks are above: cores in `exchange.py` were waiting for the others. "
         "If the run was only slow, raise `timeout`."
     )

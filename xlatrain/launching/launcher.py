@@ -1,54 +1,69 @@
 """A fresh process that calls `xmp.spawn`, so that the caller's never opens a device.
 
-Its standard input is a lifeline: when the caller dies it closes, and the run's processes end.
+It reports a worker's death to the caller, and ends the run's processes when the caller dies.
 """
 
 import faulthandler
 import multiprocessing
 import os
 import pickle
-import select
+import resource
 import signal
 import sys
 import threading
+import time
+from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Client
 from multiprocessing.process import BaseProcess
 
+from xlatrain.errors import RunError
 from xlatrain.launching.explanations import CALLER_DIED, describe_exception
 from xlatrain.launching.job import Launch
-from xlatrain.launching.link import STOP, end_all_processes
+from xlatrain.launching.link import STOP, STOP_SIGNALS, end_all_processes
 
 
 def main() -> None:
-    terminal = int(sys.argv[1])
+    caller, terminal = map(int, sys.argv[1:])
     launch: Launch = pickle.load(sys.stdin.buffer)
     sys.path[:] = launch.import_path
-    # Workers inherit these. A preempted machine signals every process, not just the caller.
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: STOP.set())
-    faulthandler.register(signal.SIGUSR1, all_threads=True)
-    threading.Thread(target=_watch, args=(launch, terminal), name="watch", daemon=True).start()
+    _set_what_workers_inherit()
+    threading.Thread(target=_watch, args=(launch, caller, terminal), daemon=True).start()
     try:
         from xlatrain.training.entry import run_core
         from xlatrain.xla import runtime
 
         runtime.spawn(partial(run_core, launch=launch), launch.hardware.one_of_many)
+    except BrokenExecutor:
+        time.sleep(3)  # `_watch` can tell how the worker died, unless it never saw it alive.
+        _report(launch, describe_exception(RunError("A core's process died as it started.")))
     except BaseException as error:
         _report(launch, describe_exception(error, before_any_core=True))
-        threading.Event().wait()
+    threading.Event().wait()
 
 
-def _watch(launch: Launch, terminal: int) -> None:
+def _set_what_workers_inherit() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: STOP.set())
+    faulthandler.register(signal.SIGUSR1, all_threads=True)
+    # Each tensor from a loader process holds a descriptor, and many batches are under way.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _watch(launch: Launch, caller: int, terminal: int) -> None:
     """`xmp.spawn` would wait for ever on the cores that outlive a dead one."""
     workers: set[BaseProcess] = set()
-    while not select.select([sys.stdin], [], [], 0.1)[0]:
-        with suppress(RuntimeError):  # A worker was added while they were being listed.
-            workers.update(multiprocessing.active_children())
-        for worker in [worker for worker in workers if worker.exitcode]:
+    while os.getppid() == caller:
+        # A lone core runs in this process, whose children are then its loaders and its user's.
+        if not launch.hardware.one_of_many:
+            with suppress(RuntimeError):  # A worker was added while they were being listed.
+                workers.update(multiprocessing.active_children())
+        for worker in [worker for worker in workers if worker.exitcode is not None]:
             _report(launch, {"kind": "died", "code": worker.exitcode})
             workers.remove(worker)
+        time.sleep(0.1)
     with suppress(OSError):
         os.write(terminal, CALLER_DIED.encode())
     end_all_processes()

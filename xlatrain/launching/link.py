@@ -13,11 +13,17 @@ from xlatrain.launching.job import Launch
 _BEAT_SECONDS = 0.2
 # Set by the caller's request or by a signal. A core only proposes to stop; all then agree.
 STOP = threading.Event()
+# A preempted machine signals every process, not just the caller.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Link:
     def __init__(self, launch: Launch) -> None:
-        self._connection = Client(launch.address, authkey=launch.key)
+        try:
+            self._connection = Client(launch.address, authkey=launch.key)
+        except (EOFError, OSError):
+            _outlived_the_caller()
+        os.register_at_fork(after_in_child=_die_of_sigterm)
         self._sending = threading.Lock()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._last_beat = 0.0
@@ -46,8 +52,17 @@ class Link:
                 else:
                     self._answers.put(value)
         except (EOFError, OSError):
-            time.sleep(1)  # The launcher, if it lives, says why first.
-            end_all_processes()
+            _outlived_the_caller()
+
+
+def _outlived_the_caller() -> None:
+    time.sleep(1)  # The launcher, if it lives, says why first.
+    end_all_processes()
+
+
+def _die_of_sigterm() -> None:
+    """For what users' code forks: a `multiprocessing.Pool` ends its workers with that signal."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def end_all_processes() -> None:

@@ -9,7 +9,10 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
@@ -23,10 +26,10 @@ Event = dict[str, Any]
 
 
 class Processes:
-    """Everything that they send or print arrives in `events`."""
+    """Everything that they send or print becomes an event."""
 
     def __init__(self, job: bytes, hardware: Hardware, environment: dict[str, str]) -> None:
-        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._connections: list[Connection] = []
         self._ended = False
         self._address, self._key = f"\0xlatrain-{secrets.token_hex(8)}", secrets.token_bytes(32)
@@ -41,6 +44,16 @@ class Processes:
         self._printer = threading.Thread(target=self._read_output, daemon=True)
         self._printer.start()
 
+    @property
+    def launcher_pid(self) -> int:
+        return self._launcher.pid
+
+    def next_events(self, wait: float) -> Iterator[Event]:
+        """Those that have arrived, or else the first to arrive within `wait` seconds."""
+        with suppress(queue.Empty):
+            for _ in range(max(1, self._events.qsize())):
+                yield self._events.get(timeout=wait)
+
     def exit_code(self) -> int | None:
         """The launcher's. It is left a zombie, so that its id stays ours until `end`."""
         state = os.waitid(os.P_PID, self._launcher.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -50,19 +63,14 @@ class Processes:
 
     def ask_to_stop(self) -> None:
         for connection in list(self._connections):
-            with suppress(OSError):
-                connection.send(("stop", None))
-
-    def dump_stacks(self, pid: int | None) -> None:
-        with suppress(ProcessLookupError):
-            os.kill(pid or self._launcher.pid, signal.SIGUSR1)
+            _send(connection, "stop", None)
 
     def end(self) -> None:
         """Kill every process of the run, and wait until they have let go of the chips."""
         if self._ended:
             return
         self._ended = True
-        members = self._members()
+        members = self.members()
         # Left alone, multiprocessing's tracker removes the loaders' semaphores, and exits.
         for process in members:
             with suppress(psutil.Error):
@@ -75,9 +83,8 @@ class Processes:
         _wait_until_dead(members)
         with suppress(OSError, EOFError):
             Client(self._address).close()  # Wakes the thread that is accepting.
-        self._launcher.stdin.close()  # type: ignore[union-attr]
 
-    def _members(self) -> list[psutil.Process]:
+    def members(self) -> list[psutil.Process]:
         members = []
         for process in psutil.process_iter():
             with suppress(ProcessLookupError):
@@ -98,14 +105,19 @@ class Processes:
             while True:
                 event = connection.recv()
                 if event.pop("wants_answer", False):
-                    event["answer"] = lambda value: connection.send(("answer", value))
-                self.events.put(event)
+                    event["answer"] = partial(_send, connection, "answer")
+                self._events.put(event)
 
     def _read_output(self) -> None:
         assert self._launcher.stdout
         with self._launcher.stdout as output:
             for line in output:
-                self.events.put({"kind": "output", "text": line.decode(errors="replace")})
+                self._events.put({"kind": "output", "text": line.decode(errors="replace")})
+
+
+def _send(connection: Connection, kind: str, value: Any) -> None:
+    with suppress(OSError):  # The launcher reports a worker that has died.
+        connection.send((kind, value))
 
 
 def _start_launcher(launch: Launch, environment: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -118,7 +130,7 @@ def _start_launcher(launch: Launch, environment: dict[str, str]) -> subprocess.P
     )
     try:
         launcher = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", start, str(terminal)],
+            [sys.executable, "-u", "-P", "-c", start, str(os.getpid()), str(terminal)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -129,19 +141,18 @@ def _start_launcher(launch: Launch, environment: dict[str, str]) -> subprocess.P
     finally:
         os.close(terminal)
     assert launcher.stdin
-    launcher.stdin.write(pickle.dumps(launch))
-    launcher.stdin.flush()
+    with suppress(BrokenPipeError), launcher.stdin as pipe:  # Its exit code will say why.
+        pickle.dump(launch, pipe)
     return launcher
 
 
 def _wait_until_dead(processes: list[psutil.Process]) -> None:
     """Orphans stay zombies where nothing reaps them, so `psutil.wait_procs` would not return."""
-    pause = threading.Event()
+    deadline = time.monotonic() + 60
     for process in processes:
-        for _ in range(1000):
-            try:
-                if process.status() == psutil.STATUS_ZOMBIE:
-                    break
-            except psutil.Error:
-                break
-            pause.wait(0.01)
+        with suppress(psutil.Error):
+            # A process shows as a zombie while its other threads still hold its files.
+            while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.01)

@@ -1,6 +1,5 @@
 """Running a job from the caller's process: relaying its events, and never waiting for ever."""
 
-import queue
 import re
 import signal
 import sys
@@ -15,12 +14,14 @@ import cloudpickle
 from xlatrain.errors import InputError, RunError
 from xlatrain.launching.explanations import describe_death, describe_stall
 from xlatrain.launching.job import Hardware, Job
+from xlatrain.launching.link import STOP_SIGNALS
 from xlatrain.launching.processes import Event, Processes
+from xlatrain.launching.stacks import collect_stacks
 from xlatrain.tpu.environment import check_installation, worker_environment
 
 # Starting, loading data and compiling get this many times the recipe's `timeout`.
 _PATIENCE_FACTOR = 6
-_LEAST_PATIENCE_SECONDS = 60
+_LEAST_PATIENCE_SECONDS = 300
 _NOISE = re.compile(r"resource_tracker|WARNING: All log messages before absl::InitializeLog")
 
 
@@ -59,36 +60,31 @@ class _Watch:
     ) -> None:
         self._processes, self._timeout = processes, timeout
         self._on_event, self._signals = on_event, signals
-        self._heard = time.monotonic()
+        self._silence, self._checked_at = 0.0, time.monotonic()
         self._long_phases: dict[int, str] = {0: "starting"}
-        self._threads: dict[tuple[int, int], int] = {}
+        self._cores: dict[int, dict[int, int]] = {}  # By process, and then by thread.
         self._output: deque[str] = deque(maxlen=200)
-        self._can_save = self._stopping = False
+        self._started = self._stepped = self._stopping = False
 
     def until_done(self) -> Event:
         while True:
             self._heed_signals()
-            try:
-                event = self._processes.events.get(timeout=0.1)
-            except queue.Empty:
-                event = {"kind": "nothing"}
-                if (code := self._processes.exit_code()) is not None:
-                    raise self._death(code) from None
-            if event["kind"] == "done":
-                del event["kind"]
-                return {**event, "signal": self._signals[0] if self._signals else None}
-            self._handle(event)
+            for event in self._processes.next_events(wait=0.1):
+                if event["kind"] == "done":
+                    del event["kind"]
+                    return {**event, "signal": self._signals[0] if self._signals else None}
+                self._handle(event)
+            if (code := self._processes.exit_code()) is not None:
+                raise self._death(code)
             self._check_progress()
 
     def relay_last_output(self) -> None:
-        while not self._processes.events.empty():
-            if (event := self._processes.events.get())["kind"] == "output":
+        for event in self._processes.next_events(wait=0):
+            if event["kind"] == "output":
                 self._handle(event)
 
     def _handle(self, event: Event) -> None:
         match event["kind"]:
-            case "nothing":
-                return
             case "output":  # Printing is no sign of progress: a stuck loop can do it.
                 self._output.append(event["text"])
                 if not _NOISE.search(event["text"]):
@@ -96,58 +92,56 @@ class _Watch:
                 return
             case "failed":
                 raise (InputError if event["is_input"] else RunError)(event["text"])
-            case "died":
+            case "died" if event["code"] or self._cores:  # A pool that cannot start exits with 0.
                 raise self._death(event["code"])
             case "hello":
-                self._threads[event["pid"], event["thread"]] = event["core"]
+                self._cores.setdefault(event["pid"], {})[event["thread"]] = event["core"]
             case "phase" if event["name"]:
                 self._long_phases[event["core"]] = event["name"]
             case "phase":
                 self._long_phases.pop(event["core"], None)
+            case "started":
+                self._started = True
             case "stepped":
-                self._can_save = True
+                self._stepped = True
         self._on_event(event)
-        self._heard = time.monotonic()
+        self._silence, self._checked_at = 0.0, time.monotonic()
 
     def _heed_signals(self) -> None:
         if not self._signals:
             return
         # Schedulers and `timeout` may send SIGTERM twice; only a person's second Ctrl-C is haste.
-        if not self._can_save or signal.SIGINT in self._signals[1:]:
+        if signal.SIGINT in self._signals[1:]:
             raise Interrupted(self._signals[0])
-        if not self._stopping:
-            self._stopping = True
-            self._processes.ask_to_stop()
-            text = "Stopping after this step, to save. Press Ctrl-C again to stop at once."
-            self._on_event({"kind": "line", "text": text})
+        if self._stopping:
+            return
+        # Steps are reported late, so cores that are past compiling may have some to save.
+        if not (self._stepped or (self._started and not self._long_phases)):
+            raise Interrupted(self._signals[0])
+        self._stopping = True
+        self._processes.ask_to_stop()
+        text = "Stopping after this step, to save. Press Ctrl-C again to stop at once."
+        self._on_event({"kind": "line", "text": text})
 
     def _check_progress(self) -> None:
         if self._timeout is None:
             return
+        # A longer gap means that this process was suspended, and could not have heard anything.
+        now = time.monotonic()
+        self._silence += min(now - self._checked_at, 0.5)
+        self._checked_at = now
         phase = next(iter(self._long_phases.values()), None)
         patient = max(self._timeout * _PATIENCE_FACTOR, _LEAST_PATIENCE_SECONDS)
         allowed = patient if phase else self._timeout
-        if time.monotonic() - self._heard > allowed and self._processes.events.empty():
-            raise RunError(describe_stall(allowed, phase or "training", self._stacks()))
+        if self._silence > allowed:
+            stacks = collect_stacks(self._processes, self._cores)
+            raise RunError(describe_stall(allowed, phase or "training", stacks))
 
-    def _stacks(self) -> str:
-        text = ""
-        for pid in sorted({pid for pid, _ in self._threads}) or [None]:  # type: ignore[list-item]
-            self._processes.dump_stacks(pid)
-            time.sleep(0.5)
-            dump = ""
-            while not self._processes.events.empty():
-                event = self._processes.events.get()
-                dump += event["text"] if event["kind"] == "output" else ""
-            for (owner, thread), core in self._threads.items():
-                if owner == pid:
-                    dump = re.sub(rf"(Current t|T)hread 0x{thread:016x}", f"Core {core}", dump)
-            text += dump
-        return text
-
-    def _death(self, code: int) -> RunError:
+    def _death(self, code: int) -> BaseException:
         self._processes.end()
         self.relay_last_output()
+        if -code in STOP_SIGNALS:  # It came before the process could handle it.
+            return Interrupted(-code)
         return RunError(describe_death(code, "".join(self._output)))
 
 
@@ -164,9 +158,9 @@ def _serialize(job: Job) -> bytes:
 @contextmanager
 def _collecting(signals: list[int]) -> Iterator[None]:
     """A signal only joins the list, so that it cannot cut a file's write short."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Ignored under nohup.
-        numbers.append(signal.SIGHUP)
+    numbers = list(STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
+        numbers.remove(signal.SIGHUP)
     if threading.current_thread() is not threading.main_thread():
         numbers = []
     previous = {n: signal.signal(n, lambda number, _: signals.append(number)) for n in numbers}

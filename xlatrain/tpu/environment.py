@@ -4,13 +4,23 @@ import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 from xlatrain.errors import InputError
 
 # These change every float on the device, weights and running sums too.
 _CHANGE_RESULTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
 # These would take the tracing or the cores out of xlatrain's hands.
-_OURS_TO_DECIDE = ("XLA_USE_SPMD", "XLA_USE_EAGER_DEBUG_MODE", "XLA_DISABLE_FUNCTIONALIZATION")
+_OURS_TO_DECIDE = (
+    "XLA_USE_SPMD",
+    "XLA_AUTO_SPMD",
+    "XLA_USE_EAGER_DEBUG_MODE",
+    "XLA_DISABLE_FUNCTIONALIZATION",
+    # torch_xla sets these for each process, but only where they are not set yet.
+    "PJRT_LOCAL_PROCESS_RANK",
+    "PJRT_LOCAL_PROCESS_COUNT",
+    "TPU_PROCESS_PORT",
+)
 
 
 def installed_version(package: str) -> str | None:
@@ -21,6 +31,11 @@ def installed_version(package: str) -> str | None:
 
 
 def check_installation(device: str) -> None:
+    check_packages(device)
+    check_settings()
+
+
+def check_packages(device: str) -> None:
     """A mismatch would otherwise end in an undefined symbol, and no libtpu in a run on the CPU."""
     torch, xla = installed_version("torch"), installed_version("torch-xla")
     if torch is None or xla is None:
@@ -31,19 +46,31 @@ def check_installation(device: str) -> None:
             f"torch_xla {xla} needs torch {series}, but torch {torch} is installed. "
             f'Run: pip install "torch=={series}.*" torchvision'
         )
-    if device == "tpu" and not (
-        os.getenv("TPU_LIBRARY_PATH") or importlib.util.find_spec("libtpu")
-    ):
-        raise InputError(
-            "This machine has a TPU, but not libtpu, which drives it. "
-            f'Run: pip install "torch_xla[tpu]=={xla}"'
-        )
+    if device == "tpu":
+        _require_libtpu(xla)
+
+
+def check_settings(environment: Mapping[str, str] = os.environ) -> None:
     for name in _CHANGE_RESULTS:
-        if os.getenv(name, "0").lower() not in ("", "0", "false"):
+        if environment.get(name, "0").lower() not in ("", "0", "false"):
             raise InputError(
                 f"{name} is set, which would round the weights and the metrics too. Unset it, and "
                 "set precision: bf16."
             )
+
+
+def _require_libtpu(xla_version: str) -> None:
+    """Looks where torch_xla does, and in the same order."""
+    if chosen := os.getenv("TPU_LIBRARY_PATH"):
+        if "/" in chosen and not Path(chosen).is_file():
+            raise InputError(f"TPU_LIBRARY_PATH names {chosen}, which is not a file. Unset it.")
+        return
+    bundled = importlib.metadata.distribution("torch-xla").locate_file("torch_xla/lib/libtpu.so")
+    if not (Path(str(bundled)).is_file() or importlib.util.find_spec("libtpu")):
+        raise InputError(
+            "This machine has a TPU, but not libtpu, which drives it. "
+            f'Run: pip install "torch_xla[tpu]=={xla_version.partition("+")[0]}"'
+        )
 
 
 def worker_environment(

@@ -1,0 +1,139 @@
+"""Which cores a run gets, and the environment in which they start. Nothing here starts XLA."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from datafiles import write_files
+from harness import RECIPES, xlatrain
+
+from xlatrain.errors import InputError
+from xlatrain.launching.explanations import describe_death, describe_exception
+from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
+from xlatrain.launching.job import Hardware
+from xlatrain.recipe.loading import make_recipe
+from xlatrain.tpu.chips import find_chips
+from xlatrain.tpu.environment import check_installation, worker_environment
+
+GOOGLE, INTEL = "0x1ae0", "0x8086"
+V3, V4, V5P, V5E, V6E, NETWORK_CARD = "0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0042"
+
+
+def host(*chip_ids):
+    """The chips found among a virtual machine's other PCI devices."""
+    devices = [(GOOGLE, NETWORK_CARD), (INTEL, V5E), *((GOOGLE, chip) for chip in chip_ids)]
+    for slot, (vendor, device) in enumerate(devices):
+        files = {"vendor": f"{vendor}\n".encode(), "device": f"{device}\n".encode()}
+        write_files(f"pci/0000:00:{slot:02x}.0", files)
+    Path("pci/0000:00:ff.0").mkdir()  # One that is being unplugged.
+    return find_chips(Path("pci"))
+
+
+def recipe(**keys):
+    return make_recipe(model="mlp", data="digits", **keys)
+
+
+@pytest.mark.parametrize(
+    ("chips", "keys", "expected"),
+    [
+        ([], {}, Hardware("cpu", 1)),
+        ([], {"cores": 8}, Hardware("cpu", 8)),
+        ([V3] * 4, {}, Hardware("tpu", 8)),
+        ([V3] * 4, {"cores": 1}, Hardware("tpu", 1, one_of_many=True)),
+        ([V4] * 4, {}, Hardware("tpu", 4)),
+        ([V5P] * 4, {"cores": 4}, Hardware("tpu", 4)),
+        ([V5E] * 8, {"device": "tpu"}, Hardware("tpu", 8)),
+        ([V5E] * 8, {"device": "cpu", "cores": 2}, Hardware("cpu", 2)),
+        ([V6E], {}, Hardware("tpu", 1, one_of_many=True)),
+    ],
+)
+def test_hardware_follows_from_the_pci_tree(chips, keys, expected):
+    assert choose_hardware(recipe(**keys), host(*chips)) == expected
+
+
+@pytest.mark.parametrize(
+    ("chips", "keys", "message"),
+    [
+        ([], {"device": "tpu"}, "this machine has no TPU"),
+        ([V5E], {"cores": 8}, r"cores is 8, .* its cores \(1\)"),
+        ([V5E] * 8, {"cores": 4}, r"cores is 4, .* its cores \(8\)"),
+    ],
+)
+def test_cores_that_are_not_there_are_refused(chips, keys, message):
+    with pytest.raises(InputError, match=message):
+        choose_hardware(recipe(**keys), host(*chips))
+
+
+def test_a_machine_without_pci_has_no_chips():
+    assert find_chips(Path("missing")) == []
+
+
+def test_the_global_batch_is_shared_out_or_refused():
+    assert batch_size_per_core(recipe(global_batch_size=96, accumulate=3), cores=8) == 4
+    with pytest.raises(InputError, match="such as 96"):
+        batch_size_per_core(recipe(global_batch_size=102, accumulate=3), cores=8)
+
+
+def test_kaggles_presets_for_one_process_are_dropped():
+    topology = {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1"}
+    presets = {"TPU_PROCESS_ADDRESSES": "local", "CLOUD_TPU_TASK_ID": "0", "PJRT_DEVICE": "CPU"}
+    expected = topology | {"PJRT_DEVICE": "TPU", "TPU_WORKER_ID": "0"}
+    assert worker_environment("tpu", 8, topology | presets) == expected
+    assert worker_environment("tpu", 8, presets | {"TPU_WORKER_ID": "3"})["TPU_WORKER_ID"] == "3"
+
+
+def test_settings_left_by_earlier_use_of_xla_do_not_reach_the_cores():
+    left = {"XLA_USE_SPMD": "1", "PJRT_LOCAL_PROCESS_RANK": "2", "CPU_NUM_DEVICES": "4"}
+    environment = worker_environment("cpu", 8, left | {"PJRT_DEVICE": "TPU"})
+    assert int(environment.pop("XLA_THREAD_POOL_SIZE")) >= 8
+    assert environment == {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8"}
+
+
+def install(**versions):
+    for name, version in versions.items():
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        write_files("site", {f"{name}-{version}.dist-info/METADATA": metadata.encode()})
+    return str(Path("site").absolute())
+
+
+def test_a_mismatch_is_named_before_the_import_fails():
+    environment = os.environ | {"PYTHONPATH": install(torch="2.10.0+cpu", torch_xla="2.1.0")}
+    output = xlatrain(RECIPES / "digits.yaml", status=2, env=environment)
+    assert "torch_xla 2.1.0 needs torch 2.1, but torch 2.10.0+cpu is installed" in output
+    assert 'pip install "torch==2.1.*"' in output
+
+
+@pytest.mark.parametrize("libtpu", ["libtpu/__init__.py", "torch_xla/lib/libtpu.so"])
+def test_a_missing_libtpu_is_named_and_either_kind_will_do(libtpu, monkeypatch):
+    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
+    monkeypatch.delitem(sys.modules, "libtpu", raising=False)
+    with monkeypatch.context() as only_these_packages:
+        only_these_packages.setattr(sys, "path", [install(torch="2.8.1", torch_xla="2.8.0")])
+        check_installation("cpu")
+        with pytest.raises(InputError, match=r'not libtpu.*"torch_xla\[tpu\]==2.8.0"'):
+            check_installation("tpu")
+        write_files("site", {libtpu: b""})
+        importlib.invalidate_caches()
+        check_installation("tpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("TPU_LIBRARY_PATH", "/gone/libtpu.so"), ("XLA_USE_BF16", "1")]
+)
+def test_a_harmful_setting_is_named(name, value, monkeypatch):
+    write_files("lib", {"libtpu.so": b""})
+    monkeypatch.setenv("TPU_LIBRARY_PATH", "lib/libtpu.so")
+    monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=name):
+        check_installation("tpu")
+
+
+def test_running_out_of_device_memory_quotes_the_line_that_says_so():
+    error = RuntimeError("Error in a call:\nRESOURCE_EXHAUSTED: Used 20G of 16G hbm.\n1. Size: 4G")
+    assert describe_exception(error)["text"].endswith("RESOURCE_EXHAUSTED: Used 20G of 16G hbm.")
+
+
+def test_a_signal_without_a_name_is_still_reported():
+    assert "(signal 40)" in describe_death(-40, "")
