@@ -29,9 +29,7 @@ def build(section: Model, num_classes: int | None) -> nn.Module:
     if num_classes:
         config.num_labels = num_classes
     auto = getattr(transformers(), _AUTO_CLASSES[section.name])
-    # BART's decoder, say, loads as a causal model, but would be shown the tokens it must predict.
-    is_half = section.name == CAUSAL_LM and config.is_encoder_decoder
-    if is_half or type(config) not in auto._model_mapping:
+    if type(config) not in auto._model_mapping or (section.name == CAUSAL_LM and peeks(config)):
         others = " or ".join(name for name in HF_MODELS if name != section.name)
         raise InputError(f"model.name: {config.model_type} has no {section.name}. Try {others}.")
     # The meta device holds no values, so there is nothing to download.
@@ -69,12 +67,14 @@ def read_config(section: Model) -> Any:
 def settled(model: Any) -> nn.Module:
     """Ready to train: fp32 weights, and the token ids that a bare config leaves open."""
     config = model.config
-    if task_of(model) != CAUSAL_LM and getattr(config, "pad_token_id", 0) is None:
+    if task_of(model) in (SEQ2SEQ, CLASSIFIER) and getattr(config, "pad_token_id", 0) is None:
         config.pad_token_id = padding_id(config)
     if task_of(model) == SEQ2SEQ and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = padding_id(config)
         model.generation_config.decoder_start_token_id = config.decoder_start_token_id
     config.dtype = torch.float32
+    if model.use_kernels:  # from_pretrained turns the hub's kernels on, and XLA has none.
+        model.use_kernels = False
     return model.float()
 
 
@@ -90,9 +90,23 @@ def task_of(model: Any) -> str | None:
     if not is_hf_model(model):
         return None
     if model.can_generate():
-        return SEQ2SEQ if model.config.is_encoder_decoder else CAUSAL_LM
+        if model.config.is_encoder_decoder:
+            return SEQ2SEQ
+        return None if peeks(model.config) else CAUSAL_LM
     is_classifier = any("SequenceClassification" in cls.__name__ for cls in type(model).__mro__)
     return CLASSIFIER if is_classifier else None
+
+
+def peeks(config: Any) -> bool:
+    """Whether, as a causal model whose labels are its inputs, it would see what it must predict.
+
+    BART's decoder does not shift its labels, and BERT attends to later tokens.
+    """
+    library = transformers()
+    if type(config) in library.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return True
+    is_decoder = getattr(config, "is_decoder", False)
+    return type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
 
 
 def _pretrained(auto: Any, section: Model, config: Any) -> nn.Module:
@@ -101,6 +115,7 @@ def _pretrained(auto: Any, section: Model, config: Any) -> nn.Module:
             section.pretrained,
             config=config,
             dtype=torch.float32,
+            use_kernels=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
