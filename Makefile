@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Without bytecode, every import of torch_xla takes over 15 s.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
 
-.PHONY: setup demo lint test test-all
+.PHONY: setup demo lint test test-all bench
 
 setup: $(VENV)/.ready
 
@@ -24,6 +24,10 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+bench: setup
+	$(INSTALL) -e ".[bench]"
+	$(BIN)/python -m benchmarks
 
 test-all: lint
 	$(BIN)/pytest -n 2 --dist loadgroup -m ""

@@ -1,13 +1,15 @@
 """Nested tuples, lists and dicts of tensors, split into the tensors and everything else."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+
+from xlatrain import pickling
 
 Tensors = list[torch.Tensor]
 Tree = Any
@@ -32,11 +34,11 @@ class Skeleton:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A named tuple's class may come from a notebook cell, where pickle cannot find it.
-        return _unpickle, (cloudpickle.dumps((self.spec, self.leaves)),)
+        return _unpickle, (pickling.dumps((self.spec, self.leaves)),)
 
 
 def _unpickle(payload: bytes) -> Skeleton:
-    return Skeleton(*cloudpickle.loads(payload))
+    return Skeleton(*pickle.loads(payload))
 
 
 def flatten(tree: Tree) -> tuple[Skeleton, Tensors]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from xlatrain.data.splits import Arrays
+from xlatrain.errors import InputError
 from xlatrain.trees import Skeleton, Tree, flatten
 
 # A sixteenth of the smallest current chip's memory.
-MOST_BYTES = 2**30
+_MOST_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -17,8 +18,17 @@ class _Layout:
     example_shapes: tuple[torch.Size, ...]
 
 
-def size_in_bytes(data: Arrays) -> int:
-    return sum(column.nbytes for column in flatten(data.columns)[1])
+def belongs_on_device(dataset: object, wanted: bool | str) -> bool:
+    """`wanted` is the recipe's `data.on_device`."""
+    if not isinstance(dataset, Arrays):
+        if wanted is True:
+            raise InputError(
+                "data.on_device needs data in memory: tensors, arrays, a built-in data set, or an "
+                "image folder with data.cache: true."
+            )
+        return False
+    size = sum(column.nbytes for column in flatten(dataset.columns)[1])
+    return size <= _MOST_BYTES if wanted == "auto" else bool(wanted)
 
 
 def as_table(data: Arrays) -> Tree:

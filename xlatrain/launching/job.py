@@ -1,12 +1,16 @@
 """What the caller hands to the cores."""
 
-from dataclasses import dataclass
+import linecache
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.folder import RunFolder
 
-Task = Literal["train", "evaluate", "predict"]
+# The exit status of a worker process that could not open its device.
+RUNTIME_DID_NOT_START = 69
+
+Task = Literal["train", "evaluate", "predict", "check"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,12 @@ class Hardware:
     cores: int
     # The run takes one core of a TPU host that has more.
     one_of_many: bool = False
+
+
+def _cells() -> dict[str, Any]:
+    """IPython keeps them in the line cache, with no time of change."""
+    cached = dict(linecache.cache).items()
+    return {name: entry for name, entry in cached if "ipy" in name and entry[1:2] == (None,)}
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,10 @@ class Job:
     trained_steps: int = 0
     # The examples to predict for.
     inputs: Any = None
+    # How many steps to check.
+    steps: int = 0
+    # A notebook's cells have no files, and tracebacks from the cores should still quote them.
+    cells: dict[str, Any] = field(default_factory=_cells)
 
 
 @dataclass(frozen=True)

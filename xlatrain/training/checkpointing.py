@@ -59,7 +59,7 @@ class Checkpoints:
         store = CheckpointStore(job.folder, job.recipe.checkpoint.keep)
         self._saver = BackgroundSaver(store, self._core.link.beat)
         self._saved_at = time.monotonic()
-        self._saved: dict[str, Any] | None = None
+        self._saved: tuple[int, int] | None = None
 
     def is_overdue(self) -> bool:
         self._saver.check()
@@ -74,9 +74,9 @@ class Checkpoints:
     ) -> None:
         """Every core calls this. `model` is what was just evaluated, if anything was."""
         self._saved_at = time.monotonic()
-        if self._saved == asdict(position):
+        if self._saved == (position.step, position.evaluated_step):
             return
-        self._saved = asdict(position)
+        self._saved = position.step, position.evaluated_step
         with self._core.long_phase("saving"):
             buffers = self._evaluator.changed_buffers(state)
             python = self._core.exchange(self._model_python.save(self._core.notice))
@@ -88,9 +88,10 @@ class Checkpoints:
                     tensors |= {f"python{owner}/{i}": tensor for i, tensor in enumerate(kept)}
                 meta = self._identity | {
                     "cores": self._core.count,
-                    "position": self._saved,
+                    "position": asdict(position),
                     "history": history.save(),
                     "seconds": dict(self._core.clock.seconds),
+                    "confusion": self._evaluator.confusion,
                     "python": [values for values, _ in python],
                 }
                 self._saver.submit(Checkpoint(position.step, tensors, meta), best)
@@ -128,9 +129,11 @@ class Checkpoints:
             changes.load(meta["python"][index], [kept[str(i)] for i in range(len(kept))])
         history = History(log_every, checkpoint.step)
         history.load(meta["history"])
-        self._saved = meta["position"]
+        position = Position(**meta["position"])
+        self._saved = position.step, position.evaluated_step
+        self._evaluator.confusion = meta["confusion"]
         self._core.clock.seconds.update(meta["seconds"])
-        return Start(groups, Position(**meta["position"]), history)
+        return Start(groups, position, history)
 
     def _check_same_run(self, meta: dict[str, Any]) -> None:
         now: dict[str, Any] = self._identity

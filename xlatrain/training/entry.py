@@ -1,6 +1,7 @@
 """What `xmp.spawn` runs on each core: connect, do the job, and report how it ended."""
 
 import faulthandler
+import linecache
 import mmap
 import os
 import pickle
@@ -15,7 +16,7 @@ from xlatrain.launching.exchange import Exchange
 from xlatrain.launching.explanations import describe_exception
 from xlatrain.launching.job import Job, Launch, Task
 from xlatrain.launching.link import Link
-from xlatrain.training import inference, loop
+from xlatrain.training import checking, inference, loop
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.xla import collectives, runtime
 
@@ -23,6 +24,7 @@ _TASKS: dict[Task, Callable[[Core, Job], dict[str, Any]]] = {
     "train": loop.map_fn,
     "evaluate": inference.evaluate,
     "predict": inference.predict,
+    "check": checking.check,
 }
 _this_thread = threading.local()
 
@@ -67,4 +69,6 @@ def _connect(launch: Launch, link: Link) -> Core:
 def _read_job(launch: Launch) -> Job:
     # Mapped, because the processes share one position in the file.
     with mmap.mmap(launch.job_descriptor, 0, access=mmap.ACCESS_READ) as payload:
-        return pickle.loads(payload)
+        job: Job = pickle.loads(payload)
+    linecache.cache.update(job.cells)
+    return job

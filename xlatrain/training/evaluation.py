@@ -1,7 +1,7 @@
 """The one model that the cores' copies stand for, and its scores."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,6 +27,8 @@ class Evaluator:
         self.averages_weights = averages_weights
         self._initial_buffers = tensors_of(replica.host)["buffers"]
         self._pick_average: Program | None = None
+        # Of the last evaluation: rows are the true classes, and columns the predicted ones.
+        self.confusion: list[list[int]] | None = None
         forward, data = replica.forward, replica.data
         self._validation = self._refresh = None
         if data.val is not None:
@@ -64,15 +66,20 @@ class Evaluator:
         if (sweep := self._validation) is None:
             return {}
 
-        def my_totals() -> tuple[int, dict[str, list[float]]]:
+        def my_totals() -> tuple[int, dict[str, list[float]], Any]:
             chunks = sweep.feed.in_order(self._replica.recipe.eval.max_examples)
-            examples, rows = 0, []
+            examples, rows, confusion = 0, [], 0
             for size, result in sweep(model, chunks, step):
                 examples += size
                 rows.append({name: pair.tolist() for name, pair in result["sums"].items()})
-            return examples, add_up(rows)
+                for classes, (labels, guesses) in result.get("guesses", {}).items():
+                    cells = (labels * classes + guesses)[labels >= 0]
+                    confusion += cells.bincount(minlength=classes**2).view(classes, classes)
+            return examples, add_up(rows), confusion
 
-        counts, totals = zip(*self._from_all_cores(my_totals), strict=True)
+        counts, totals, confusions = zip(*self._from_all_cores(my_totals), strict=True)
+        confusion = sum(confusions)
+        self.confusion = confusion.tolist() if isinstance(confusion, torch.Tensor) else None
         return {**means(totals, "val_"), "val_examples": sum(counts)}
 
     def _weights(self, state: State) -> list[torch.Tensor]:

@@ -17,7 +17,7 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.training.layout import Groups
 from xlatrain.training.model import DeviceModel, own_copy
 from xlatrain.training.objectives import build_objective
-from xlatrain.training.scores import weigh
+from xlatrain.training.scores import Guesses, weigh
 from xlatrain.trees import Tree, map_tensors
 
 
@@ -26,15 +26,15 @@ class Forward:
 
     def __init__(self, recipe: Recipe, model: DeviceModel, data: Splits, examples: int | None):
         self._model, self._in_bf16 = model, recipe.precision == "bf16"
-        self._objective = build_objective(recipe, examples)
+        self.objective = build_objective(recipe, examples)
         transforms = (data.prepare, resolve(recipe.data.device_transform))
-        self._transforms = [own_copy(transform) for transform in transforms if transform]
+        self.transforms = [own_copy(transform) for transform in transforms if transform]
         self.norms = [
             module
             for module in model.module.modules()
             if isinstance(module, _BatchNorm) and module.track_running_stats
         ]
-        roots = {"model": model.module, "objective": self._objective, "transform": self._transforms}
+        roots = {"model": model.module, "objective": self.objective, "transform": self.transforms}
         self.python_state = PythonState(roots, model.names_by_id())
 
     def gradients(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
@@ -91,9 +91,12 @@ class Forward:
     def _score(self, batch: Tree, table: Tree, step: torch.Tensor) -> tuple[torch.Tensor, Tree]:
         indices = batch["indices"]
         with self._tracing(batch, table) as (examples, mender):
-            scores = self._objective(self._model.module, examples, step=step, indices=indices)
+            scores = self.objective(self._model.module, examples, step=step, indices=indices)
         loss, sums = weigh(scores, len(indices))
-        return loss, {"sums": sums, "strays": mender.strays}
+        result = {"sums": sums, "strays": mender.strays}
+        if isinstance(guesses := scores.get("guesses"), Guesses):
+            result["guesses"] = {guesses.classes: guesses.pairs}
+        return loss, result
 
     @contextmanager
     def _running(self, groups: Groups, training: bool) -> Iterator[None]:
@@ -112,7 +115,7 @@ class Forward:
     def _tracing(self, batch: Tree, table: Tree) -> Iterator[tuple[Tree, Mender]]:
         examples = batch["examples"] if table is None else take(table, batch["indices"])
         with mended() as mender:
-            for transform in self._transforms:
+            for transform in self.transforms:
                 examples = transform(examples, self._model.module.training)
             with torch.autocast("xla", torch.bfloat16, enabled=self._in_bf16):
                 yield examples, mender

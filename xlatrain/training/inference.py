@@ -3,10 +3,10 @@
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.utils.data import IterableDataset
 
+from xlatrain import pickling
 from xlatrain.data.objects import load_objects
 from xlatrain.data.randomness import seeded
 from xlatrain.errors import InputError
@@ -42,7 +42,7 @@ def predict(core: Core, job: Job) -> dict[str, Any]:
         if any(tensor.shape[:1] != (size,) for tensor in tensors):
             found = [list(tensor.shape) for tensor in tensors]
             raise InputError(f"predict needs one output row an example, but {size} gave {found}.")
-        output = cloudpickle.dumps(skeleton.fill([torch.clone(tensor) for tensor in tensors]))
+        output = pickling.dumps(skeleton.fill([torch.clone(tensor) for tensor in tensors]))
         core.link.send("predicted", number=core.ordinal + turn * core.count, output=output)
     core.link.ask("flush")  # Other processes' messages could otherwise arrive after "done".
     return {}

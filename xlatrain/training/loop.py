@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from xlatrain.data.chunks import Chunk
 from xlatrain.errors import InputError
 from xlatrain.launching.job import Job
+from xlatrain.models.exporting import write_extras
 from xlatrain.runs.weights import WEIGHTS, save_weights
 from xlatrain.training.checkpointing import Checkpoints, find_checkpoint, require_finite
 from xlatrain.training.core import Core, once_per_process
@@ -142,6 +143,7 @@ class Run:
                 steps = 1
                 self.state, results = self.step.in_stages(self.state, chunk, row, at.step)
         at.advance(steps, ends_epoch=chunk.ends_epoch and row + steps == chunk.steps)
+        self.log.gauges.count(self.step.gradients.graphs, chunk, steps)
         rows = range(row, row + steps) if program else None
         self.history.add(Execution(at.step, at.epoch, rows, results))
         self._model = None
@@ -213,6 +215,7 @@ class Run:
                 weights = state_dict_of(self.replica.host, groups["weights"] | groups["buffers"])
                 classes = self.replica.data.classes
                 metadata = {"classes": json.dumps(classes)} if classes else {}
+                write_extras(self.replica.host, self.replica.data, self.folder)
                 save_weights(self.folder, WEIGHTS, weights, metadata)
         self.checkpoints.wait()
         return self.outcome("finished")
@@ -230,4 +233,5 @@ class Run:
             "seconds": dict(clock.seconds),
             "best_step": at.best_step,
             "metrics": self.history.recent_means() | validation,
+            **({"confusion": self.evaluator.confusion} if self.evaluator.confusion else {}),
         }

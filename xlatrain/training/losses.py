@@ -14,7 +14,7 @@ from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Loss
 from xlatrain.training.model import own_copy
-from xlatrain.training.scores import Mean, Scores, as_scores
+from xlatrain.training.scores import Guesses, Mean, Scores, as_scores
 from xlatrain.trees import Tree, map_tensors
 from xlatrain.xla.transfer import upload
 
@@ -28,6 +28,7 @@ _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
 }
 _CLASSIFYING = ("cross_entropy", "nll")
 _MIXUP_QUANTILES = 1024
+_MOST_CLASSES_SHOWN = 100
 
 
 class Supervised:
@@ -105,7 +106,11 @@ class Supervised:
         target = target.long()
         ignored, weights = self.options.get("ignore_index", -100), self.options.get("weight")
         loss = self.loss(output, target, **self.options)
-        return {"loss": loss, **_label_scores(output, target, ignored, weights)}
+        scores = {"loss": loss, **_label_scores(output, target, ignored, weights)}
+        if output.ndim == 2 and output.shape[1] <= _MOST_CLASSES_SHOWN and not output.requires_grad:
+            labels = torch.where(target == ignored, -1, target)
+            scores["guesses"] = Guesses(torch.stack([labels, output.argmax(1)]), output.shape[1])
+        return scores
 
     def _score_values(self, output: torch.Tensor, target: torch.Tensor) -> Scores:
         # Broadcasting (n, 1) against (n,) would compare every output with every target.

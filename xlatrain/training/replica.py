@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from xlatrain.capture.devices import DeviceGuard
-from xlatrain.data import table
 from xlatrain.data.batches import Fetcher
 from xlatrain.data.feeding import Feed, Share
 from xlatrain.data.randomness import seeded
 from xlatrain.data.sources import load_data
-from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.splits import Splits
+from xlatrain.data.table import as_table, belongs_on_device
 from xlatrain.errors import InputError
 from xlatrain.launching.job import Job
 from xlatrain.models.building import build_model
@@ -59,7 +59,8 @@ class Replica:
     def feed(self, dataset: Any, accumulate: int = 1, collate: Any = None) -> Feed:
         recipe, core = self.recipe, self.core
         if id(dataset) not in self._tables:
-            self._tables[id(dataset)] = self._table(dataset)
+            is_kept = belongs_on_device(dataset, recipe.data.on_device)
+            self._tables[id(dataset)] = upload(as_table(dataset)) if is_kept else None
         # A stream may keep its position in itself.
         own = _copy_stream(dataset) if isinstance(dataset, IterableDataset) else dataset
         return Feed(
@@ -70,21 +71,6 @@ class Replica:
             self._tables[id(dataset)],
             core.tick,
         )
-
-    def _table(self, dataset: Any) -> Tree:
-        wanted = self.recipe.data.on_device
-        if not isinstance(dataset, Arrays):
-            if wanted is True:
-                raise InputError(
-                    "data.on_device needs data in memory: tensors, arrays, a built-in data set, or "
-                    "an image folder with data.cache: true."
-                )
-            return None
-        if wanted is False or (
-            wanted == "auto" and table.size_in_bytes(dataset) > table.MOST_BYTES
-        ):
-            return None
-        return upload(table.as_table(dataset))
 
 
 def _load(
@@ -98,11 +84,11 @@ def _load(
 
     extend_import_path(recipe)
     with seeded(recipe.seed), DeviceGuard(tracing=False):
-        data = load_data(recipe.data, recipe.seed, progress, core.notice)
+        data = load_data(recipe.data, recipe.seed, progress, core.notice, recipe.model)
     if data.val is not None and hasattr(data.val, "__len__") and len(data.val) == 0:
         data = replace(data, val=None)
     facts = job.model_facts or {
-        "input_shape": _input_shape(recipe, data),
+        "input_shape": input_shape(recipe, data),
         "num_classes": data.num_classes,
     }
     with seeded(recipe.seed), DeviceGuard(tracing=False):
@@ -112,7 +98,7 @@ def _load(
     return data, facts, model
 
 
-def _input_shape(recipe: Recipe, data: Splits) -> tuple[int, ...] | None:
+def input_shape(recipe: Recipe, data: Splits) -> tuple[int, ...] | None:
     """A transform on the device may change it. A trial on the CPU tells how."""
     if recipe.data.device_transform is None or data.input_shape is None:
         return data.input_shape

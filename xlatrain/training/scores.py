@@ -22,6 +22,14 @@ class Mean:
     weight: torch.Tensor
 
 
+@dataclass(frozen=True)
+class Guesses:
+    """Each example's label and predicted class, shaped (2, batch), for a confusion matrix."""
+
+    pairs: torch.Tensor
+    classes: int
+
+
 def as_scores(result: Any) -> Scores:
     scores = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if not isinstance(scores.get("loss"), torch.Tensor):
@@ -44,7 +52,7 @@ def weigh(scores: Scores, batch_size: int) -> tuple[torch.Tensor, Sums]:
     weight = number(scores.get("weight", batch_size)).detach()
     sums = {}
     for name, score in scores.items():
-        if name != "weight":
+        if name != "weight" and not isinstance(score, Guesses):
             # A count of tokens is averaged over batches, to give the speed.
             own_weight = number(1) if name == "tokens" else weight
             mean = score if isinstance(score, Mean) else Mean(number(score), own_weight)

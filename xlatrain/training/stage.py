@@ -35,21 +35,26 @@ class Stage:
     ) -> None:
         self._name, self._part, self._python_state = name, part, python_state
         self._layout, self._core, self._mode = layout, core, mode
-        self._graphs: dict[Hashable, Graph] = {}
+        self.graphs: dict[Hashable, Graph] = {}
         self._programs: dict[Hashable, Program] = {}
         self.is_traced = mode is False
 
     def graph(self, form: Hashable, state: State, arguments: Callable[[], Tree]) -> Graph | None:
         """None once any form has proved unsafe: a replay would miss what tracing then changes."""
-        if not self.is_traced and form not in self._graphs:
+        if not self.is_traced and form not in self.graphs:
             with self._core.long_phase("compiling"):
                 examples = (self._layout.spread(state), *arguments())
                 verdict = capture(self._part, examples, self._python_state)
-            if isinstance(verdict, Graph):
-                self._graphs[form] = verdict
-            else:
+            if isinstance(verdict, Unsafe):
                 self.give_up(verdict)
-        return None if self.is_traced else self._graphs[form]
+            elif verdict.has_collective:
+                raise InputError(
+                    f"{self._name} runs a collective of its own, which would hang when the cores' "
+                    "batches differ. Remove it: xlatrain reduces the gradients and the metrics."
+                )
+            else:
+                self.graphs[form] = verdict
+        return None if self.is_traced else self.graphs[form]
 
     def give_up(self, unsafe: Unsafe) -> None:
         where = f"\n  at {unsafe.line}\n" if unsafe.line else " "

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 from xlatrain.data.chunks import Chunk, pad_rows
 from xlatrain.data.feeding import Feed
 from xlatrain.data.randomness import Purpose, derive
-from xlatrain.training.layout import Groups, State
+from xlatrain.training.layout import Layout, State
 from xlatrain.training.replica import Replica
 from xlatrain.training.scores import refuse_strays
 from xlatrain.training.stage import Part
@@ -64,7 +65,8 @@ class Sweep:
         rows = chunk.parts[0], upload(pad_rows(torch.tensor(seeds), chunk.rows))
         if chunk.form not in self._programs:
             with self._core.long_phase("compiling"):
-                self._programs[chunk.form] = self._compile(graph, state, rows, counter)
+                run = partial(sweep_batches, graph, self._layout)
+                self._programs[chunk.form] = Program(run, state, rows, table, counter, window(0, 1))
         start = 0
         while start < chunk.steps:
             most = pace(self._batches_done, self._seconds) if self.feed.is_paced else chunk.steps
@@ -76,15 +78,15 @@ class Sweep:
             yield from (skeleton.fill([c[row] for c in columns]) for row in range(start, stop))
             start = stop
 
-    def _compile(self, graph: Graph, state: State, rows: Tree, counter: torch.Tensor) -> Program:
-        def run(state: State, rows: Tree, table: Tree, counter: Tree, which: Tree) -> Tree:
-            groups: Groups = self._layout.unpack(state)
 
-            def one_batch(_: None, row: Tree) -> tuple[None, Tree]:
-                batches, seed = row
-                batch = map_tensors(lambda column: column[0], batches)
-                return None, graph(groups, batch, table, counter, seed=seed)[1]
+def sweep_batches(
+    graph: Graph, layout: Layout, state: State, rows: Tree, table: Tree, step: Tree, which: Tree
+) -> Tree:
+    groups = layout.unpack(state)
 
-            return scan(one_batch, None, rows, which)[1]
+    def one_batch(_: None, row: Tree) -> tuple[None, Tree]:
+        batches, seed = row
+        batch = map_tensors(lambda column: column[0], batches)
+        return None, graph(groups, batch, table, step, seed=seed)[1]
 
-        return Program(run, state, rows, self.feed.table, counter, window(0, 1))
+    return scan(one_batch, None, rows, which)[1]

@@ -42,17 +42,17 @@ class Update:
             with model.bound({"weights": values}):
                 self.optimizer = build_optimizer(section, model.weights)
             groups = self.optimizer.param_groups
-            self._curves = build_schedule(recipe.schedule, groups, total_steps, steps_per_epoch)
+            self.curves = build_schedule(recipe.schedule, groups, total_steps, steps_per_epoch)
         for group in groups:
             if "capturable" in group:  # Keeps the step count on the device.
                 group["capturable"] = True
             group.update({key: False for key in ("foreach", "fused") if key in group})
 
         self._rates = averaging.rates(section)
-        self._rowwise = _rowwise(host, section.rowwise)
+        self.rowwise = _rowwise(host, section.rowwise)
         self._always_positive = [
             setting.key == "momentum" and bool((curve(np.arange(total_steps or 1)) > 0).all())
-            for setting, curve in self._curves.items()
+            for setting, curve in self.curves.items()
         ]
         self.initial_slots: Named = {}
         # Where each slot lives in the optimizer: the parameter's name and the key.
@@ -66,11 +66,11 @@ class Update:
 
     def scheduled(self, steps: Steps) -> Values:
         """For each step, a row of all the numbers that change as the run goes on."""
-        curves = (*self._curves.values(), *self._rates.values())
+        curves = (*self.curves.values(), *self._rates.values())
         return np.stack([curve(steps) for curve in curves] or [np.zeros(len(steps))], axis=1)
 
     def learning_rate(self, step: int) -> float | None:
-        rates = (curve for setting, curve in self._curves.items() if setting.key == "lr")
+        rates = (curve for setting, curve in self.curves.items() if setting.key == "lr")
         curve = next(rates, None)
         return None if curve is None else float(curve(np.array([step]))[0])
 
@@ -98,10 +98,10 @@ class Update:
                 self.optimizer.step()
             weights = model.current_weights()
             slots = groups["slots"] | {key: t.detach().clone() for key, t in self._slots().items()}
-        for name in self._rowwise:
+        for name in self.rowwise:
             if name in gradients:
                 self._keep_unused_rows(name, gradients[name], groups, weights, slots)
-        rates = dict(zip(self._rates, values[len(self._curves) :], strict=False))
+        rates = dict(zip(self._rates, values[len(self.curves) :], strict=False))
         averaging.follow(weights, slots, rates)
         return {"weights": weights, "slots": slots}, None
 
@@ -127,15 +127,15 @@ class Update:
     @contextmanager
     def _bound(self, slots: Named, settings: list[object]) -> Iterator[None]:
         groups = self.optimizer.param_groups
-        shells, resting = self._slots(), [setting.get(groups) for setting in self._curves]
+        shells, resting = self._slots(), [setting.get(groups) for setting in self.curves]
         self._put_slots({slot: slots[slot].clone() for slot in self._places})
-        for setting, value in zip(self._curves, settings, strict=False):
+        for setting, value in zip(self.curves, settings, strict=False):
             setting.set(groups, value)
         try:
             yield
         finally:
             self._put_slots(shells)
-            for setting, value in zip(self._curves, resting, strict=True):
+            for setting, value in zip(self.curves, resting, strict=True):
                 setting.set(groups, value)
 
     def _keep_unused_rows(

@@ -11,7 +11,9 @@ from xlatrain.trees import Tree, flatten
 
 def optimizer_step(gradients: Tree, update: Callable[[Tree], Tree]) -> Tree:
     """`xm.optimizer_step`: average `gradients` over the cores in one all-reduce, then update."""
-    return xm.optimizer_step(_TracedOptimizer(gradients, update))
+    # Pinning is for cores that run different programs, and a pinned bf16 all-reduce corrupts
+    # XLA:CPU's memory.
+    return xm.optimizer_step(_TracedOptimizer(gradients, update), pin_layout=False)
 
 
 class _TracedOptimizer:

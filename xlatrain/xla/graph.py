@@ -10,7 +10,7 @@ import torch_xla.core.xla_builder as xb
 from xlatrain.trees import Skeleton, Tensors, Tree, flatten, map_tensors, shapes
 from xlatrain.xla.transfer import XLAC, device, placeholder
 
-SEED = 0
+_COLLECTIVES = (b"all-reduce", b"all-gather", b"all-to-all", b"reduce-scatter")
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Graph:
     results: Skeleton
     output_shapes: list[tuple[torch.Size, torch.dtype]]
     fingerprint: str
+    has_collective: bool
 
     def __call__(self, *arguments: Tree, seed: torch.Tensor | None = None) -> Tree:
         return self.results.fill(call(self.computation, self.operands(arguments, seed)))
@@ -81,6 +82,7 @@ def trace(function: Callable[..., Tree], *arguments: Tree) -> Graph:
         results=results,
         output_shapes=shapes(outputs),
         fingerprint=hashlib.sha256(hlo + f"{places}{results.text}".encode()).hexdigest(),
+        has_collective=any(opcode in hlo for opcode in _COLLECTIVES),
     )
 
 

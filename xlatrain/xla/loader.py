@@ -4,12 +4,17 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import torch_xla.debug.profiler as xp
 from torch_xla.distributed.parallel_loader import ParallelLoader
 
 from xlatrain.trees import Tensors
 from xlatrain.xla.transfer import device
 
 Note = TypeVar("Note")
+
+# ParallelLoader would import JAX, where it is installed, just to name its threads' work. That
+# takes seconds in every process.
+xp.maybe_get_jax = lambda **_: None
 
 
 class _Sealed:

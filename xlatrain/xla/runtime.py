@@ -1,5 +1,8 @@
 """Starting the cores, and what torch_xla knows about them."""
 
+import logging
+import os
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,6 +11,11 @@ import torch_xla.debug.metrics as met
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
+from torch_xla._internal import pjrt
+
+from xlatrain.launching.job import RUNTIME_DID_NOT_START
+
+_initialize = pjrt.initialize_multiprocess
 
 
 @dataclass(frozen=True)
@@ -23,7 +31,17 @@ def spawn(map_fn: Callable[[int], None], one_of_many: bool) -> None:
 
     Forking is safe in a process that has not opened a device, and saves importing torch again.
     """
+    pjrt.initialize_multiprocess = _initialize_or_exit
     xmp.spawn(map_fn, nprocs=1 if one_of_many else None, start_method="fork")
+
+
+def _initialize_or_exit(local_rank: int, local_world_size: int) -> None:
+    """If one chip is busy, `xmp.spawn` keeps the error until the others, who wait for it, end."""
+    try:
+        _initialize(local_rank, local_world_size)
+    except Exception:
+        traceback.print_exc()
+        os._exit(RUNTIME_DID_NOT_START)
 
 
 def place() -> Place:
@@ -33,6 +51,7 @@ def place() -> Place:
 
 def set_matmul_precision(precision: str) -> None:
     if precision != "default":
+        logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)  # It warns on every core.
         torch_xla.backends.set_mat_mul_precision(precision)
 
 

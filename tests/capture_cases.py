@@ -1,0 +1,151 @@
+"""Captures many small steps on one XLA device, and prints each verdict as JSON."""
+
+import itertools
+import json
+import random
+import time
+
+import numpy as np
+import torch
+
+from xlatrain.capture.checks import Unsafe, capture
+from xlatrain.capture.mending import mended
+from xlatrain.capture.python_state import PythonState
+from xlatrain.xla.transfer import upload
+
+CALLS, SEEN, COUNT = 0, [], torch.zeros(())
+GENERATOR, TICKS = random.Random(0), itertools.count(5)
+
+
+def branch(x):
+    if x.sum() > 0:
+        return x + 1
+    return x
+
+
+def global_counter(x):
+    global CALLS
+    CALLS += 1
+    return x * (2 if CALLS > 1000 else 3)
+
+
+def closure_counter():
+    calls = 0
+
+    def step(x):
+        nonlocal calls
+        calls += 1
+        return x + 1
+
+    return step
+
+
+def growing_list(x):
+    SEEN.append(1)
+    return x + 1
+
+
+def cpu_tensor_counter(x):
+    COUNT.add_(1)
+    return x + 1
+
+
+class Counter:
+    calls = 0
+
+    def __call__(self, x):
+        self.calls += 1
+        return x + 1
+
+
+class Shared:
+    calls = 0
+
+    def __call__(self, x):
+        Shared.calls += 1
+        return x + 1
+
+
+class Running:
+    mean = 0
+
+    def __call__(self, x):
+        self.mean = 0.9 * self.mean + x
+        return x + 1
+
+
+class Initialising:
+    ready = False
+
+    def __call__(self, x):
+        if not self.ready:
+            self.ready = True
+            return x * 0
+        return x + 1
+
+
+class Caching:
+    def __call__(self, x):
+        if not hasattr(self, "ramp"):
+            self.ramp = torch.arange(len(x), device=x.device)
+        return x + self.ramp
+
+
+class Stashing:
+    def __call__(self, x):
+        self.extra = x.square()
+        return x + self.extra
+
+
+def special_functions(x):
+    with mended():
+        return x.lgamma(), x.digamma(), torch.randperm(5, device=x.device)
+
+
+CASES = {
+    "item": lambda x: x * x.sum().item(),
+    "branch": branch,
+    "to_cpu": lambda x: x.cpu().to(x.device) + 1,
+    "boolean_index": lambda x: x[x > 0],
+    "python_random": lambda x: x * (random.random() > -1),
+    "numpy_random": lambda x: x * (np.random.rand() > -1),
+    "cpu_random": lambda x: x * torch.rand(()),
+    "private_generator": lambda x: x * (GENERATOR.random() > -1),
+    "global_counter": global_counter,
+    "closure_counter": closure_counter(),
+    "iterator_counter": lambda x: x * (next(TICKS) > -1),
+    "attribute_counter": Counter(),
+    "class_counter": Shared(),
+    "growing_list": growing_list,
+    "cpu_tensor_counter": cpu_tensor_counter,
+    "running_tensor": Running(),
+    "first_call_differs": Initialising(),
+    "clock": lambda x: x * (time.perf_counter() % 1),
+    "device_random": lambda x: x * torch.rand_like(x),
+    "cached_constant": Caching(),
+    "stashed_tensor": Stashing(),
+    "in_place": lambda x: x.add_(1),
+    "special_functions": special_functions,
+}
+
+
+def state():
+    objects = [vars(CASES[name]) for name in ("attribute_counter", "running_tensor")]
+    return repr([CALLS, SEEN, COUNT, GENERATOR.getstate(), TICKS, Shared.calls, objects])
+
+
+def special_error():
+    x = torch.tensor([-2.5, -0.3, 0.01, 0.5, 1.0, 3.0, 40.0, 1e4])
+    ours = [value.cpu().double() for value in special_functions(upload(x))[:2]]
+    exact = x.double().lgamma(), x.double().digamma()
+    return max(
+        ((a - b).abs() / (1 + b.abs())).max().item() for a, b in zip(ours, exact, strict=True)
+    )
+
+
+if __name__ == "__main__":
+    verdicts = {"state_before": state(), "special_error": special_error()}
+    for name, step in CASES.items():
+        verdict = capture(step, (upload(torch.ones(3)),), PythonState({"step": step}, {}))
+        verdicts[name] = vars(verdict) if isinstance(verdict, Unsafe) else "replayed"
+    print(json.dumps(verdicts | {"state_after": state()}))

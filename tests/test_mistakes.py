@@ -1,0 +1,90 @@
+"""Each common mistake gets a short message with its cause."""
+
+import pytest
+import torch
+from harness import xlatrain
+from reference import blobs, small_net
+from torch import nn
+
+from xlatrain import InputError, Trainer
+
+X, Y = blobs(64)
+
+
+def refusal(**keys):
+    with pytest.raises(InputError) as caught:
+        Trainer(**{"model": small_net(), "data": (X, Y), **keys}).fit()
+    assert "Traceback" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_a_label_outside_the_classes():
+    labels = Y.clone()
+    labels[17] = 3
+    assert "label 3, but the model has 3 classes" in refusal(data=(X, labels), cores=2)
+
+
+def test_less_data_than_one_global_batch(tmp_path):
+    assert "64 examples, fewer than one global batch of 128" in refusal(cores=4)
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_examples_of_different_shapes():
+    examples = [(torch.zeros(7 if i == 5 else 6), 0) for i in range(32)]
+    message = refusal(data=torch.utils.data.Subset(examples, range(32)))
+    assert "example 5 is ([7], 'int')" in message
+
+
+def test_a_cpu_tensor_made_inside_forward():
+    class Net(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.ones(3)
+
+    message = refusal(model=Net(6, 3))
+    assert "device=x.device" in message
+    assert "return super().forward(x) + torch.ones(3)" in message
+
+
+@pytest.mark.parametrize(("device", "cause"), [("cuda", "no CUDA"), ("xla", "too early")])
+def test_a_model_moved_by_hand(device, cause):
+    message = refusal(model=lambda: nn.Linear(6, 3).to(device))
+    assert cause in message
+    assert "nn.Linear(6, 3).to(device)" in message
+
+
+def test_a_bad_recipe_exits_with_2(tmp_path):
+    (tmp_path / "r.yaml").write_text("model: mlp\ndata: digits\nepoch: 3\n")
+    printed = xlatrain("r.yaml", status=2)
+    assert "r.yaml" in printed and "3" in printed and "'epochs'" in printed
+
+
+CHECKED = """
+import os
+import torch
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Dropout(0.5), nn.Linear(64, 10))
+
+    def forward(self, x):
+        return super().forward(x + 0.1 * torch.randn_like(x))
+
+class Sly(Net):
+    # Counts its calls where no check looks, and changes once the trial runs are over.
+    def forward(self, x):
+        side = "CALLS_" + x.device.type
+        os.environ[side] = os.environ.get(side, "") + "."
+        return super().forward(x) * (1 if len(os.environ[side]) < 6 else 2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "status", "verdict"), [("Net", 0, "It agrees"), ("Sly", 1, "It does NOT agree")]
+)
+def test_check_finds_what_detection_misses(tmp_path, model, status, verdict):
+    (tmp_path / "checked.py").write_text(CHECKED)
+    (tmp_path / "r.yaml").write_text(f"model: checked:{model}\ndata: {{name: digits, crop: 0.2}}\n")
+    printed = xlatrain("check", "r.yaml", "--steps", 8, status=status)
+    assert "The step can be replayed." in printed
+    assert verdict in printed

@@ -1,0 +1,121 @@
+"""A resumed run is the run that was never stopped."""
+
+import json
+import shutil
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from datafiles import write_image_folder
+from harness import records, summary, weights, xlatrain
+from objectstore import object_store
+from reference import assert_same_weights, blobs, small_net, train
+
+from xlatrain import Trainer
+
+STORED_RUN = Path(__file__).parent / "stored" / "format-1"
+RECIPE = """
+model: {name: cnn, args: {widths: [4], dropout: 0.3}}
+data: {name: image_folder, root: images, image_size: 8, crop: 0.2, flip: true, transform: "host:jitter"}
+optimizer: {name: adamw, lr: 0.01}
+schedule: cosine
+epochs: 3
+batch_size: 1
+cores: 8
+log_every: 3
+checkpoint: {every_steps: 7, keep: 5}
+"""
+HOST = """
+import os, random
+import numpy as np
+
+def jitter(image, training):
+    if training:
+        with open(os.environ["READS"], "a") as reads:
+            reads.write(".")
+        return image.rotate(random.uniform(-20, 20) + np.random.uniform(-20, 20))
+    return image
+"""
+
+
+def measured(history):
+    """Without what depends on the machine."""
+    endings = ("_per_second", "_seconds", "_bytes", "_share")
+    return [{k: v for k, v in record.items() if not k.endswith(endings)} for record in history]
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resuming")
+    write_image_folder(folder / "images", train=42, val=6)
+    (folder / "recipe.yaml").write_text(RECIPE)
+    (folder / "host.py").write_text(HOST)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("READS", str(folder / "reads"))
+        xlatrain("recipe.yaml", "output_dir=whole", cwd=folder)
+        yield folder
+
+
+def cut_back(whole, name, step):
+    """A copy of the run as a kill just after `step` would have left it, and more records."""
+    run = Path(shutil.copytree(whole / "whole", whole / name))
+    for checkpoint in (run / "checkpoints").iterdir():
+        if int(checkpoint.name.split("-")[1]) > step:
+            shutil.rmtree(checkpoint)
+    (run / "model.safetensors").unlink()
+    return run
+
+
+@pytest.mark.xdist_group("resuming")
+def test_resuming_mid_epoch_is_bit_identical_and_skips_what_was_read(whole):
+    run = cut_back(whole, "resumed", 7)
+    (whole / "reads").write_text("")
+    xlatrain("recipe.yaml", "output_dir=resumed", "num_workers=0", cwd=whole)
+
+    assert summary(run)["resumed_from_step"] == 7
+    torch.testing.assert_close(weights(run), weights(whole / "whole"), atol=0, rtol=0)
+    assert measured(records(run)) == measured(records(whole / "whole"))
+    assert summary(run)["metrics"] == summary(whole / "whole")["metrics"]
+    # Eight steps of eight, and a look at the first example to learn its size.
+    assert 64 <= len((whole / "reads").read_text()) < 64 + 16
+
+
+@pytest.mark.xdist_group("resuming")
+def test_another_recipe_is_refused_and_the_run_is_untouched(whole):
+    def contents():
+        files = (path for path in (whole / "whole").rglob("[!.]*") if path.is_file())
+        return {path: path.read_bytes() for path in files}
+
+    before = contents()
+    keys = "output_dir=whole", "optimizer.lr=0.02", "seed=1", "log_every=1"
+    printed = xlatrain("recipe.yaml", *keys, cwd=whole, status=2)
+
+    assert "optimizer.lr: 0.01 -> 0.02" in printed and "seed: 42 -> 1" in printed
+    assert "log_every" not in printed
+    assert contents() == before
+
+
+def test_a_run_in_an_object_store_is_extended_on_another_core_count(capsys):
+    model, data = small_net(), blobs(330)
+    keys = {"model": model, "data": data, "optimizer": {"lr": 0.02}, "global_batch_size": 32}
+    with object_store() as store:
+        Trainer(**keys, cores=8, max_steps=13, output_dir=store.url).fit()
+        result = Trainer(**keys, cores=2, max_steps=24, output_dir=store.url).fit()
+        with fsspec.open(f"{store.url}/metrics.jsonl") as lines:
+            assert [json.loads(line)["step"] for line in lines] == [13, 20, 24]
+
+    assert result.run_dir == store.url
+    assert "Extending the run from 13 to 24 steps" in capsys.readouterr().out
+    expected, _ = train(model, data, 24, 32, lambda params: torch.optim.Adam(params, lr=0.02))
+    assert_same_weights(result.model, expected)
+
+
+def test_a_stored_run_of_format_1_resumes():
+    """Never regenerate the folder: it stands for every run that users have kept."""
+    shutil.copytree(STORED_RUN / "run", "run")
+    printed = xlatrain("run/recipe.yaml", "output_dir=run")
+
+    assert "Resuming from step 8" in printed
+    assert [record["step"] for record in records("run")] == [5, 10, 12]
+    torch.testing.assert_close(weights("run"), weights(STORED_RUN), atol=1e-5, rtol=0)
