@@ -42,8 +42,12 @@ def test_a_shipped_notebook_runs_from_top_to_bottom(name, cores):
 
     cifar, images = summary("drive/MyDrive/runs/cifar10"), summary("drive/MyDrive/runs/images")
     assert (cifar["cores"], cifar["steps"], cifar["resumed_from_step"]) == (cores, 30, 30)
+    assert cifar["training_compiles"] == 1, "running it again lost what was measured"
     assert cifar["metrics"]["val_accuracy"] > 0.5
     assert (images["status"], images["classes"]) == ("finished", ["cat", "dog", "fox"])
+    # A product forwards and two backwards, but the images need no gradient.
+    layers = 2 * 16 * (2 * 192 * 256 + 3 * 256 * 128 + 3 * 128 * 3)
+    assert layers <= images["step_flops"] < 1.02 * layers  # Cropping multiplies matrices too.
     assert " on cpu\n" in text_of(cells["model"])
     assert cells["resume"].outputs[-1].data == cells["cifar"].outputs[-1].data
     (panel,) = (o.data for o in cells["cifar"].outputs if o.output_type == "display_data")
@@ -150,5 +154,5 @@ def test_a_cell_with_its_own_classes_is_interrupted_and_run_again():
         assert reply["status"] == "ok", reply["evalue"]
     ended = summary("line")
     assert ended["resumed_from_step"] == saved
-    logged = [record["step"] for record in records("line") if "train_loss" in record]
+    logged = [record["step"] for record in records("line")]
     assert logged == list(range(4, ended["steps"] + 1, 4))

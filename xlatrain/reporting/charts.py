@@ -30,20 +30,20 @@ class Topic:
 
 
 SPEED = [
-    Topic("Examples a second", {"": "examples_per_second"}),
-    Topic("Tokens a second", {"": "tokens_per_second"}),
-    Topic("Share of peak FLOP/s", {"": "peak_flops_share"}, _percent),
+    Topic("examples a second", {"": "examples_per_second"}),
+    Topic("tokens a second", {"": "tokens_per_second"}),
+    Topic("share of peak FLOP/s", {"": "peak_flops_share"}, _percent),
     Topic(
-        "Share of time",
+        "share of time",
         {name: f"{name}_share" for name in ("device", "data", "host", "compiling")},
         _percent,
     ),
     Topic(
-        "Device memory, GiB",
+        "device memory, GiB",
         {"peak": "device_peak_bytes", "limit": "device_limit_bytes", "now": "device_memory_bytes"},
         unit=2**30,
     ),
-    Topic("Host memory, GiB", {"used": "host_memory_bytes", "free": "host_free_bytes"}, unit=2**30),
+    Topic("host memory, GiB", {"used": "host_memory_bytes", "free": "host_free_bytes"}, unit=2**30),
 ]
 
 

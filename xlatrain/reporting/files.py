@@ -1,7 +1,7 @@
 """The files that tell of a run, written as its events arrive."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 
 from xlatrain.launching.processes import Event
@@ -23,12 +23,16 @@ class RunFiles:
         self._board = TensorBoardLog(folder) if find_spec("tensorboard") else None
 
     def __call__(self, event: Event) -> None:
+        """After the run's state has taken in the same event."""
         if event["kind"] == "started":
+            with suppress(FileNotFoundError, ValueError, TypeError):
+                self._run.earlier_summary = dict(self._folder.read_json(SUMMARY))
             self._folder.write_text(RECIPE, self._run.recipe_text)
-            self._log.reset(event["records"])
+            self._rewrite_logs()
             for name in (SUMMARY, REPORT):  # They told of an end that is no longer the run's.
                 self._folder.remove(name)
-            self._to_board(lambda board: board.reset(event["records"]))
+        elif event.get("amends"):
+            self._rewrite_logs()
         elif event["kind"] == "stepped" and event["records"]:
             self._log.append(event["records"])
             self._to_board(lambda board: board.append(event["records"]))
@@ -41,6 +45,10 @@ class RunFiles:
         self._to_board(TensorBoardLog.upload)
         with self._not_worth_the_run(REPORT):
             self._folder.write_text(REPORT, render_report([self._run]))
+
+    def _rewrite_logs(self) -> None:
+        self._log.reset(self._run.records)
+        self._to_board(lambda board: board.reset(self._run.records))
 
     def _to_board(self, write: Callable[[TensorBoardLog], None]) -> None:
         """After one failure, the logs are given up."""

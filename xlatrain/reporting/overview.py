@@ -105,9 +105,7 @@ def _memory(latest: dict[str, Any]) -> str:
     sizes = {name: describe_bytes(v) for name, v in latest.items() if name.endswith("_bytes") and v}
     parts = []
     if "device_peak_bytes" in sizes:
-        parts.append(
-            f"device {sizes['device_peak_bytes']} of {sizes['device_limit_bytes']} at most"
-        )
+        parts.append(f"device peak {sizes['device_peak_bytes']} of {sizes['device_limit_bytes']}")
     if "host_free_bytes" in sizes:
         parts.append(f"host {sizes['host_memory_bytes']} ({sizes['host_free_bytes']} free)")
     return ", ".join(parts)

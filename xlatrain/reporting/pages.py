@@ -1,9 +1,12 @@
 """HTML with no script and nothing to fetch: the report, and a notebook's panel."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
+import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from xlatrain.reporting import charts, plots
@@ -18,6 +21,7 @@ def render_report(runs: list[RunState]) -> str:
     return _render(
         "report.html",
         runs=named,
+        differences=_differences(runs),
         learning=charts.draw(charts.learning(runs), named),
         speed=charts.draw(charts.SPEED, named),
     )
@@ -35,6 +39,23 @@ def _by_name(runs: list[RunState]) -> dict[str, RunState]:
         if len(named) == len(set(paths)):
             break
     return named
+
+
+def _differences(runs: list[RunState]) -> dict[str, list[str]]:
+    """Each run's value of the recipe's keys on which they differ."""
+    recipes = {run.location: dict(_settings(run.recipe_text)) for run in runs}.values()
+    keys = [key for recipe in recipes for key in recipe if key != "output_dir"]
+    values = {key: [recipe.get(key, "") for recipe in recipes] for key in keys}
+    return {key: each for key, each in values.items() if len(set(each)) > 1}
+
+
+def _settings(recipe_text: str) -> Iterator[tuple[str, str]]:
+    with suppress(yaml.YAMLError, AttributeError):  # It is still shown as text.
+        for key, value in yaml.load(recipe_text, yaml.BaseLoader).items():
+            if isinstance(value, dict):
+                yield from ((f"{key}.{name}", str(inner)) for name, inner in value.items())
+            else:
+                yield key, str(value)
 
 
 def _confusion(run: RunState) -> dict[str, Any] | None:

@@ -52,7 +52,7 @@ def plot(
     thinned = [thin(line.points) for line in lines]
     steps, values = zip(*(point for points in thinned for point in points), strict=True)
     low, high = min(values), max(values)
-    is_log = not from_zero and low > 0 and high / low > 100
+    is_log = not from_zero and low > 1 / _LARGEST and high / low > 100
     scale: Callable[[float], float] = math.log10 if is_log else float
     y_ticks = _decades(low, high) if is_log else ticks(min(low, 0) if from_zero else low, high)
     bottom, top, last_step = scale(y_ticks[0]), scale(y_ticks[-1]), max(*steps, 1)
@@ -95,6 +95,6 @@ def ticks(low: float, high: float) -> list[float]:
 
 
 def _decades(low: float, high: float) -> list[float]:
-    first, last = max(math.floor(math.log10(low)), -300), math.ceil(math.log10(high))
+    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
     stride = math.ceil((last - first) / 6)
     return [10.0**power for power in range(first, last + stride, stride)]

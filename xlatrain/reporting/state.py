@@ -8,6 +8,7 @@ from xlatrain.reporting.findings import find
 
 _FORMAT = 1
 _MOST_NOTES = 50
+_OF_STEPS = ("replayed", "warm_seconds", "training_compiles", "fallbacks", "step_flops", "notes")
 
 
 @dataclass
@@ -21,6 +22,8 @@ class RunState:
     latest: dict[str, Any] = field(default_factory=dict)
     # What a running run is doing.
     activity: str = "starting"
+    # How the run ended before it was resumed.
+    earlier_summary: dict[str, Any] = field(default_factory=dict)
 
     @property
     def has_started(self) -> bool:
@@ -41,6 +44,8 @@ class RunState:
                 self.add(event["records"])
             case "stepped":
                 self.summary["steps"] = event["step"]
+                if event.get("amends"):
+                    self.records.pop()
                 self.add(event["records"])
             case "measured":
                 self._learn(event["totals"])
@@ -57,6 +62,9 @@ class RunState:
             self.latest |= record
 
     def end(self, **outcome: Any) -> None:
+        # A finished run that is run again takes no step, and so measures none of this.
+        if self.earlier_summary.get("steps", -1) == outcome.get("steps"):
+            outcome |= {key: v for key, v in self.earlier_summary.items() if key in _OF_STEPS}
         self._learn(outcome)
 
     def _learn(self, facts: dict[str, Any]) -> None:

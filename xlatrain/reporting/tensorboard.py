@@ -29,6 +29,7 @@ class TensorBoardLog:
         for name in self._folder.files(_FOLDER):
             if name.endswith(".xlatrain"):
                 self._folder.remove(name)
+        self._whole.clear()
         self._write(_encode([{"file_version": "brain.Event:2"}, *map(_scalars, records)]))
 
     def append(self, records: list[dict[str, Any]]) -> None:

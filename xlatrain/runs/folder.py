@@ -30,6 +30,19 @@ RUN_FILES = (
     "tensorboard",
     "profile",
     "checkpoints",
+    # For Hugging Face's `from_pretrained`.
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "spiece.model",
+    "tokenizer.model",
 )
 
 Progress = Callable[[], None]

@@ -24,7 +24,6 @@ class Log:
         self._job, self._replica, self._core = job, replica, replica.core
         self._update, self._feed, self._total_steps = update, feed, total_steps
         self._printed_at = 0.0
-        self._reading: Record = {}
         self.callback_asked_to_stop = False
 
     def begin(self, history: History) -> None:
@@ -61,32 +60,44 @@ class Log:
         if not self._core.is_master:
             return
         self.gauges.count_compiles(in_training=not last)
-        reading = self.gauges.read(history.steps_read)
-        if reading or last:
+        if records and history.records and records[0]["step"] == history.records[-1]["step"]:
+            self._amend(history, records[0])
+        else:
+            self._complete(records, history.steps_read)
+            history.records += records
+            self._send(history.steps_read, records)
+        if not records:
+            return
+        if last or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._printed_at = time.monotonic()
             self._core.tell("measured", totals=self.gauges.totals())
-        self._reading |= reading
+            self._core.print(describe_record(history.records[-1], self._total_steps))
+
+    def _complete(self, records: list[Record], steps_read: int) -> None:
+        reading = self.gauges.read(steps_read) if records else {}
         for record in records:
             if (rate := self._update.learning_rate(record["step"] - 1)) is not None:
                 record["lr"] = rate
-            record |= self._pace(record)
-        if records:
-            records[-1] |= self._reading
-            self._reading = {}
-        history.records += records
+            record |= self._pace(record) | (reading if record is records[-1] else {})
+
+    def _amend(self, history: History, scores: Record) -> None:
+        """A callback's stop evaluates a step whose record has been written."""
+        if scores.keys() - history.records[-1].keys():
+            history.records[-1] = scores | history.records[-1]
+            self._send(history.steps_read, history.records[-1:], amends=True)
+
+    def _send(self, step: int, records: list[Record], **more: bool) -> None:
         link = self._core.link
         if records and self._job.has_callbacks:
-            stop = link.ask("stepped", step=history.steps_read, records=records)
+            with self._core.clock.during("callbacks"):
+                stop = link.ask("stepped", step=step, records=records, **more)
             self.callback_asked_to_stop |= stop
         else:
-            link.send("stepped", step=history.steps_read, records=records)
-        is_time = time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES
-        if records and (is_time or last or "val_examples" in records[-1]):
-            self._printed_at = time.monotonic()
-            self._core.print(describe_record(records[-1], self._total_steps))
+            link.send("stepped", step=step, records=records, **more)
 
     def _pace(self, record: Record) -> Record:
         rate, share = self.gauges.steps_per_second, self._feed.share
-        if rate is None:
+        if rate is None:  # A resumed run began with the evaluation that was due.
             return {"examples_per_second": None}
         pace = {"examples_per_second": rate * share.global_batch_size}
         if "train_tokens" in record:
