@@ -3,16 +3,17 @@
 import faulthandler
 import multiprocessing
 import os
+import pickle
 import re
 import signal
 from collections.abc import Iterator
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
-import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from xlatrain import pickling
 from xlatrain.data.batches import Batch, Fetcher
 from xlatrain.errors import InputError, RunError
 from xlatrain.launching.explanations import LOADER_DIED
@@ -41,7 +42,7 @@ class Loader:
         options: dict[str, Any] = {}
         if workers:
             try:
-                dataset = _Portable(cloudpickle.dumps(fetcher))
+                dataset = _Portable(pickling.dumps(fetcher))
             except Exception as error:
                 if required:
                     raise InputError(
@@ -103,7 +104,7 @@ class _Portable(Dataset[Any]):
         self._payload = payload
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return cloudpickle.loads, (self._payload,)
+        return pickle.loads, (self._payload,)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -9,8 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import cloudpickle
-
+from xlatrain import pickling
 from xlatrain.errors import InputError, RunError
 from xlatrain.launching.explanations import describe_death, describe_stall
 from xlatrain.launching.job import Hardware, Job
@@ -147,7 +146,7 @@ class _Watch:
 
 def _serialize(job: Job) -> bytes:
     try:
-        return cloudpickle.dumps(job)
+        return pickling.dumps(job)
     except Exception as error:
         hint = "Open files and connections inside a function, and pass that function instead."
         if "torch_xla" in sys.modules:
