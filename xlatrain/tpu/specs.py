@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xlatrain.errors import InputError
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Spec:
     # In bf16.
     flops: float
     memory_bytes: int
+    # What the runtime keeps for itself on each core.
+    reserved_bytes: int
     memory_bandwidth: float
     # One way, in bytes a second, over one link to a neighbouring chip.
     link_bandwidth: float
@@ -35,20 +37,25 @@ class Spec:
     def memory_bytes_per_core(self) -> int:
         return self.memory_bytes // self.cores
 
+    @property
+    def usable_bytes_per_core(self) -> int:
+        return self.memory_bytes_per_core - self.reserved_bytes
+
 
 # FLOP/s, memory and its bandwidth: JAX's jax/_src/pallas/mosaic/tpu_info.py. Links and pods: the
 # chapter "How to Think About TPUs" of github.com/jax-ml/scaling-book, which leaves out v2; its
 # links are taken to be as slow as any. For v3 both give 140 TFLOP/s; 123 is Lightning's figure,
 # in fabric/utilities/throughput.py. A clock is the FLOP/s over the matrix units' work in a cycle.
+# The reserve follows from the limit that libtpu 0.0.21 names when a program is too large.
 _SPECS = {
     spec.generation: spec
     for spec in (
-        Spec("v2", 2, 2, 46e12, 16 * GIB, 716e9, 45e9, 0.70e9, 2, 256),
-        Spec("v3", 2, 2, 123e12, 32 * GIB, 825e9, 100e9, 0.94e9, 2, 1024),
-        Spec("v4", 1, 2, 275e12, 32 * GIB, 1230e9, 45e9, 1.05e9, 3, 4096),
-        Spec("v5e", 1, 1, 197e12, 16 * GIB, 820e9, 50e9, 1.50e9, 2, 256),
-        Spec("v5p", 1, 2, 459e12, 96 * GIB, 2460e9, 100e9, 1.75e9, 3, 4096),
-        Spec("v6e", 1, 1, 920e12, 32 * GIB, 1640e9, 100e9, 1.75e9, 2, 256),
+        Spec("v2", 2, 2, 46e12, 16 * GIB, 530 * MIB, 716e9, 45e9, 0.70e9, 2, 256),
+        Spec("v3", 2, 2, 123e12, 32 * GIB, 530 * MIB, 825e9, 100e9, 0.94e9, 2, 1024),
+        Spec("v4", 1, 2, 275e12, 32 * GIB, 1282 * MIB, 1230e9, 45e9, 1.05e9, 3, 4096),
+        Spec("v5e", 1, 1, 197e12, 16 * GIB, 258 * MIB, 820e9, 50e9, 1.50e9, 2, 256),
+        Spec("v5p", 1, 2, 459e12, 96 * GIB, 262 * MIB, 2460e9, 100e9, 1.75e9, 3, 4096),
+        Spec("v6e", 1, 1, 920e12, 32 * GIB, 772 * MIB, 1640e9, 100e9, 1.75e9, 2, 256),
     )
 }
 

@@ -1,0 +1,80 @@
+"""What to change, going by a plan's numbers."""
+
+import math
+from collections.abc import Iterator
+
+from xlatrain.planning.plans import Plan
+from xlatrain.planning.search import likely_batch
+from xlatrain.recipe.lookup import is_builtin
+from xlatrain.recipe.schema import Recipe
+from xlatrain.reporting.wording import describe_bytes
+
+# A TPU keeps arrays in tiles of 8 x 128, and pads what does not fill them.
+_TILE_ROWS, _TILE_COLUMNS = 8, 128
+# A share of the time, or of the memory, that is worth a word.
+_NOTABLE = 0.15
+_SHORTEST_EXECUTION_SECONDS = 0.005
+
+
+def advise(plan: Plan, recipe: Recipe) -> list[str]:
+    return [*(_for_speed if plan.fits else _for_memory)(plan, recipe), *_on_optimizer(plan, recipe)]
+
+
+def _for_memory(plan: Plan, recipe: Recipe) -> Iterator[str]:
+    memory, limit = plan.memory, plan.memory_limit_bytes
+    fixed = 2 * memory["weights"] + memory["optimizer"]
+    if fixed > limit:
+        yield (
+            f"Weights, gradients and the optimizer take {describe_bytes(fixed)} at any batch size, "
+            "on every core. Choose a chip with more memory, or train less of it with model.freeze."
+        )
+        return
+    if plan.batch_size > 1:
+        likely = min(max(likely_batch(plan), 1), plan.batch_size - 1)
+        size = next(n for n in range(int(likely), 0, -1) if plan.batch_size % n == 0)
+        yield (
+            f"Try batch_size={size} accumulate={plan.batch_size // size * recipe.accumulate}: "
+            "the same global batch, in smaller parts. --max-batch finds the largest that fits."
+        )
+    if recipe.precision == "fp32":
+        size_now = describe_bytes(memory["activations"])
+        yield f"precision=bf16 would shrink the activations, which take {size_now}."
+    if memory["data"] > _NOTABLE * limit:
+        yield (
+            f"Data takes {describe_bytes(memory['data'])}. data.on_device=false and a lower "
+            "steps_per_execution keep less of it on the device."
+        )
+
+
+def _for_speed(plan: Plan, recipe: Recipe) -> Iterator[str]:
+    assert plan.step_seconds and plan.all_reduce_seconds is not None
+    if plan.step_seconds * plan.steps_per_execution < _SHORTEST_EXECUTION_SECONDS:
+        yield (
+            "An execution is over so soon that the host would set the pace. Expect less than this "
+            "speed, or raise the batch size or steps_per_execution."
+        )
+    if recipe.precision == "fp32" and plan.memory["activations"] > plan.memory["weights"]:
+        yield "Try precision=bf16: it halves the activations that each step writes and reads."
+    # Sequences and their features fill the tiles by themselves. Images do so by their batch.
+    tile = _TILE_ROWS if plan.tokens_per_second else _TILE_COLUMNS
+    for multiple in (tile, _TILE_ROWS):
+        filling = math.ceil(plan.batch_size / multiple) * multiple
+        if plan.batch_size < filling <= likely_batch(plan):
+            yield (
+                f"A batch of {plan.batch_size} leaves the TPU's {_TILE_ROWS} x {_TILE_COLUMNS} "
+                f"tiles part empty. batch_size={filling} should fit, and do more each second."
+            )
+            break
+    if (share := plan.all_reduce_seconds / plan.step_seconds) > _NOTABLE:
+        halving = ", and reduce_dtype=bf16 halves it" if recipe.reduce_dtype == "fp32" else ""
+        yield (
+            f"The all-reduce takes {share:.0%} of a step. A larger batch_size or accumulate makes "
+            f"it rarer{halving}."
+        )
+
+
+def _on_optimizer(plan: Plan, recipe: Recipe) -> Iterator[str]:
+    name, size = recipe.optimizer.name, plan.memory["optimizer"]
+    is_heavy = size > _NOTABLE / 2 * plan.memory_limit_bytes
+    if is_heavy and is_builtin(name) and name in ("adam", "adamw", "rmsprop"):
+        yield f"{name} keeps {describe_bytes(size)}. optimizer=adafactor needs almost none of that."

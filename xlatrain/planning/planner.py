@@ -1,0 +1,94 @@
+"""The caller's side of planning: tracing in one process, then compiling in another."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from tqdm import tqdm
+
+from xlatrain.errors import InputError
+from xlatrain.launching.hardware import batch_size_per_core
+from xlatrain.origins import is_framework, quote
+from xlatrain.planning.advice import advise
+from xlatrain.planning.cache import cached
+from xlatrain.planning.isolation import Crash, call_isolated
+from xlatrain.planning.plans import Plan, add_evaluation, make_plan
+from xlatrain.planning.search import SIZES, largest_batch
+from xlatrain.planning.traced import Traced
+from xlatrain.recipe.schema import Recipe
+from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, Source
+from xlatrain.tpu.environment import check_installation, installed_version, worker_environment
+from xlatrain.tpu.specs import Slice
+
+
+class Planner:
+    def __init__(self, recipe: Recipe) -> None:
+        check_installation("cpu")
+        if not (installed_version("jax") and installed_version("libtpu")):
+            raise InputError('Planning needs the TPU compiler. Run: pip install "xlatrain[plan]"')
+        self._recipe = recipe
+        self._traces: dict[tuple[int, int], Traced] = {}
+
+    def plan(self, tpu: Slice, find_max_batch: bool = False) -> Plan:
+        plan = self._training(tpu, batch_size_per_core(self._recipe, tpu.cores))
+        if find_max_batch:
+            examples = self._traced(tpu.cores, plan.batch_size).examples
+            most = examples // (tpu.cores * self._recipe.accumulate) if examples else SIZES[-1]
+            plan = largest_batch(partial(self._training, tpu), plan, most)
+            plan.max_batch_size = plan.batch_size if plan.fits else 0
+        traced = self._traced(tpu.cores, plan.batch_size)
+        if plan.fits and traced.evaluation:
+            add_evaluation(plan, tpu, traced, _compile(tpu, traced.evaluation.source, "evaluation"))
+        plan.advice = advise(plan, self._recipe)
+        return plan
+
+    def _training(self, tpu: Slice, batch_size: int) -> Plan:
+        traced = self._traced(tpu.cores, batch_size)
+        return make_plan(tpu, traced, _compile(tpu, traced.source, f"a batch of {batch_size}"))
+
+    def _traced(self, cores: int, batch_size: int) -> Traced:
+        if (cores, batch_size) not in self._traces:
+            sizes = {"batch_size": batch_size, "global_batch_size": None}
+            self._traces[cores, batch_size] = trace(self._recipe.model_copy(update=sizes), cores)
+        return self._traces[cores, batch_size]
+
+
+def trace(recipe: Recipe, cores: int) -> Traced:
+    environment = worker_environment("cpu", 1, os.environ | ENVIRONMENT)
+    try:
+        with _progress(f"Tracing one core of {cores}") as tick:
+            function = "xlatrain.planning.tracing:trace_recipe"
+            return call_isolated(function, (recipe, cores), environment, tick)
+    except Crash as crash:
+        if not any(function == "capture" for _, _, function in crash.stack):
+            raise
+        lines = [quote(file, line) for file, line, _ in crash.stack if not is_framework(file)]
+        raise InputError(
+            "This step cannot be planned: it needs a tensor's value on the host, and a plan has "
+            "only shapes. The cause is .item(), .cpu(), print or `if` on a tensor, or an operation "
+            "that XLA lacks. It would slow a run too; `xlatrain check` tells how to mend it."
+            + "".join(f"\n  at {line}" for line in lines[:1])
+        ) from None
+
+
+def _compile(tpu: Slice, source: Source, what: str) -> Compiled:
+    def compile_now() -> Compiled:
+        # A TPU host's own settings would describe its chips, and not the ones asked for.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "XLA_"))}
+        with _progress(f"Compiling {what} for {tpu.name}, which may take minutes") as tick:
+            function = "xlatrain.tpu.compiler:compile_for"
+            return call_isolated(function, (tpu, source), inherited | ENVIRONMENT, tick)
+
+    return cached(tpu, source, compile_now)
+
+
+@contextmanager
+def _progress(text: str) -> Iterator[Any]:
+    """A clock on a terminal, and one line in a log."""
+    with tqdm(desc=text, bar_format="{desc} [{elapsed}]", disable=None, leave=False) as bar:
+        if bar.disable:
+            print(text, file=sys.stderr, flush=True)
+        yield bar.refresh

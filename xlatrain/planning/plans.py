@@ -1,0 +1,96 @@
+"""The answer for one recipe on one TPU."""
+
+from dataclasses import dataclass, field
+
+from xlatrain.planning.traced import Traced
+from xlatrain.tpu.compiler import Compiled
+from xlatrain.tpu.specs import Slice
+from xlatrain.tpu.timing import time_program
+
+
+@dataclass
+class Plan:
+    """What `plan --json` prints. Memory is one core's, and speeds are those of all together."""
+
+    tpu: str
+    cores: int
+    batch_size: int
+    global_batch_size: int
+    parameters: int
+    fits: bool
+    memory_bytes: int
+    memory_limit_bytes: int
+    # "weights", "optimizer", "activations" and "data".
+    memory: dict[str, int]
+    steps: int | None
+    steps_per_execution: int
+    step_flops: int
+    # Estimates, which only a program that fits has.
+    step_seconds: float | None = None
+    all_reduce_seconds: float | None = None
+    examples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    peak_flops_share: float | None = None
+    evaluation_seconds: float | None = None
+    run_seconds: float | None = None
+    max_batch_size: int | None = None
+    notes: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+
+
+def make_plan(tpu: Slice, traced: Traced, training: Compiled) -> Plan:
+    known = traced.weight_bytes + traced.optimizer_bytes + traced.data_bytes
+    memory = {
+        "weights": traced.weight_bytes,
+        "optimizer": traced.optimizer_bytes,
+        "activations": max(training.memory_bytes - known, 0),
+        "data": traced.data_bytes + traced.waiting_data_bytes,
+    }
+    total, limit = sum(memory.values()), tpu.spec.usable_bytes_per_core
+    plan = Plan(
+        tpu=tpu.name,
+        cores=tpu.cores,
+        batch_size=traced.batch_size,
+        global_batch_size=traced.batch_size * traced.accumulate * tpu.cores,
+        parameters=traced.parameters,
+        fits=training.listing is not None and total <= limit,
+        memory_bytes=total,
+        memory_limit_bytes=limit,
+        memory=memory,
+        steps=traced.total_steps,
+        steps_per_execution=traced.steps_per_execution,
+        step_flops=traced.flops_per_step * tpu.cores,
+        notes=list(traced.notes),
+    )
+    if plan.fits and training.listing:
+        _add_speed(plan, tpu, traced, training.listing)
+    return plan
+
+
+def _add_speed(plan: Plan, tpu: Slice, traced: Traced, listing: str) -> None:
+    steps = traced.steps_per_execution
+    loops = [1 if traced.is_unrolled else steps, traced.accumulate]
+    step = time_program(listing, tpu, loops) * (1 / steps)
+    plan.step_seconds, plan.all_reduce_seconds = step.seconds, step.all_reduce_seconds
+    plan.examples_per_second = plan.global_batch_size / step.seconds
+    plan.peak_flops_share = traced.flops_per_step / step.seconds / tpu.spec.flops_per_core
+    if traced.tokens_per_example:
+        plan.tokens_per_second = plan.examples_per_second * traced.tokens_per_example
+    if plan.steps:
+        plan.run_seconds = plan.steps * step.seconds
+    else:
+        plan.notes.append("The number of steps is not known. Set max_steps to get the run's time.")
+    if not step.is_complete:
+        plan.notes.append("The step has a loop of unknown length, which is counted as one round.")
+
+
+def add_evaluation(plan: Plan, tpu: Slice, traced: Traced, scoring: Compiled) -> None:
+    assert traced.evaluation is not None
+    if scoring.listing is None:
+        plan.fits = False
+        plan.notes.append("Training fits, but evaluation does not.")
+    elif plan.run_seconds is not None:
+        at_once = traced.evaluation.batches_per_execution
+        batch_seconds = time_program(scoring.listing, tpu, [at_once]).seconds / at_once
+        plan.evaluation_seconds = batch_seconds * traced.evaluation.batches
+        plan.run_seconds += plan.evaluation_seconds

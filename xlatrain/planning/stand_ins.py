@@ -1,0 +1,106 @@
+"""Data of the right shapes and size, with nothing downloaded, decoded or tokenised."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Subset
+
+from xlatrain.data.files import Report
+from xlatrain.data.folders import DEFAULT_SIZE, load_folder
+from xlatrain.data.holdout import hold_out
+from xlatrain.data.sources import load_data, with_image_options
+from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.text import example_batch
+from xlatrain.data.textfiles import find_files, read_records
+from xlatrain.recipe.lookup import is_builtin
+from xlatrain.recipe.schema import Recipe
+from xlatrain.trees import Tree, map_tensors
+
+# An image's shape, the sizes of the two splits, and the classes.
+_DOWNLOADS = {
+    "mnist": ((1, 28, 28), 60_000, 10_000, 10),
+    "fashion_mnist": ((1, 28, 28), 60_000, 10_000, 10),
+    "cifar10": ((3, 32, 32), 50_000, 10_000, 10),
+    "cifar100": ((3, 32, 32), 50_000, 10_000, 100),
+}
+_ASSUMED_CLASSES = 1000
+# Stands for a size that is not known, and is never reported.
+_PLENTY = 2**21
+
+
+class StandIn(NamedTuple):
+    splits: Splits
+    size_is_known: bool = True
+
+
+def stand_in(recipe: Recipe, note: Report) -> StandIn:
+    section = recipe.data
+    name = section.name if is_builtin(section.name) else None
+    if name == "text":
+        return _text(recipe, note)
+    if name == "image_folder":
+        splits, size_is_known = _image_folder(recipe, note)
+    elif name in _DOWNLOADS:
+        shape, train, val, classes = _DOWNLOADS[name]
+        splits = Splits(_images(shape, train), _images(shape, val), _names(classes))
+        splits, size_is_known = hold_out(splits, section.val_fraction, recipe.seed), True
+    else:
+        return StandIn(load_data(section, recipe.seed))
+    return StandIn(with_image_options(splits, section, _silent), size_is_known)
+
+
+def _image_folder(recipe: Recipe, note: Report) -> StandIn:
+    section = recipe.data
+    if section.url is None and Path(section.root).expanduser().exists():
+        uncached = section.model_copy(update={"cache": False})
+        found = load_folder(uncached, recipe.seed, _silent, _silent)
+        if section.cache:
+            shape = found.train[0][0].shape
+            train, val = (s and _images(shape, len(s)) for s in (found.train, found.val))  # type: ignore[arg-type]
+            found = replace(found, train=train, val=val)
+        return StandIn(found)
+    side = section.image_size or DEFAULT_SIZE
+    classes = recipe.model.num_classes or recipe.model.args.get("num_classes") or _ASSUMED_CLASSES
+    note(
+        f"The images are not in {section.root}, so they are assumed to be RGB, of {side} pixels or "
+        f"more, and in {classes:,} classes. Evaluation is left out."
+    )
+    images = _loaded(_images((3, side, side), _PLENTY))
+    return StandIn(Splits(images, None, _names(classes)), size_is_known=False)
+
+
+def _text(recipe: Recipe, note: Report) -> StandIn:
+    section = recipe.data
+    example = example_batch(section, recipe.model, 1)
+    lengths = " and ".join(f"{n} of {t.shape[1]:,}" for n, t in example.items() if t.ndim > 1)
+    note(f"Every row is taken at its longest, padding included: {lengths}.")
+    if section.pack or not Path(section.root).exists():
+        why = "Packed rows are not counted" if section.pack else f"There is no {section.root}"
+        note(f"{why}, so the data's size is not known. Evaluation is left out.")
+        return StandIn(Splits(_loaded(_repeated(example, _PLENTY))), size_is_known=False)
+    sizes = (sum(1 for _ in read_records(file)) for file in find_files(section.root) if file)
+    parts: list[Any] = [_loaded(_repeated(example, size)) for size in sizes]
+    return StandIn(hold_out(Splits(*parts), section.val_fraction, recipe.seed))
+
+
+def _images(shape: tuple[int, ...], count: int) -> Arrays:
+    return _repeated((torch.zeros(1, *shape, dtype=torch.uint8), torch.tensor([0])), count)
+
+
+def _repeated(batch_of_one: Tree, count: int) -> Arrays:
+    return Arrays(map_tensors(lambda column: column.expand(count, *column.shape[1:]), batch_of_one))
+
+
+def _loaded(data: Arrays) -> Subset[Any]:
+    """Like files, this is read an example at a time and never kept on the device."""
+    return Subset(data, range(len(data)))
+
+
+def _names(classes: int) -> list[str]:
+    return [str(label) for label in range(classes)]
+
+
+def _silent(_: str) -> None:
+    """A run would say this, and a plan need not."""

@@ -1,0 +1,168 @@
+"""A recipe's training and evaluation programs, traced as one core of a TPU would trace them."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from xlatrain.capture.checks import Unsafe, capture
+from xlatrain.capture.python_state import PythonState
+from xlatrain.data.batches import Fetcher
+from xlatrain.data.feeding import Feed, Share
+from xlatrain.data.randomness import seeded
+from xlatrain.data.table import as_table, belongs_on_device
+from xlatrain.launching.hardware import batch_size_per_core
+from xlatrain.planning.stand_ins import stand_in
+from xlatrain.planning.traced import Evaluation, Traced
+from xlatrain.planning.weightless import build_weightless
+from xlatrain.recipe.lookup import extend_import_path
+from xlatrain.recipe.schema import Recipe
+from xlatrain.training.forward import Forward
+from xlatrain.training.fused import FusedSteps, gradient_shapes, of_model, of_optimizer
+from xlatrain.training.layout import Layout
+from xlatrain.training.model import DeviceModel, tensors_of
+from xlatrain.training.progress import Timetable, too_few_examples
+from xlatrain.training.replica import input_shape
+from xlatrain.training.stage import Part
+from xlatrain.training.sweep import sweep_batches
+from xlatrain.training.update import Update
+from xlatrain.trees import Tree, flatten, map_tensors
+from xlatrain.xla import runtime
+from xlatrain.xla.export import export, lower_as_on_a_tpu
+from xlatrain.xla.flops import count_flops
+from xlatrain.xla.graph import Graph, trace_shapes
+from xlatrain.xla.transfer import placeholder
+
+# Besides the chunk in use, one is queued on the device and one is being uploaded.
+_WAITING_CHUNKS = 2
+# Only the shapes of these matter.
+_NUMBER, _WINDOW = torch.tensor(0), torch.zeros(2, dtype=torch.int32)
+_HOST_BOUND = "A run would trace it at every step, and so be slower than this estimate."
+
+
+def trace_recipe(recipe: Recipe, cores: int) -> Traced:
+    """Call this once, in a process of its own. A step that reads a value ends that process."""
+    lower_as_on_a_tpu(cores)
+    runtime.set_matmul_precision(recipe.matmul_precision)
+    extend_import_path(recipe)
+    with seeded(recipe.seed):
+        return _Tracer(recipe, cores).trace()
+
+
+class _Tracer:
+    def __init__(self, recipe: Recipe, cores: int) -> None:
+        self.recipe, self.cores, self.notes = recipe, cores, list[str]()
+        self.batch_size = batch_size_per_core(recipe, cores)
+        data, self.size_is_known = stand_in(recipe, self.notes.append)
+        self.data, shape = data, input_shape(recipe, data)
+        self.host = build_weightless(recipe, input_shape=shape, num_classes=data.num_classes)
+        self.feed = self._feed(data.train, recipe.accumulate)
+        timetable = Timetable(recipe, self.feed.examples, self.feed.share.global_batch_size)
+        self.steps_per_epoch = timetable.steps_per_epoch
+        self.total_steps = timetable.total_steps if self.size_is_known else recipe.max_steps
+        model = DeviceModel(self.host)
+        self.forward = Forward(recipe, model, data, self.feed.examples)
+        self.update = Update(recipe, self.host, model, timetable.total_steps, self.steps_per_epoch)
+        fresh = tensors_of(self.host) | {"slots": self.update.initial_slots}
+        self.layout, self.groups = Layout(fresh), map_tensors(placeholder, fresh)
+        if recipe.capture is False:
+            self.notes.append(f"The step has capture: false. {_HOST_BOUND}")
+        if data.collate is not None:
+            self.notes.append("Every batch is taken to have the shapes of the first.")
+
+    def trace(self) -> Traced:
+        recipe, groups, table = self.recipe, self.groups, self.feed.table
+        if (chunk := next(self.feed.epoch(0, 0, most=0), None)) is None:
+            raise too_few_examples("run out, with", self.feed.share.global_batch_size)
+        batches = map_tensors(self._for_each_round, chunk.parts[0])
+        rows = len(batches["indices"])
+        gradients = self._model_graph("The step", self.forward.gradients, batches, table)
+
+        dtype = torch.bfloat16 if recipe.reduce_dtype == "bf16" else None
+        means = map_tensors(lambda g: g.to(dtype or g.dtype), gradient_shapes(gradients))
+        scheduled = torch.from_numpy(self.update.scheduled(np.zeros(rows, np.int64))).float()
+        arguments = of_optimizer(groups), means, torch.tensor(1.0), scheduled[0]
+        update = self._graph("The optimizer", self.update, arguments, self.update.python_state)
+
+        extras = {
+            "step": _NUMBER.expand(rows),
+            "seeds": _NUMBER.expand(rows, recipe.accumulate),
+            "shared_seed": _NUMBER.expand(rows),
+            "scheduled": scheduled,
+        }
+        steps = FusedSteps(gradients, update, self.layout, dtype, recipe.unroll)
+        state = self.layout.pack(groups)
+        validation = None if self.data.val is None else self._feed(self.data.val)
+        waiting = [batches] * _WAITING_CHUNKS, validation and validation.table
+        return Traced(
+            source=export(steps, state, batches, extras, table, _WINDOW, donate=True),
+            batch_size=self.batch_size,
+            accumulate=recipe.accumulate,
+            steps_per_execution=rows,
+            is_unrolled=recipe.unroll,
+            examples=self.feed.examples if self.size_is_known else None,
+            total_steps=self.total_steps,
+            evaluation=validation and self._evaluation(validation),
+            parameters=sum(weight.numel() for weight in self.host.parameters()),
+            flops_per_step=count_flops(gradients) * recipe.accumulate,
+            tokens_per_example=self._tokens(batches["examples"]),
+            weight_bytes=_size(of_model(groups)),
+            optimizer_bytes=_size(groups["slots"]),
+            data_bytes=_size((batches, table)),
+            waiting_data_bytes=_size(waiting),
+            notes=self.notes,
+        )
+
+    def _evaluation(self, feed: Feed) -> Evaluation | None:
+        section = self.recipe.eval
+        if (chunk := next(feed.in_order(section.max_examples), None)) is None:
+            return None
+        batches = chunk.parts[0]
+        graph = self._model_graph("Evaluation", self.forward.scores, batches, feed.table)
+        run, state = partial(sweep_batches, graph, self.layout), self.layout.pack(self.groups)
+        rows = batches, _NUMBER.expand(len(batches["indices"]))
+        source = export(run, of_model(state), rows, feed.table, _NUMBER, _WINDOW)
+
+        examples = min(filter(None, (feed.examples, section.max_examples)), default=0)
+        period = section.every_steps or self.steps_per_epoch
+        times = math.ceil(self.total_steps / period) if self.total_steps and period else 1
+        each_time = math.ceil(examples / (self.batch_size * self.cores))
+        return Evaluation(source, len(batches["indices"]), times * each_time)
+
+    def _feed(self, dataset: Any, accumulate: int = 1) -> Feed:
+        recipe, table = self.recipe, None
+        if belongs_on_device(dataset, recipe.data.on_device):
+            table = map_tensors(placeholder, as_table(dataset))
+        fetcher = Fetcher(dataset, self.data.collate, recipe.seed)
+        share = Share(0, self.cores, self.batch_size, accumulate)
+        return Feed(fetcher, share, recipe.steps_per_execution, 0, table, tick=lambda: False)
+
+    def _for_each_round(self, column: torch.Tensor) -> torch.Tensor:
+        """A step whose batches differ in shape comes with only its first."""
+        return column.expand(-1, self.recipe.accumulate, *column.shape[2:])
+
+    def _model_graph(self, name: str, part: Part, batches: Tree, table: Tree) -> Graph:
+        batch = map_tensors(lambda column: column[0, 0], batches)
+        arguments = of_model(self.groups), batch, table, _NUMBER
+        return self._graph(name, part, arguments, self.forward.python_state)
+
+    def _graph(self, name: str, part: Part, arguments: Tree, state: PythonState) -> Graph:
+        verdict = capture(part, map_tensors(placeholder, arguments), state)
+        if not isinstance(verdict, Unsafe):
+            return verdict
+        self.notes.append(f"{name} cannot be replayed: {verdict.cause}. {_HOST_BOUND}")
+        return trace_shapes(part, *arguments)
+
+    def _tokens(self, examples: Tree) -> int | None:
+        """As a run counts them, for rows with no padding."""
+        if not isinstance(examples, dict) or "input_ids" not in examples:
+            return None
+        has_decoder = getattr(getattr(self.host, "config", None), "is_encoder_decoder", False)
+        names = {"input_ids", "labels"} if has_decoder else {"input_ids"}
+        return sum(t.shape[3] for name, t in examples.items() if name in names and t.ndim > 3)
+
+
+def _size(tree: Tree) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in flatten(tree)[1])

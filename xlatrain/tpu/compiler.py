@@ -1,0 +1,102 @@
+"""The real TPU compiler, with no TPU. Use it in a process of its own, under `ENVIRONMENT`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from xlatrain.errors import RunError
+from xlatrain.tpu.specs import Slice
+
+ENVIRONMENT = {
+    # Or libtpu would ask the cloud's metadata server what it runs on, and JAX would open chips.
+    "TPU_SKIP_MDS_QUERY": "1",
+    "JAX_PLATFORMS": "cpu",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    # No chip is opened, so other plans and a live run may go on.
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_LOG_DIR": "disabled",
+    # The compiler's flags that torch_xla sets on a TPU host.
+    "LIBTPU_INIT_ARGS": "--xla_latency_hiding_scheduler_rerun=1 "
+    "--xla_tpu_enable_flash_attention=false",
+}
+# Past this many bytes in one array, the compiler fails a check of its own.
+_LARGEST_ARRAY = 2**37
+_SIZE = r"([\d.]+)([BKMGT])"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One core's program, as a serialized HLO module."""
+
+    hlo: bytes
+    # The parameters whose memory the results may take over.
+    donated: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Compiled:
+    # On each core. For a program that does not fit, as far as the compiler had counted.
+    memory_bytes: int
+    # The optimized HLO, with the compiler's estimates; None if the program does not fit.
+    listing: str | None
+
+
+def compile_for(tpu: Slice, source: Source) -> Compiled:
+    import numpy as np
+    from jax._src.lib import xla_client
+
+    devices = _devices(tpu)
+    options = xla_client.CompileOptions()
+    options.num_replicas, options.num_partitions = tpu.cores, 1
+    replicas = np.array([[device.id] for device in devices])
+    options.device_assignment = xla_client.DeviceAssignment.create(replicas)
+    try:
+        client, places = devices[0].client, xla_client.DeviceList(tuple(devices))
+        executable = client.compile(_as_mlir(source), places, options)
+    except xla_client.XlaRuntimeError as error:
+        return Compiled(bytes_needed(str(error)), None)
+    memory = executable.get_compiled_memory_stats()
+    fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    scratch = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
+    listing = executable.hlo_modules()[0].to_string()
+    return Compiled(memory.argument_size_in_bytes + fresh_outputs + scratch, listing)
+
+
+def bytes_needed(complaint: str) -> int:
+    """From the compiler's report, of many pages, that it ran out of memory."""
+    if found := re.search(rf"memory space hbm\. Used {_SIZE} of", complaint):
+        return round(float(found[1]) * 1024 ** "BKMGT".index(found[2]))
+    if found := re.search(r"Allocation \(size=(\d+)\) would exceed memory.*space=hbm", complaint):
+        return int(found[1])
+    if "allocation_size_words <=" in complaint:
+        return _LARGEST_ARRAY
+    raise RunError(f"The TPU compiler refused the program: {complaint.splitlines()[0][:600]}")
+
+
+def _devices(tpu: Slice) -> list[Any]:
+    from jax.experimental import topologies
+
+    spec, options = tpu.spec, dict[str, Any]()
+    if spec.cores < spec.tensor_cores:
+        options["chip_config_name"] = "megacore"
+    if tpu.chips == 1:
+        options["chips_per_host_bounds"] = (1, 1, 1)
+    name = f"{spec.generation.removesuffix('p')}:{'x'.join(map(str, tpu.grid))}"
+    return topologies.get_topology_desc(name, "tpu", **options).devices
+
+
+def _as_mlir(source: Source) -> bytes:
+    from jax._src.interpreters.mlir import make_ir_context
+    from jax._src.lib import _jax
+    from jaxlib.mlir import ir
+
+    text = _jax.mlir.xla_computation_to_mlir_module(_jax.XlaComputation(source.hlo))
+    with make_ir_context():
+        module = ir.Module.parse(text)
+        main = ir.SymbolTable(module.operation)["main"]
+        donor, donated = {"jax.buffer_donor": ir.BoolAttr.get(True)}, set(source.donated)
+        main.arg_attrs = [
+            ir.DictAttr.get(donor if i in donated else {}) for i in range(len(main.arguments))
+        ]
+        return str(module).encode()

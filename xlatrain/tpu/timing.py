@@ -1,0 +1,100 @@
+"""How long a compiled program would run, from the compiler's estimate for each operation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xlatrain.tpu.listing import ENTRY, Instruction, Listing, parse_listing
+from xlatrain.tpu.specs import Slice
+
+# These move no data, or move it in the background.
+_FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
+_FREE_ENDINGS = ("-start", "-update", "-done")
+_FREE_CALLS = r'custom_call_target="(AllocateBuffer|ConcatBitcast)"'
+_HOP_SECONDS = 1e-6
+
+
+@dataclass(frozen=True)
+class Timing:
+    compute_seconds: float = 0.0
+    all_reduce_seconds: float = 0.0
+    # False if a loop's length could not be read, and so its body was counted once.
+    is_complete: bool = True
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.all_reduce_seconds
+
+    def __add__(self, other: "Timing") -> "Timing":
+        return Timing(
+            self.compute_seconds + other.compute_seconds,
+            self.all_reduce_seconds + other.all_reduce_seconds,
+            self.is_complete and other.is_complete,
+        )
+
+    def __mul__(self, times: float) -> "Timing":
+        return Timing(
+            self.compute_seconds * times, self.all_reduce_seconds * times, self.is_complete
+        )
+
+
+def time_program(listing: str, tpu: Slice, loops: Sequence[int]) -> Timing:
+    """One execution. `loops` are the lengths of the nested scans around the model, outermost first.
+
+    Those lengths are inputs of the program, so the listing does not show them.
+    """
+    nested = [length for length in loops if length > 1]
+    return _Timer(parse_listing(listing), tpu).computation(ENTRY, nested)
+
+
+def all_reduce_seconds(size: int, tpu: Slice) -> float:
+    """Around rings of chips, there and back, over one link for each axis of the grid."""
+    sides = [side for side in tpu.grid if side > 1]
+    if not sides:
+        return 0.0
+    sent = 2 * size * (tpu.chips - 1) / tpu.chips
+    hops = 2 * sum(side - 1 for side in sides)
+    return sent / (len(sides) * tpu.spec.link_bandwidth) + hops * _HOP_SECONDS
+
+
+@dataclass(frozen=True)
+class _Timer:
+    listing: Listing
+    tpu: Slice
+
+    def computation(self, name: str, loops: Sequence[int] = ()) -> Timing:
+        body = self.listing[name]
+        whiles = [i for i in body.values() if i.operation == "while"]
+        # The compiler makes small loops of its own. The one around the model outweighs them.
+        ours = max(whiles, key=lambda i: self._round(i).seconds) if whiles and loops else None
+        parts = (
+            self._round(i, loops[1:]) * loops[0] if i is ours else self._instruction(i, body)
+            for i in body.values()
+        )
+        return sum(parts, Timing())
+
+    def _round(self, loop: Instruction, loops: Sequence[int] = ()) -> Timing:
+        return self.computation(str(loop.attribute(r"body=%([\w.-]+)")), loops)
+
+    def _instruction(self, instruction: Instruction, body: dict[str, Instruction]) -> Timing:
+        operation, spec = instruction.operation, self.tpu.spec
+        if operation == "while":
+            length = self._length(instruction)
+            return self._round(instruction) * (length or 1) + Timing(is_complete=bool(length))
+        if operation == "call":
+            return self.computation(str(instruction.attribute(r"to_apply=%([\w.-]+)")))
+        if operation in ("all-reduce", "all-reduce-done"):
+            return Timing(0, all_reduce_seconds(instruction.result_bytes, self.tpu))
+        if cycles := instruction.attribute(r'"estimated_cycles":"(\d+)"'):
+            return Timing(int(cycles) / spec.clock_hertz)
+        is_free = operation in _FREE or operation.endswith(_FREE_ENDINGS)
+        if is_free or instruction.attribute(_FREE_CALLS):
+            return Timing()
+        # With no estimate, it is taken to read as much as it writes, at the memory's full speed.
+        written = body[instruction.operands[1]] if "update-slice" in operation else instruction
+        return Timing(2 * written.result_bytes / (spec.memory_bandwidth / spec.cores))
+
+    def _length(self, loop: Instruction) -> int | None:
+        """Of a loop that counts up to a constant."""
+        condition = self.listing[str(loop.attribute(r"condition=%([\w.-]+)"))]
+        limits = [i.arguments for i in condition.values() if i.operation == "constant"]
+        return int(limits[0]) if len(limits) == 1 and limits[0].isdigit() else None
