@@ -1,0 +1,1 @@
+"""Why training would fail on this machine. Nothing here needs torch_xla to import."""

@@ -1,0 +1,15 @@
+"""One line of the doctor's report."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Check:
+    topic: str
+    # An error stops a run. A warning may slow one, or stop other code.
+    status: Literal["ok", "warning", "error"]
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.status:<8}{self.topic:<12}{self.text}".replace("\n", "\n" + " " * 20)
