@@ -60,7 +60,7 @@ def test_variational_inference_recovers_the_exact_posterior():
     readings, events = torch.tensor(data.readings), sum(data.counts)
     # A Normal guide for each variable has the posterior's exact means, and the standard
     # deviations that each has given the others.
-    level = readings.sum() / 2 / (rows / 2 + 0.01)
+    level = readings.sum().item() / 2 / (rows / 2 + 0.01)
     assert guide["level"][0] == pytest.approx(level, abs=0.01)
     assert guide["level"][1].exp() == pytest.approx((rows + 0.01) ** -0.5, rel=0.1)
     torch.testing.assert_close(guide["local_z"][:, 0], (readings + level) / 2, atol=0.02, rtol=0)

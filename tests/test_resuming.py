@@ -17,7 +17,8 @@ from xlatrain import Trainer
 STORED_RUN = Path(__file__).parent / "stored" / "format-1"
 RECIPE = """
 model: {name: cnn, args: {widths: [4], dropout: 0.3}}
-data: {name: image_folder, root: images, image_size: 8, crop: 0.2, flip: true, transform: "host:jitter"}
+data: {name: image_folder, root: images, image_size: 8, crop: 0.2, flip: true,
+       transform: "host:jitter"}
 optimizer: {name: adamw, lr: 0.01}
 schedule: cosine
 epochs: 3

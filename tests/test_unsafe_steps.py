@@ -178,3 +178,15 @@ def test_cores_whose_batches_differ_in_shape_still_agree():
         objective=lambda net, b: objective(net, collate([rows[i] for i in b[0]]))["loss"],
     )
     assert_same_weights(result.model, expected)
+
+
+def test_many_shapes_get_one_warning_that_names_the_input(capsys):
+    rows = torch.utils.data.Subset([torch.ones(length) for length in range(1, 7)], range(6))
+    Trainer(
+        model=nn.Linear(1, 1),
+        data={"name": rows, "collate_fn": lambda rows: {"text": rows[0][:, None]}},
+        objective=lambda model, batch: model(batch["text"]).mean(),
+        batch_size=1,
+    ).fit()
+
+    assert capsys.readouterr().out.count("batch['text'] has had [") == 1

@@ -4,10 +4,17 @@ import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import (
+    TreeSpec,
+    keystr,
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_map_only,
+    tree_unflatten,
+)
 
 from xlatrain import pickling
 
@@ -55,7 +62,18 @@ def shapes(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtyp
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-def form_of(tree: Tree, leading: int = 0) -> str:
-    """Equal for trees that one program can take, once `leading` axes are indexed away."""
-    skeleton, tensors = flatten(tree)
-    return f"{skeleton.text}{[(list(t.shape[leading:]), t.dtype) for t in tensors]}"
+class Form(NamedTuple):
+    """Equal, in any process, for trees that one program can take."""
+
+    skeleton: str
+    tensors: tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
+
+
+def form_of(tree: Tree, leading: int = 0) -> Form:
+    """The form that `tree` has once `leading` axes are indexed away."""
+    tensors = tuple(
+        (keystr(path), tuple(leaf.shape[leading:]), leaf.dtype)
+        for path, leaf in tree_flatten_with_path(tree)[0]
+        if isinstance(leaf, torch.Tensor)
+    )
+    return Form(flatten(tree)[0].text, tensors)

@@ -24,6 +24,15 @@ CPU_TENSOR = (
     "keep it in the model with register_buffer."
 )
 
+# These take tensors of two devices in PyTorch too.
+_CROSSING = {
+    getattr(torch.Tensor, name)
+    for name in (
+        *("__getitem__", "__setitem__", "index_put", "index_put_", "copy_", "to", "type_as"),
+        *("new_tensor", "expand_as", "view_as", "reshape_as"),
+    )
+} | {torch.lstm, torch.gru, torch._pack_padded_sequence, torch.nn.functional.ctc_loss}
+
 
 class DeviceGuard(TorchFunctionMode):
     """Around users' code: while `tracing` a step, or else while it builds the model and data."""
@@ -41,17 +50,19 @@ class DeviceGuard(TorchFunctionMode):
             raise _at_users_line(CUDA)
         if target == "xla" and not self._tracing:
             raise _at_users_line(EARLY_MOVE)
-        try:
-            return self.call(function, *args, **kwargs)
-        except RuntimeError:
-            tensors = flatten((args, kwargs))[1]
-            on_cpu = any(t.device.type == "cpu" and t.ndim > 0 for t in tensors)
-            if on_cpu and any(t.device.type == "xla" for t in tensors):
-                raise _at_users_line(CPU_TENSOR) from None
-            raise
+        # torch_xla lets some of these pass and fails on others, naming neither tensor nor line.
+        if self._tracing and function not in _CROSSING and _are_mixed(*args, *kwargs.values()):
+            raise _at_users_line(CPU_TENSOR)
+        return self.call(function, *args, **kwargs)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
+
+
+def _are_mixed(*values: Any) -> bool:
+    items = (item for v in values for item in (v if isinstance(v, list | tuple) else (v,)))
+    places = {t.is_cpu for t in items if isinstance(t, torch.Tensor) and (t.ndim or not t.is_cpu)}
+    return len(places) == 2
 
 
 def _target_device(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> str | None:

@@ -11,6 +11,7 @@ from xlatrain.trees import map_tensors
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 _Tensor = torch.Tensor
+_RECURRENT: tuple[Any, ...] = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _MAKERS = (torch.rand, torch.randn, torch.randint, torch.randperm)
 _LIKES = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
 _FILLERS = (_Tensor.normal_, _Tensor.uniform_, _Tensor.exponential_)
@@ -32,7 +33,7 @@ class FixedRandomness(TorchFunctionMode):
     ) -> Any:
         kwargs = dict(kwargs or {})
         if self._on_host:
-            args, kwargs = map_tensors(lambda t: t.cpu() if t.is_xla else t, (args, kwargs))
+            args, kwargs = map_tensors(lambda t: t.cpu(), (args, kwargs))
         if function in _DROPOUTS:
             return args[0]
         if function is F.scaled_dot_product_attention:
@@ -41,7 +42,7 @@ class FixedRandomness(TorchFunctionMode):
             )
         if function is F.multi_head_attention_forward:
             return function(*args, **kwargs | {"training": False})
-        if function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+        if function in _RECURRENT:
             return function(*(0.0 if isinstance(a, float) else a for a in args))
         if function in _LIKES:
             return _LIKES[function](args[0].shape, generator=self._generator).to(args[0])

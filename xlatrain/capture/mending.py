@@ -81,7 +81,7 @@ def _randperm(n: int, *, device: Any, dtype: Any = None, **_: Any) -> torch.Tens
     return torch.randint(2**31 - 1, (n,), device=device).argsort().to(dtype or torch.int64)
 
 
-_REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+_REPLACEMENTS: dict[Any, Any] = {
     F.batch_norm: _batch_norm,
     **dict.fromkeys((torch.lgamma, torch.Tensor.lgamma, torch.special.gammaln), special.lgamma),
     **dict.fromkeys((torch.digamma, torch.Tensor.digamma, torch.special.digamma), special.digamma),

@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -196,7 +196,7 @@ def _is_users(thing: type | ModuleType) -> bool:
     return filename is not None and not is_installed(filename)
 
 
-def mark(value: Any) -> Hashable:
+def mark(value: Any) -> object:
     """Differs once `value` is replaced or changed in place. What it holds has marks of its own."""
     if isinstance(value, (*_PLAIN, itertools.count)):
         return repr(value)

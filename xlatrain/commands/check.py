@@ -42,9 +42,10 @@ def run(arguments: Namespace) -> int:
     print(f"One core, batch {batch_size}, fp32, with dropout off and random draws held fixed.")
     print("step        loss  plain PyTorch  gradient gap  update gap")
     for step, row in enumerate(outcome["rows"], 1):
+        mark = "" if _agrees(row) else "  <-"
         print(
             f"{step:>4}  {row['loss']:>10.6g}  {row['plain_loss']:>13.6g}  "
-            f"{row['gradient_gap']:>12.1e}  {row['update_gap']:>10.1e}{'' if _agrees(row) else '  <-'}"
+            f"{row['gradient_gap']:>12.1e}  {row['update_gap']:>10.1e}{mark}"
         )
     print("The step can be replayed." if outcome["replayed"] else "The step is traced each time.")
     if all(map(_agrees, outcome["rows"])):

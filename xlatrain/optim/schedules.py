@@ -76,6 +76,7 @@ def _factor(section: Schedule, total: int, per_epoch: int | None) -> Callable[[S
 
     def factor(steps: Steps) -> Values:
         progress = np.clip((steps - warmup) / max(total - warmup, 1), 0, 1)
+        decay: Any
         match section.name:
             case "cosine":
                 decay = _cosine(1.0, final, progress)

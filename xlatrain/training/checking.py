@@ -26,7 +26,7 @@ from xlatrain.training.scores import refuse_strays, weigh
 from xlatrain.training.step import Step
 from xlatrain.training.update import Update
 from xlatrain.training.windows import to_device
-from xlatrain.trees import Tree
+from xlatrain.trees import Form, Tree
 from xlatrain.xla.transfer import download, upload
 
 
@@ -64,11 +64,12 @@ def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[d
         with FixedRandomness():
             return replica.forward.gradients(*arguments)
 
-    def batches() -> Iterator[tuple[str, Tree]]:
+    def batches() -> Iterator[tuple[Form, Tree]]:
         for epoch in itertools.count():
             chunk = None
             for chunk in to_device(feed.epoch(epoch, 0, job.steps), replica.core):
-                yield from ((*chunk.batch_forms, *chunk.batches(row)) for row in range(chunk.steps))
+                for row in range(chunk.steps):
+                    yield from zip(chunk.batch_forms, chunk.batches(row), strict=True)
             if chunk is None:
                 raise too_few_examples("run out, with", job.batch_size)
 

@@ -22,6 +22,8 @@ from xlatrain.training.replica import Replica
 from xlatrain.training.update import Update
 from xlatrain.xla.transfer import download
 
+_PATHS = ("output_dir", "import_paths")
+
 
 @dataclass
 class Start:
@@ -50,7 +52,7 @@ class Checkpoints:
         self._core, self._replica, self._evaluator = replica.core, replica, evaluator
         self._minutes = job.recipe.checkpoint.every_minutes
         self._identity = {
-            "recipe": job.plain_recipe,
+            "recipe": {k: v for k, v in job.plain_recipe.items() if k not in _PATHS},
             "total_steps": total_steps or 0,
             "train_examples": replica.examples,
         }

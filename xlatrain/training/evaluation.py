@@ -99,7 +99,8 @@ class Evaluator:
         """Statistics gathered under the live weights are wrong for their average."""
 
         def my_totals() -> tuple[int, Named]:
-            count, totals = 0, {}
+            count = 0
+            totals: Named = {}
             chunks = sweep.feed.epoch(0, 0, None if final else _REFRESH_BATCHES)
             for _, result in sweep(model, chunks, step):
                 count += 1
@@ -109,8 +110,9 @@ class Evaluator:
 
         counts, totals = zip(*self._from_all_cores(my_totals), strict=True)
         return {
-            name: (sum(t[name] for t in totals) / sum(counts)).to(self._initial_buffers[name].dtype)
-            for name in totals[0]
+            name: torch.stack([t[name] for t in totals]).sum(0).div(sum(counts)).to(like.dtype)
+            for name, like in self._initial_buffers.items()
+            if name in totals[0]
         }
 
     def _from_all_cores(self, work: Callable[[], T]) -> list[T]:

@@ -24,6 +24,7 @@ from xlatrain.training.step import Step
 from xlatrain.training.sweep import Stopped
 from xlatrain.training.update import Update
 from xlatrain.training.windows import DeviceChunk, pace, to_device
+from xlatrain.trees import Form
 from xlatrain.xla import runtime
 from xlatrain.xla.transfer import download, upload
 
@@ -46,7 +47,7 @@ def map_fn(core: Core, job: Job) -> dict[str, Any]:
 class Proposal(NamedTuple):
     """What one core would do next. All follow the same rule from everyone's proposals."""
 
-    form: str
+    form: Form
     steps: int
     save: bool
     stop: bool

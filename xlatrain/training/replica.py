@@ -48,7 +48,7 @@ class Replica:
             self.data, self.model_facts, self.host = load()
             self.model = DeviceModel(self.host)
             train = self.data.train
-            self.examples = len(train) if hasattr(train, "__len__") else None  # type: ignore[arg-type]
+            self.examples = len(train) if hasattr(train, "__len__") else None
             self.forward = Forward(self.recipe, self.model, self.data, self.examples)
         self._tables: dict[int, Tree] = {}
 

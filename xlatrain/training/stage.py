@@ -1,5 +1,6 @@
 """A part of a step that runs users' Python: replayed where that is safe, else traced each time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,7 +12,7 @@ from xlatrain.data.randomness import seeded
 from xlatrain.errors import InputError
 from xlatrain.training.core import Core
 from xlatrain.training.layout import Groups, Layout, State
-from xlatrain.trees import Tree, flatten
+from xlatrain.trees import Form, Tree, flatten
 from xlatrain.xla import runtime
 from xlatrain.xla.graph import Graph
 from xlatrain.xla.program import Program, compute, seed_lazy_operations
@@ -19,6 +20,8 @@ from xlatrain.xla.transfer import READING, upload
 
 # (groups, *arguments) -> (the groups that it changed, a result). It runs no collective.
 Part = Callable[..., tuple[Groups, Tree]]
+
+_FEW_SHAPES = 4
 
 
 class Stage:
@@ -37,10 +40,15 @@ class Stage:
         self._layout, self._core, self._mode = layout, core, mode
         self.graphs: dict[Hashable, Graph] = {}
         self._programs: dict[Hashable, Program] = {}
+        self._forms: list[Any] = []
         self.is_traced = mode is False
 
     def graph(self, form: Hashable, state: State, arguments: Callable[[], Tree]) -> Graph | None:
         """None once any form has proved unsafe: a replay would miss what tracing then changes."""
+        if form not in self._forms:
+            self._forms.append(form)
+            if len(self._forms) == _FEW_SHAPES + 1 and isinstance(form, Form):
+                self._warn_of_shapes()
         if not self.is_traced and form not in self.graphs:
             with self._core.long_phase("compiling"):
                 examples = (self._layout.spread(state), *arguments())
@@ -55,6 +63,21 @@ class Stage:
             else:
                 self.graphs[form] = verdict
         return None if self.is_traced else self.graphs[form]
+
+    def _warn_of_shapes(self) -> None:
+        if not self._core.is_master:
+            return
+        seen: dict[str, set[tuple[int, ...]]] = defaultdict(set)
+        for form in self._forms:
+            for name, shape, _ in form.tensors:
+                seen[name].add(shape)
+        name = max(seen, key=lambda name: len(seen[name]))
+        shapes = ", ".join(str(list(shape)) for shape in sorted(seen[name]))
+        name = name.replace("['examples']", "batch", 1)
+        self._core.notice(
+            f"{self._name} is compiled again for each new shape, and {name} has had {shapes}. "
+            "Pad it to one length, or to a few."
+        )
 
     def give_up(self, unsafe: Unsafe) -> None:
         where = f"\n  at {unsafe.line}\n" if unsafe.line else " "

@@ -22,7 +22,7 @@ from xlatrain.training.replica import Replica
 from xlatrain.training.stage import Stage
 from xlatrain.training.update import Update
 from xlatrain.training.windows import DeviceChunk, window
-from xlatrain.trees import Tree, form_of, map_tensors
+from xlatrain.trees import Form, Tree, form_of, map_tensors
 from xlatrain.xla.collectives import optimizer_step
 from xlatrain.xla.program import Program
 from xlatrain.xla.transfer import upload
@@ -50,8 +50,8 @@ class Step:
         )
         if not update.is_primed and not self.update.is_traced:
             self.update.give_up(_NOT_PRIMED)
-        self._fused: dict[tuple[str, bool], Program | None] = {}
-        self._helpers: dict[tuple[str, str], Program] = {}
+        self._fused: dict[tuple[Form, bool], Program | None] = {}
+        self._helpers: dict[tuple[str, Form], Program] = {}
 
     def with_extras(self, chunk: Chunk, first: int) -> Chunk:
         """Add what each step needs besides its data, so that none of it is a constant."""

@@ -14,7 +14,7 @@ from xlatrain.training.replica import Replica
 from xlatrain.training.scores import refuse_strays
 from xlatrain.training.stage import Part
 from xlatrain.training.windows import DeviceChunk, pace, to_device, window
-from xlatrain.trees import Tree, flatten, map_tensors
+from xlatrain.trees import Form, Tree, flatten, map_tensors
 from xlatrain.xla.graph import Graph
 from xlatrain.xla.loops import scan
 from xlatrain.xla.program import Program
@@ -29,7 +29,7 @@ class Sweep:
     def __init__(self, replica: Replica, name: str, part: Part, feed: Feed) -> None:
         self._core, self._layout, self._seed = replica.core, replica.layout, replica.recipe.seed
         self._stage, self.feed = replica.stage(name, part), feed
-        self._programs: dict[str, Program] = {}
+        self._programs: dict[Form, Program] = {}
         self._batches_done, self._seconds = 0, 0.0
 
     def __call__(

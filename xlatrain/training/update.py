@@ -1,6 +1,6 @@
 """The optimizer's half of a step: from averaged gradients to new weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -125,7 +125,7 @@ class Update:
             self.optimizer.state[self._model.weights[name]][key] = slots[slot]
 
     @contextmanager
-    def _bound(self, slots: Named, settings: list[object]) -> Iterator[None]:
+    def _bound(self, slots: Named, settings: Sequence[object]) -> Iterator[None]:
         groups = self.optimizer.param_groups
         shells, resting = self._slots(), [setting.get(groups) for setting in self.curves]
         self._put_slots({slot: slots[slot].clone() for slot in self._places})

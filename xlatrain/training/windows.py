@@ -8,7 +8,7 @@ import torch
 
 from xlatrain.data.chunks import Chunk
 from xlatrain.training.core import Core
-from xlatrain.trees import Tree, flatten, form_of, map_tensors
+from xlatrain.trees import Form, Tree, flatten, form_of, map_tensors
 from xlatrain.xla.loader import prefetch
 from xlatrain.xla.transfer import device, download, upload
 
@@ -17,7 +17,7 @@ _EXECUTION_SECONDS = 0.25
 
 
 class DeviceChunk:
-    def __init__(self, chunk: Chunk, form: str) -> None:
+    def __init__(self, chunk: Chunk, form: Form) -> None:
         self.parts, self.extras, self.form = chunk.parts, chunk.extras, form
         self.steps, self.batch_size, self.ends_epoch = (
             chunk.steps,
@@ -30,8 +30,8 @@ class DeviceChunk:
         """Padding included."""
         return len(self.parts[0]["indices"])
 
-    @property
-    def batch_forms(self) -> list[str]:
+    @cached_property
+    def batch_forms(self) -> list[Form]:
         """In the order of `batches`."""
         return [
             form_of(part, leading=2) for part in self.parts for _ in range(part["indices"].shape[1])
