@@ -143,3 +143,18 @@ except KeyboardInterrupt:
         output = run.ends(0)
     step = int(re.search(r"Saved step (\d+)\. To resume, fit again", output)[1])
     assert (summary("run")["resumed_from_step"], summary("run")["status"]) == (step, "finished")
+
+
+@pytest.mark.slow
+def test_a_lone_core_that_runs_in_the_launcher_as_on_colab_saves_too():
+    script = """
+from xlatrain import cli, jobs
+from xlatrain.launching.job import Hardware
+jobs.choose_hardware = lambda *_: Hardware("cpu", 1, one_of_many=True)
+raise SystemExit(cli.main(["recipe.yaml", "cores=1"]))
+"""
+    ask_for("use a pool")  # Whose workers' deaths must not be taken for a core's.
+    with running(command=[sys.executable, "-c", script]) as run:
+        run.wait_for_step(2)
+        run.signal_all(signal.SIGTERM)
+        assert saved_step(run.ends(143), cores=1) >= 2

@@ -58,8 +58,8 @@ def kill_once(victim, moment, dice):
     """Start or resume the run and kill it. Gives whether that cut a save short."""
     before, cut_before = max(saved_steps(), default=0), unfinished_saves()
     with running(*SOAK) as run:
-        if moment == "starting":
-            run.wait_for(lambda: len(run.processes()) > 2)
+        if moment == "compiling":
+            run.wait_for(lambda: "Training" in run.output)  # And about to compile.
             time.sleep(dice.uniform(0, 1))
         else:
             # A new checkpoint shows that this process is training, and has swept old debris.
@@ -91,7 +91,7 @@ def test_killed_runs_end_exactly_as_one_that_was_left_alone():
     dice, tally = random.Random(0), Counter()
     for kill in range(KILLS):
         victim = ("parent", "worker", "group")[kill % 3]
-        moment = ("saving", "training", "saving", "starting", "training")[kill % 5]
+        moment = ("saving", "training", "saving", "compiling", "training")[kill % 5]
         was_saving = kill_once(victim, moment, dice)
         assert was_saving or moment != "saving"
         tally.update([f"of the {victim}", "in mid-save" if was_saving else f"while {moment}"])
