@@ -18,6 +18,9 @@ GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positi
 GPT2 |= _TOKENS | {"bos_token_id": END, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 BERT = {"model_type": "bert", "hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 32}
 BERT |= _TOKENS | {"num_attention_heads": 2}
+LLAMA = BERT | {"model_type": "llama"}
+BART = _TOKENS | {"model_type": "bart", "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+BART |= {"pad_token_id": PAD, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
 
 
 def tokenizer(ends=True):

@@ -1,6 +1,7 @@
 """Text files, and the batches that they become."""
 
 import codecs
+import unicodedata
 from pathlib import Path
 
 import hf_cases
@@ -53,6 +54,7 @@ SAVINGS = {
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\t\n\n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
     "joined": lambda text: b"".join(line.encode("utf-8-sig") for line in text.splitlines(True)),
+    "decomposed": lambda text: unicodedata.normalize("NFD", text).encode(),
     "ctrl-z": lambda text: text.encode() + b"\x1a",
 }
 
@@ -71,6 +73,7 @@ def test_a_file_reads_the_same_however_it_was_saved(save):
 @settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.text(st.characters(codec="utf-8", min_codepoint=1)), min_size=1))
 def test_any_text_comes_back_as_it_was_written(texts):
+    texts = [unicodedata.normalize("NFC", text) for text in texts]
     path = Path(write_jsonl("any.jsonl", text=texts))
     assert [record.text("text") for record in textfiles.read_records(path)] == texts
 
@@ -169,6 +172,12 @@ def test_classes_are_numbered_alike_in_both_splits():
 def test_numbered_labels_keep_their_numbers():
     splits = load(BERT, write_jsonl("a.jsonl", text=["w3"] * 4, label=[10, "2", 3.0, True]))
     assert (column(splits.train, "labels"), splits.num_classes) == ([10, 2, 3, 1], 11)
+
+
+def test_a_name_among_numbered_labels_is_pointed_out():
+    notices = []
+    load(BERT, write_jsonl("a.jsonl", text=["w3"] * 3, label=[0, "n/a", 1]), notices.append)
+    assert "mix numbers with names, such as 'n/a'" in notices[0]
 
 
 def test_a_pair_of_texts_has_segment_ids():

@@ -188,3 +188,24 @@ def test_a_masked_model_trains_on_dicts_of_tensors_with_label_smoothing():
     sgd = partial(torch.optim.SGD, lr=0.5)
     trained, _ = reference.train(model, (tokens, labels), 2, 8, sgd, objective=smoothed)
     reference.assert_same_weights(result.model, trained)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("hf_causal_lm", hf_cases.LLAMA), ("hf_seq2seq", hf_cases.BART)]
+)
+def test_rotary_positions_and_idle_layerdrop_replay_in_bf16(name, sizes):
+    texts = sentences(8, 5, seed=1)
+    data = {"name": "text", "root": write_jsonl("a.jsonl", text=texts, target=texts)}
+    result = Trainer(
+        model={"name": name, "args": sizes},
+        data=data | {"max_length": 12, "tokenizer": hf_cases.tokenizer()},
+        optimizer={"lr": 1e-2},
+        precision="bf16",
+        capture=True,
+        batch_size=8,
+        epochs=10,
+        log_every=1,
+    ).fit()
+    losses = train_losses(result.history)
+    assert losses[-1] < losses[0] - 0.3

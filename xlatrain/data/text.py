@@ -19,6 +19,7 @@ from xlatrain.hf.models import CAUSAL_LM, CLASSIFIER, SEQ2SEQ, padding_id, read_
 from xlatrain.models.building import users_model
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Data, Model
+from xlatrain.recipe.values import shown
 
 DEFAULT_LENGTH = 128
 _LINES_AT_ONCE = 1000
@@ -57,6 +58,9 @@ def load_text(section: Data, model: Model, seed: int, progress: Report, notice: 
             f"them whole, raise data.max_length{_other_remedy(task)}."
         )
     _refuse_unfit(examples, task, config)
+    if len(set(map(type, labels))) > 1:
+        name = next(label for label in labels if isinstance(label, str))
+        notice(f"Labels mix numbers with names, such as {shown(name)}. Each is taken as a class.")
     classes, count = _number_labels(examples, labels, config) if labels else (None, None)
 
     def dataset(part: Any) -> Tokens:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +33,7 @@ class Record:
             self.refuse(f"'{field}' must be text in quotes, not {shown(value)}.")
         if _NOT_TEXT.search(value):
             self.refuse(f"'{field}' has an escape that is not a character. Remove it.")
-        return value
+        return unicodedata.normalize("NFC", value)
 
     def label(self, field: str) -> int | str:
         value = self._value(field)

@@ -29,7 +29,7 @@ class OwnLoss:
         inputs = {"labels" if name == "label" else name: value for name, value in batch.items()}
         if "use_cache" in inspect.signature(model.forward).parameters:
             inputs["use_cache"] = False
-        with _IdleLayerDrop(model.config), _CrossEntropy(self.smoothing) as seen:
+        with _Quirks(model.config), _CrossEntropy(self.smoothing) as seen:
             loss = model(**inputs, return_dict=True).get("loss")
         if loss is None:
             raise InputError(
@@ -72,19 +72,21 @@ class _CrossEntropy(TorchFunctionMode):
         return function(logits, labels, **kwargs)
 
 
-class _IdleLayerDrop(TorchFunctionMode):
-    """BART, OPT and others draw on the host whether to skip a layer, even at a rate of 0.
-
-    The draw then decides nothing, but would keep the step from being replayed.
-    """
+class _Quirks(TorchFunctionMode):
+    """What transformers' models do that XLA, or a replay, cannot take."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.is_idle = {rate for key, rate in vars(config).items() if "layerdrop" in key} == {0}
+        rates = {rate for key, rate in vars(config).items() if "layerdrop" in key}
+        self.drops_no_layer = rates == {0}
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self.is_idle and function is torch.rand and args == ([],) and not kwargs:
+        # BART, OPT and others draw on the host whether to skip a layer, even at a rate of 0.
+        if self.drops_no_layer and function is torch.rand and args == ([],) and not kwargs:
             return 1.0
+        # Rotary positions widen queries and keys to fp32, and XLA's autocast leaves them so.
+        if function is F.scaled_dot_product_attention and len(args) >= 3:
+            args = (*(tensor.to(args[2].dtype) for tensor in args[:2]), *args[2:])
         return function(*args, **kwargs or {})
