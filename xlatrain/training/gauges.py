@@ -33,7 +33,7 @@ class Gauges:
     def __init__(self, core: Core, step: int) -> None:
         self._core = core
         self._peak_flops = _peak_flops(core.place.device)
-        self._flops_by_form: dict[str, int] = {}
+        self._flops_by_form: dict[Hashable, int] = {}
         self._counted_steps = self._counted_flops = 0
         self._compiles, self._training_compiles = runtime.compiles()[0], 0
         self._warm: _Mark | None = None
