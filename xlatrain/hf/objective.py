@@ -41,8 +41,7 @@ class OwnLoss:
         scores = {"loss": loss, **seen.scores}
         if (ids := inputs.get("input_ids")) is not None:
             mask = inputs.get("attention_mask")
-            has_mask = mask is not None and mask.shape == ids.shape
-            scores["tokens"] = mask.sum() if has_mask else ids.numel()
+            scores["tokens"] = ids.numel() if mask is None or mask.ndim > 2 else mask.sum()
             if model.config.is_encoder_decoder and model.can_generate():
                 scores["tokens"] += scores.get("weight", 0)
         return scores
