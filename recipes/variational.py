@@ -3,7 +3,8 @@
     level ~ Normal(0, 10)      z[i] ~ Normal(level, 1)      reading[i] ~ Normal(z[i], 1)
     log(rate) is flat          count[i] ~ Poisson(rate)
 
-The guide is a Normal for each of level, z[i] and log(rate).
+The guide is a Normal for each of level, z[i] given level, and log(rate). The first two can match
+the posterior exactly; the rate's is a Gamma, which is all but log-normal.
 """
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributions import Normal, Poisson, kl_divergence
 from torch.utils.data import DataLoader, Dataset
 
 # Draws for each estimate of the ELBO. They are cheap, and make its gradient far less noisy.
-DRAWS = 16
+DRAWS = 32
 
 
 class Measurements(Dataset):
@@ -35,12 +36,13 @@ def measurements(rows: int) -> DataLoader:
 
 
 class Guide(nn.Module):
-    """Each parameter holds a mean and the logarithm of a standard deviation."""
+    """Each pair holds a mean and the logarithm of a standard deviation."""
 
     def __init__(self, rows: int) -> None:
         super().__init__()
         self.level = nn.Parameter(torch.tensor([0.0, -2.0]))
         self.log_rate = nn.Parameter(torch.tensor([0.0, -3.0]))
+        self.pull = nn.Parameter(torch.zeros(()))  # How far each z follows the level.
         self.local_z = nn.Parameter(torch.zeros(rows, 2))
 
 
@@ -65,6 +67,7 @@ def negative_elbo(
     readings, counts = batch
     guides = normal(guide.level), normal(guide.log_rate), normal(guide.local_z[indices])
     level, log_rate, z = map(mirrored_draws, guides)
+    z = z + guide.pull * (level - guides[0].mean)
 
     likelihood = Normal(z, 1).log_prob(readings) + Poisson(log_rate.exp()).log_prob(counts)
     local_terms = Normal(level, 1).log_prob(z) + guides[2].entropy()

@@ -4,7 +4,8 @@ data: {name: "variational:measurements", args: {rows: 2048}}
 objective: variational:negative_elbo
 optimizer:
   name: adam
-  lr: 0.05
+  lr: 0.1
+  betas: [0.9, 0.99]
   rowwise: local_*   # Momentum must not move the rows that are outside the batch.
 schedule: cosine
 epochs: 300

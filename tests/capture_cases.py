@@ -7,6 +7,8 @@ import time
 
 import numpy as np
 import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
 
 from xlatrain.capture.checks import Unsafe, capture
 from xlatrain.capture.mending import mended
@@ -91,6 +93,20 @@ class Caching:
         return x + self.ramp
 
 
+class Anchoring:
+    first = None
+
+    def __call__(self, x):
+        if self.first is None:
+            self.first = x.mean()
+        return x - self.first
+
+
+def reseeding(x):
+    torch_xla.manual_seed(xm.get_rng_state())
+    return torch.rand_like(x)
+
+
 class Stashing:
     def __call__(self, x):
         self.extra = x.square()
@@ -120,6 +136,8 @@ CASES = {
     "cpu_tensor_counter": cpu_tensor_counter,
     "running_tensor": Running(),
     "first_call_differs": Initialising(),
+    "first_value_kept": Anchoring(),
+    "reseeding": reseeding,
     "clock": lambda x: x * (time.perf_counter() % 1),
     "device_random": lambda x: x * torch.rand_like(x),
     "cached_constant": Caching(),

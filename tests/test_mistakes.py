@@ -52,6 +52,21 @@ def test_a_model_moved_by_hand(device, cause):
     assert "nn.Linear(6, 3).to(device)" in message
 
 
+def test_a_weight_changed_through_its_data():
+    class Net(nn.Linear):
+        def forward(self, x):
+            self.weight.data.clamp_(-0.01, 0.01)
+            return super().forward(x)
+
+    assert "changes its parameter weight in place" in refusal(model=Net(6, 3))
+
+
+def test_a_gradient_hook_that_a_copy_would_lose():
+    model = nn.Linear(6, 3)
+    model.bias.register_hook(torch.sign)
+    assert "bias has a gradient hook" in refusal(model=model)
+
+
 def test_a_bad_recipe_exits_with_2(tmp_path):
     (tmp_path / "r.yaml").write_text("model: mlp\ndata: digits\nepoch: 3\n")
     printed = xlatrain("r.yaml", status=2)

@@ -58,11 +58,10 @@ def test_variational_inference_recovers_the_exact_posterior():
 
     data = beside_recipes("variational").Measurements(rows)
     readings, events = torch.tensor(data.readings), sum(data.counts)
-    # A Normal guide for each variable has the posterior's exact means, and the standard
-    # deviations that each has given the others.
     level = readings.sum().item() / 2 / (rows / 2 + 0.01)
     assert guide["level"][0] == pytest.approx(level, abs=0.01)
-    assert guide["level"][1].exp() == pytest.approx((rows + 0.01) ** -0.5, rel=0.1)
+    assert guide["level"][1].exp() == pytest.approx((rows / 2 + 0.01) ** -0.5, rel=0.1)
+    assert guide["pull"] == pytest.approx(0.5, abs=0.05)
     torch.testing.assert_close(guide["local_z"][:, 0], (readings + level) / 2, atol=0.02, rtol=0)
     assert guide["local_z"][:, 1].exp().mean() == pytest.approx(0.5**0.5, rel=0.02)
     # The rate's posterior is Gamma(events, rows).

@@ -12,7 +12,7 @@ from harness import records, summary, weights, xlatrain
 from objectstore import object_store
 from reference import assert_same_weights, blobs, small_net, train
 
-from xlatrain import Trainer
+from xlatrain import InputError, Trainer
 
 STORED_RUN = Path(__file__).parent / "stored" / "format-1"
 RECIPE = """
@@ -110,6 +110,14 @@ def test_a_run_in_an_object_store_is_extended_on_another_core_count(capsys):
     assert "Extending the run from 13 to 24 steps" in capsys.readouterr().out
     expected, _ = train(model, data, 24, 32, lambda params: torch.optim.Adam(params, lr=0.02))
     assert_same_weights(result.model, expected)
+
+
+@pytest.mark.slow
+def test_a_changed_python_object_is_refused():
+    keys = {"data": blobs(64), "output_dir": "run"}
+    Trainer(model=small_net(torch.nn.Dropout(0.1)), **keys).fit()
+    with pytest.raises(InputError, match=r"model\.1\.p: 0\.1 -> 0\.5"):
+        Trainer(model=small_net(torch.nn.Dropout(0.5)), **keys).fit()
 
 
 def test_a_stored_run_of_format_1_resumes():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import records, summary
-from reference import assert_same_weights, blobs, small_net, train
+from reference import assert_same_weights, blobs, global_batches, small_net, train
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
@@ -249,3 +249,41 @@ def test_bf16_computes_in_bf16_and_keeps_the_rest_in_fp32(capsys):
     assert not torch.allclose(weight, expected[0].weight, atol=1e-6, rtol=0)
     assert next((result.run_dir / "profile").rglob("*.xplane.pb")).stat().st_size > 0
     assert summary(result.run_dir)["replayed"]
+
+
+def test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide = nn.utils.parametrizations.weight_norm(nn.Linear(2, 4))
+            self.gru = nn.GRU(4, 4, batch_first=True)
+            layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+            self.encoder = nn.TransformerEncoder(layer, 1)
+            self.head = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
+            self.scale, self.seen = nn.Parameter(torch.ones(3)), {}
+            self.scaled = lambda x: x * self.scale
+            self.wide.register_forward_hook(lambda _, __, output: self.seen.update(wide=output))
+            self.head.bias.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+
+        def forward(self, x):
+            mask = torch.ones(3, 3, dtype=torch.bool, device=x.device).triu(1)
+            hidden = self.encoder(self.gru(self.wide(x.view(-1, 3, 2)))[0], mask=mask)
+            return self.scaled(self.head((hidden + self.seen["wide"]).mean(1)))
+
+    def data():
+        import torch_xla.core.xla_model as xm
+
+        xm.rendezvous("the tutorial's own guard")
+        return DATA, blobs(8)
+
+    sgd = {"name": "sgd", "lr": 0.2}
+    result = Trainer(model=Net, data=data, optimizer=sgd, max_steps=5, capture=True).fit()
+
+    torch.manual_seed(42)
+    expected = Net()
+    optimizer = optim.SGD(expected.parameters(), lr=0.2)
+    for _, rows in zip(range(5), global_batches(330, 32), strict=False):
+        optimizer.zero_grad()
+        F.cross_entropy(expected(DATA[0][rows]), DATA[1][rows]).backward()
+        optimizer.step()
+    assert_same_weights(result.model, expected)

@@ -50,6 +50,8 @@ def verdicts():
         ("cpu_tensor_counter", "COUNT", "COUNT.add_(1)"),
         ("running_tensor", "step.mean", "self.mean ="),
         ("first_call_differs", "step.ready", "self.ready = True"),
+        ("first_value_kept", "step.first", "self.first = x.mean()"),
+        ("reseeding", "different each time", None),
         ("clock", "different each time", None),
     ],
 )
@@ -190,3 +192,18 @@ def test_many_shapes_get_one_warning_that_names_the_input(capsys):
     ).fit()
 
     assert capsys.readouterr().out.count("batch['text'] has had [") == 1
+
+
+def test_evaluation_follows_what_a_traced_step_changes(capsys):
+    class Counting(nn.Linear):
+        steps = 0
+
+    def objective(model, batch):
+        model.steps += model.training
+        return {"loss": model(batch[0]).mean(), "steps": model.steps}
+
+    keys = {"objective": objective, "epochs": 3, "cores": 2, "batch_size": 16}
+    result = Trainer(model=Counting(6, 1), data=(blobs(64), blobs(8)), **keys).fit()
+
+    assert [record["val_steps"] for record in result.history] == [2, 4, 6]
+    assert "Training changes model.steps" in capsys.readouterr().out

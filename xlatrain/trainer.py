@@ -55,10 +55,12 @@ class Trainer:
         After Ctrl-C the run saves, and this raises KeyboardInterrupt; after SIGTERM, SystemExit.
         """
         from xlatrain.capture.devices import refuse_moved
+        from xlatrain.models.building import refuse_gradient_hooks
         from xlatrain.models.loading import trained_model
 
         recipe = self._recipe
         refuse_moved({"model": recipe.model.name, "data": recipe.data.name})
+        refuse_gradient_hooks(recipe.model.name)
         with _signals_as_python_raises_them():
             self._trained = trained = jobs.train(
                 recipe, self._name, lambda where: f"To resume, fit again with output_dir={where!r}."

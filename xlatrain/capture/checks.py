@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -10,10 +11,11 @@ from xlatrain.capture.python_state import Entry, PythonState, Slot, changes
 from xlatrain.capture.snapshot import Snapshot
 from xlatrain.data.randomness import generator_states, seeded
 from xlatrain.errors import InputError
-from xlatrain.trees import Tree
+from xlatrain.trees import Tree, flatten
 from xlatrain.unusable import Unusable
 from xlatrain.xla import runtime
-from xlatrain.xla.graph import Graph, trace
+from xlatrain.xla.graph import Graph, depends_on, trace
+from xlatrain.xla.program import seed_lazy_operations
 from xlatrain.xla.transfer import READING, download, same_buffer
 
 
@@ -24,6 +26,7 @@ class Unsafe:
     cause: str
     fix: str
     line: str | None = None
+    changes_state: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ def capture(function: Callable[..., Tree], arguments: Tree, state: PythonState) 
     with READING, seeded(0):
         snapshot = Snapshot(state)
         try:
-            verdict, scratch = _try_out(lambda: trace(function, *arguments), snapshot, state)
+            verdict, scratch = _try_out(function, arguments, snapshot, state)
+            changed = _changes_since(snapshot, state.look())
         finally:
             snapshot.restore()
         if isinstance(verdict, Graph):
@@ -49,16 +53,18 @@ def capture(function: Callable[..., Tree], arguments: Tree, state: PythonState) 
         if verdict.watch:
             line = first_line_where(verdict.watch(), lambda: trace(function, *arguments))
             snapshot.restore()
-        return Unsafe(verdict.cause, verdict.fix, line)
+        return Unsafe(verdict.cause, verdict.fix, line, changes_state=bool(changed))
 
 
 def _try_out(
-    run: Callable[[], Graph], snapshot: Snapshot, state: PythonState
+    function: Callable[..., Tree], arguments: Tree, snapshot: Snapshot, state: PythonState
 ) -> tuple[Graph | _Suspicion, list[Slot]]:
     """Also gives the slots where each call leaves a tensor for its own use."""
     graphs: list[Graph] = []
     looks: list[dict[str, Entry]] = []
-    for _ in range(2):
+    run = partial(trace, function, *arguments)
+    for trial in range(2):
+        seed_lazy_operations(trial)  # A step that reads or resets the seed then traces unalike.
         reads, fallbacks, generators = runtime.host_reads(), runtime.fallbacks(), generator_states()
         graphs.append(run())
         looks.append(state.look())
@@ -73,12 +79,25 @@ def _try_out(
         if slot not in scratch or not alike:
             return _changed(slot), []
     if not alike:
-        first_changes = [s for s in changes(snapshot.entries, looks[0]) if s.key != "training"]
+        first_changes = _changes_since(snapshot, looks[0])
         return _changed(first_changes[0]) if first_changes else _DRIFT, []
+    for slot in _changes_since(snapshot, looks[0]):
+        if slot.path not in {s.path for s in scratch} and _keeps_an_input(slot, arguments, state):
+            return _changed(slot), []
     for slot in scratch:
         if not _runs_without(slot, run):
             return _changed(slot), []
     return graphs[0], scratch
+
+
+def _changes_since(snapshot: Snapshot, look: dict[str, Entry]) -> list[Slot]:
+    return [slot for slot in changes(snapshot.entries, look) if slot.key != "training"]
+
+
+def _keeps_an_input(slot: Slot, arguments: Tree, state: PythonState) -> bool:
+    """The first batch's mean, say, is no cache: a replay would take it from each new batch."""
+    kept = PythonState({"kept": slot.get()}, state.managed).device_tensors()
+    return depends_on(kept, flatten(arguments)[1])
 
 
 def _fell_back(before: dict[str, int]) -> _Suspicion | None:

@@ -7,13 +7,18 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.distributions import Distribution
+from torch.nn.modules import transformer
 
 from xlatrain.capture import special
 from xlatrain.capture.devices import DeviceGuard
+from xlatrain.errors import InputError
 
 # What an index picks, and how many of those there are.
 Range = tuple[str, int]
+
+_DATA = (torch.Tensor.data.__get__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
 class Mender(DeviceGuard):
@@ -26,11 +31,17 @@ class Mender(DeviceGuard):
         if function is torch.randperm and torch.device(kwargs.get("device") or "cpu").type == "xla":
             return _randperm(*args, **kwargs)
         if args and isinstance(args[0], torch.Tensor) and args[0].device.type == "xla":
+            if isinstance(args[0], nn.Parameter) and function in _DATA:
+                # Through `.data`, a change to a weight would be neither noticed nor kept.
+                return args[0].detach().copy_(args[1]) if args[1:] else args[0].detach()
             if function in (F.cross_entropy, F.nll_loss):
                 self._watch_labels(*args, **kwargs)
             elif function is F.embedding:
                 self._watch(("embedding", len(args[1])), args[0])
                 kwargs["sparse"] = False  # The optimizer moves only the rows that were used.
+            elif function is F.scaled_dot_product_attention and torch.is_autocast_enabled("xla"):
+                # XLA's autocast leaves it out, and rotary positions make q and k wider than v.
+                args = (*(tensor.bfloat16() for tensor in args[:3]), *args[3:])
             function = _REPLACEMENTS.get(function, function)
         return function(*args, **kwargs)
 
@@ -50,17 +61,31 @@ class Mender(DeviceGuard):
 @contextmanager
 def mended() -> Iterator[Mender]:
     """Hold the generators' lock around this: it sets flags that the whole process sees."""
-    validating, compiling = Distribution._validate_args, torch.compiler._is_compiling_flag
-    # Both stop checks that read tensors on the host. Without the second, transformers drops
-    # an attention mask that happens to be all ones, and a replay would lack it for good.
-    Distribution.set_default_validate_args(False)
-    torch.compiler._is_compiling_flag = compiling or "transformers" in sys.modules
+    # Each of these stops a check that reads tensors on the host.
+    settings: list[tuple[Any, str, Any]] = [
+        (Distribution, "_validate_args", False),
+        (torch.backends.mha, "_is_fastpath_enabled", False),
+        (transformer, "_detect_is_causal_mask", lambda _, is_causal=None, *__: bool(is_causal)),
+    ]
+    if "transformers" in sys.modules:
+        # It would also drop a mask that happens to be all ones, for every replay.
+        settings.append((torch.compiler, "_is_compiling_flag", True))
+    before = [getattr(owner, name) for owner, name, _ in settings]
+    for setting in settings:
+        setattr(*setting)
     try:
         with Mender() as mender:
             yield mender
+    except AttributeError as error:
+        if "'torch' has no attribute 'xla'" not in str(error):
+            raise
+        raise InputError(
+            "torch.utils.checkpoint does not work on XLA. Turn gradient checkpointing off; to save "
+            "memory, lower batch_size and raise accumulate."
+        ) from None
     finally:
-        Distribution.set_default_validate_args(validating)
-        torch.compiler._is_compiling_flag = compiling
+        for (owner, name, _), value in zip(settings, before, strict=True):
+            setattr(owner, name, value)
 
 
 def _batch_norm(
@@ -76,6 +101,12 @@ def _batch_norm(
     return output
 
 
+def _weight_norm(direction: torch.Tensor, length: torch.Tensor, dim: int = 0) -> torch.Tensor:
+    others = [axis for axis in range(direction.ndim) if axis != dim]
+    squares = direction.square().sum(others, keepdim=True) if others else direction.square()
+    return direction * (length * squares.rsqrt())
+
+
 def _randperm(n: int, *, device: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
     """XLA's own ignores the seed."""
     return torch.randint(2**31 - 1, (n,), device=device).argsort().to(dtype or torch.int64)
@@ -83,6 +114,8 @@ def _randperm(n: int, *, device: Any, dtype: Any = None, **_: Any) -> torch.Tens
 
 _REPLACEMENTS: dict[Any, Any] = {
     F.batch_norm: _batch_norm,
+    torch._weight_norm: _weight_norm,
+    torch.vdot: lambda first, second: (first.conj() * second).sum(),
     **dict.fromkeys((torch.lgamma, torch.Tensor.lgamma, torch.special.gammaln), special.lgamma),
     **dict.fromkeys((torch.digamma, torch.Tensor.digamma, torch.special.digamma), special.digamma),
 }

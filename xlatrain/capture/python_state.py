@@ -90,6 +90,8 @@ class PythonState:
 
     def __init__(self, roots: Mapping[str, Any], managed: Mapping[int, str]) -> None:
         self.roots, self.managed = dict(roots), managed
+        # Once a traced step may change it, no replay may rely on it.
+        self.may_change = False
         # Every object met by the last `look`, by its path.
         self.reached: dict[str, Any] = {}
 

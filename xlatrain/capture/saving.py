@@ -24,6 +24,15 @@ class Changes:
         self._state = state
         self._start = state.look()
 
+    def settings(self) -> dict[str, Any]:
+        """The plain numbers that the roots started with, such as a dropout rate."""
+        roots = tuple(f"{root}." for root in self._state.roots)
+        return {
+            path: entry.value
+            for path, entry in self._start.items()
+            if type(entry.value) in (int, float) and path.startswith(roots) and "._" not in path
+        }
+
     def save(self, warn: Callable[[str], None]) -> tuple[list[Any], list[torch.Tensor]]:
         saved: list[Any] = []
         tensors: list[torch.Tensor] = []

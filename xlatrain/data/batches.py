@@ -44,6 +44,8 @@ class Fetcher(Dataset[Batch | InputError]):
                 with seeded(self.example_seed(epoch, index)):
                     examples.append(self.dataset[index])
             return self.batch(epoch, indices, examples)
+        except StopIteration as error:  # A DataLoader would take it for the end of the data.
+            raise RuntimeError("The data set raised StopIteration.") from error
         except InputError as error:
             return error  # Raised in a loader process, it would come back inside a traceback.
 

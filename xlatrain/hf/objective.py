@@ -85,7 +85,4 @@ class _Quirks(TorchFunctionMode):
         # BART, OPT and others draw on the host whether to skip a layer, even at a rate of 0.
         if self.drops_no_layer and function is torch.rand and args == ([],) and not kwargs:
             return 1.0
-        # Rotary positions widen queries and keys to fp32, and XLA's autocast leaves them so.
-        if function is F.scaled_dot_product_attention and len(args) >= 3:
-            args = (*(tensor.to(args[2].dtype) for tensor in args[:2]), *args[2:])
         return function(*args, **kwargs or {})

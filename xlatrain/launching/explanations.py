@@ -29,13 +29,15 @@ def describe_exception(error: BaseException, before_any_core: bool = False) -> d
             f"or set precision: bf16. XLA says: {finding[:400]}"
         )
     if before_any_core:
-        return _failure(
-            f"The XLA runtime did not start: {type(error).__name__}: {text}\nOn a TPU, the usual "
-            "cause is another process that holds the chips, such as a notebook that has used them. "
-            "`xlatrain doctor` names it.",
-            is_input=True,
-        )
+        return _failure(describe_failed_start(f"{type(error).__name__}: {text}"), is_input=True)
     return _failure("".join(traceback.format_exception(error)).rstrip())
+
+
+def describe_failed_start(cause: str) -> str:
+    return (
+        f"The XLA runtime did not start: {cause}\nOn a TPU, the usual cause is another process "
+        "that holds the chips, such as a notebook that has used them. `xlatrain doctor` names it."
+    )
 
 
 def _failure(text: str, is_input: bool = False) -> dict[str, Any]:

@@ -4,6 +4,7 @@ It reports a worker's death to the caller, and ends the run's processes when the
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -31,9 +32,13 @@ def main() -> None:
     _set_what_workers_inherit()
     threading.Thread(target=_watch, args=(launch, caller, terminal), daemon=True).start()
     try:
+        # torch's million objects are never garbage, and searching them slows every start and step.
+        gc.disable()
         from xlatrain.training.entry import run_core
         from xlatrain.xla import runtime
 
+        gc.freeze()
+        gc.enable()
         runtime.spawn(partial(run_core, launch=launch), launch.hardware.one_of_many)
     except BrokenExecutor:
         time.sleep(3)  # `_watch` can tell how the worker died, unless it never saw it alive.

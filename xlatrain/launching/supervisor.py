@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 from xlatrain import pickling
 from xlatrain.errors import InputError, RunError
-from xlatrain.launching.explanations import describe_death, describe_stall
-from xlatrain.launching.job import Hardware, Job
+from xlatrain.launching.explanations import describe_death, describe_failed_start, describe_stall
+from xlatrain.launching.job import RUNTIME_DID_NOT_START, Hardware, Job
 from xlatrain.launching.link import STOP_SIGNALS
 from xlatrain.launching.processes import Event, Processes
 from xlatrain.launching.stacks import collect_stacks
@@ -141,6 +141,8 @@ class _Watch:
         self.relay_last_output()
         if -code in STOP_SIGNALS:  # It came before the process could handle it.
             return Interrupted(-code)
+        if code == RUNTIME_DID_NOT_START:
+            return InputError(describe_failed_start("its error is above."))
         return RunError(describe_death(code, "".join(self._output)))
 
 

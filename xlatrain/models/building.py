@@ -1,6 +1,5 @@
 """Turns a recipe's `model` section into a module on the CPU."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from xlatrain.errors import InputError
 from xlatrain.hf import models as hf
 from xlatrain.hf.library import is_hf_model
 from xlatrain.models import small
+from xlatrain.models.closures import deepcopy_with_closures
 from xlatrain.models.patterns import matching
 from xlatrain.models.trial import run_on_zeros
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
@@ -34,7 +34,9 @@ def build_model(
         )
     if not is_builtin(section.name):
         model = users_model(section)
-        model = copy_model(model) if model is resolve(section.name) else model
+        if model is resolve(section.name):
+            refuse_gradient_hooks(model)
+            model = copy_model(model)
         model = hf.settled(model.cpu()) if is_hf_model(model) else model.cpu()
         _materialise(model, input_shape)
     elif section.name in SMALL:
@@ -120,6 +122,16 @@ def users_model(section: Model) -> nn.Module:
     return model
 
 
+def refuse_gradient_hooks(model: object) -> None:
+    """Copying a parameter drops its hooks."""
+    for name, weight in model.named_parameters() if isinstance(model, nn.Module) else ():
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            raise InputError(
+                f"{name} has a gradient hook, which a copy of the model would lose. Pass a "
+                "function or a class that builds the model."
+            )
+
+
 def copy_model(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
     """A deep copy in which each object whose `id` is in `replacements` is swapped, everywhere."""
     # deepcopy refuses computed tensors (weight_norm and prune keep one) and lazy buffers.
@@ -131,7 +143,7 @@ def copy_model(model: nn.Module, replacements: dict[int, Any] | None = None) -> 
     }
     for buffer in filter(nn.parameter.is_lazy, model.buffers()):
         copies[id(buffer)] = nn.UninitializedBuffer(requires_grad=False)
-    return copy.deepcopy(model, copies | (replacements or {}))
+    return deepcopy_with_closures(model, copies | (replacements or {}))
 
 
 def _materialise(model: nn.Module, input_shape: tuple[int, ...] | None) -> None:

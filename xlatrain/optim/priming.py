@@ -70,6 +70,8 @@ class _Trial:
             name: torch.nn.Parameter(values[name].detach().clone(), weight.requires_grad)
             for name, weight in weights.items()
         }
+        for name, weight in weights.items():
+            vars(self.weights[name]).update(vars(weight))
         self.optimizer = build_optimizer(section, self.weights)
         self.first_values: Primed = {}
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def check(core: Core, job: Job) -> dict[str, Any]:
     for number, on_device in enumerate(steps):
         core.tick()
         rows.append(plain.compare(number, **on_device))
-    return {"replayed": not (step.gradients.is_traced or step.update.is_traced), "rows": rows}
+    return {"replayed": not step.is_traced, "rows": rows}
 
 
 def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[dict[str, Any]]]:
@@ -78,7 +79,7 @@ def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[d
     for number, (form, batch) in enumerate(itertools.islice(batches(), job.steps)):
         given = batch, feed.table, upload(torch.tensor(number))
         # The verdict is the real step's, and the comparison then goes the same way.
-        fixed.is_traced |= step.gradients.graph(form, of_model(state), lambda g=given: g) is None  # type: ignore[misc]
+        step.gradients.graph(form, of_model(state), partial(tuple, given))
         changed, result = fixed(form, number, of_model(state), *given)
         gradients, scheduled = result["gradients"], update.scheduled(np.array([number]))[0]
         arguments = (
@@ -136,7 +137,8 @@ class _Plain:
             loss, sums = weigh(scores, len(indices))
             loss.backward()
         total, weight = sums["loss"].tolist()
-        found = {n: w.grad.to_dense() for n, w in self._weights.items() if w.grad is not None}
+        weights = self._weights.items()
+        found = {n: w.grad.to_dense() * weight for n, w in weights if w.grad is not None}
         return total / (weight or 1), found
 
     def _step(self, number: int, gradients: Named) -> None:

@@ -51,13 +51,18 @@ class Checkpoints:
         assert job.folder is not None
         self._core, self._replica, self._evaluator = replica.core, replica, evaluator
         self._minutes = job.recipe.checkpoint.every_minutes
-        self._identity = {
+        self._identity: dict[str, Any] = {
             "recipe": {k: v for k, v in job.plain_recipe.items() if k not in _PATHS},
             "total_steps": total_steps or 0,
             "train_examples": replica.examples,
         }
         self._model_python = Changes(replica.forward.python_state)
         self._optimizer_python = Changes(update.python_state)
+        # A recipe knows a Python object only by its name.
+        own = {"model": job.recipe.model, "optimizer": job.recipe.optimizer}
+        roots = (*(key for key, s in own.items() if not isinstance(s.name, str)), "objective")
+        settings = self._model_python.settings() | self._optimizer_python.settings()
+        self._identity["settings"] = {p: v for p, v in settings.items() if p.startswith(roots)}
         store = CheckpointStore(job.folder, job.recipe.checkpoint.keep)
         self._saver = BackgroundSaver(store, self._core.link.beat)
         self._saved_at = time.monotonic()
@@ -85,6 +90,7 @@ class Checkpoints:
             if self._core.is_master:
                 self._saver.wait()  # Before the next copy is made, so that memory holds just one.
                 tensors = self._tensors(state, buffers, model, position.step)
+                self._tell_of_python_state(python[0][0])
                 python.append(self._optimizer_python.save(self._core.notice))
                 for owner, (_, kept) in enumerate(python):
                     tensors |= {f"python{owner}/{i}": tensor for i, tensor in enumerate(kept)}
@@ -97,6 +103,14 @@ class Checkpoints:
                     "python": [values for values, _ in python],
                 }
                 self._saver.submit(Checkpoint(position.step, tensors, meta), best)
+
+    def _tell_of_python_state(self, saved: list[Any]) -> None:
+        paths = [item["path"] for item in saved if item["path"].startswith("model.")]
+        if paths:
+            self._core.notice(
+                f"Training changes {', '.join(paths[:3])}. Checkpoints keep that, but the final "
+                "model, `eval` and `predict` start from the first value. Make it a buffer."
+            )
 
     def _tensors(self, state: State, buffers: list[Named], model: State | None, step: int) -> Named:
         layout = self._replica.layout
@@ -138,9 +152,19 @@ class Checkpoints:
         return Start(groups, position, history)
 
     def _check_same_run(self, meta: dict[str, Any]) -> None:
-        now: dict[str, Any] = self._identity
+        now = self._identity
         for note in compare(meta["recipe"], now["recipe"], meta["total_steps"], now["total_steps"]):
             self._core.print(note)
+        changed = [
+            f"{path}: {old} -> {now['settings'][path]}"
+            for path, old in meta["settings"].items()
+            if repr(now["settings"].get(path, old)) != repr(old)
+        ]
+        if changed:
+            raise InputError(
+                f"output_dir holds a run with other settings: {'; '.join(changed[:5])}. Change "
+                "them back, or choose another output_dir."
+            )
         if meta["train_examples"] != now["train_examples"]:
             raise InputError(
                 f"output_dir holds a run on {meta['train_examples']} training examples, but the "

@@ -15,6 +15,7 @@ from xlatrain.xla.runtime import Place
 T = TypeVar("T")
 
 _shared: dict[str, Any] = {}
+_alone: set[int] = set()
 _sharing = threading.RLock()
 
 
@@ -22,8 +23,17 @@ def once_per_process(name: str, make: Callable[[], T]) -> T:
     """For what cores only read, so that cores on threads need not each hold a copy."""
     with _sharing:
         if name not in _shared:
-            _shared[name] = make()
+            _alone.add(threading.get_ident())
+            try:
+                _shared[name] = make()
+            finally:
+                _alone.discard(threading.get_ident())
         return _shared[name]
+
+
+def is_working_alone() -> bool:
+    """Whether this thread is inside `once_per_process`, where other cores cannot be met."""
+    return threading.get_ident() in _alone
 
 
 class Core:

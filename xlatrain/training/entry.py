@@ -17,7 +17,7 @@ from xlatrain.launching.explanations import describe_exception
 from xlatrain.launching.job import Job, Launch, Task
 from xlatrain.launching.link import Link
 from xlatrain.training import checking, inference, loop
-from xlatrain.training.core import Core, once_per_process
+from xlatrain.training.core import Core, is_working_alone, once_per_process
 from xlatrain.xla import collectives, runtime
 
 _TASKS: dict[Task, Callable[[Core, Job], dict[str, Any]]] = {
@@ -49,8 +49,13 @@ def _set_up_process(launch: Launch) -> Link:
     faulthandler.enable(all_threads=False)
     # The host's part of a step is small, and OpenMP's idle threads would spin on XLA's CPUs.
     torch.set_num_threads(1)
-    collectives.route_rendezvous(lambda payload: _this_thread.exchange(payload))
+    collectives.route_rendezvous(_meet)
     return Link(launch)
+
+
+def _meet(payload: bytes) -> list[bytes]:
+    """A data function may hold the tutorial's own download guard, which ours makes needless."""
+    return [payload] if is_working_alone() else _this_thread.exchange(payload)
 
 
 def _connect(launch: Launch, link: Link) -> Core:

@@ -18,6 +18,7 @@ from xlatrain.xla.transfer import download, upload
 T = TypeVar("T")
 
 # Before the end of a run, BatchNorm's statistics are refreshed on this many batches a core.
+# At the end it is an epoch, or as many batches as the run had steps: a stream may never end.
 _REFRESH_BATCHES = 32
 
 
@@ -101,7 +102,7 @@ class Evaluator:
         def my_totals() -> tuple[int, Named]:
             count = 0
             totals: Named = {}
-            chunks = sweep.feed.epoch(0, 0, None if final else _REFRESH_BATCHES)
+            chunks = sweep.feed.epoch(0, 0, max(step * final, _REFRESH_BATCHES))
             for _, result in sweep(model, chunks, step):
                 count += 1
                 found = map_tensors(torch.Tensor.double, result["statistics"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Recipe
 from xlatrain.training.layout import Groups
-from xlatrain.training.model import DeviceModel, own_copy
+from xlatrain.training.model import HALVES, DeviceModel, own_copy
 from xlatrain.training.objectives import build_objective
 from xlatrain.training.scores import Guesses, weigh
 from xlatrain.trees import Tree, map_tensors
@@ -43,9 +44,10 @@ class Forward:
             if not loss.requires_grad:
                 raise InputError("The loss does not depend on any parameter that is trained.")
             loss.backward()
-            counts = result["sums"]["loss"][1] > 0
+            # Weighed afterwards, so that hooks see the gradients that they would in PyTorch.
+            share = result["sums"]["loss"][1]
             gradients = {
-                name: torch.where(counts, weight.grad, 0)
+                name: torch.where(share > 0, weight.grad * share, 0)
                 for name, weight in self._model.weights.items()
                 if weight.grad is not None
             }
@@ -68,9 +70,7 @@ class Forward:
                     output = model(*examples[:arguments])
                 else:
                     output = model(examples)
-            output = dict(output) if isinstance(output, dict) else output
-            widened = map_tensors(lambda t: t.float() if t.is_floating_point() else t, output)
-            return {}, {"output": widened, "strays": mender.strays}
+            return {}, {"output": _tensors_in(output), "strays": mender.strays}
 
     def statistics(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
         """Each BatchNorm's mean and variance over this batch alone."""
@@ -108,14 +108,30 @@ class Forward:
                 if weight._version != versions[name]:
                     raise InputError(
                         f"The model changes its parameter {name} in place during the forward pass, "
-                        "so the cores' weights would drift apart. Make it a buffer."
+                        "so the cores' weights could drift apart. Make it a buffer, or change it "
+                        "in your optimizer's step."
                     )
 
     @contextmanager
     def _tracing(self, batch: Tree, table: Tree) -> Iterator[tuple[Tree, Mender]]:
         examples = batch["examples"] if table is None else take(table, batch["indices"])
+        examples = map_tensors(_widened, examples)
         with mended() as mender:
             for transform in self.transforms:
                 examples = transform(examples, self._model.module.training)
             with torch.autocast("xla", torch.bfloat16, enabled=self._in_bf16):
                 yield examples, mender
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
+
+
+def _tensors_in(output: Any) -> Tree:
+    """Anything else, such as a transformer's cache, would be left over from tracing."""
+    if isinstance(output, torch.Tensor):
+        return _widened(output)
+    if isinstance(output, dict) or is_dataclass(output):
+        parts = output if isinstance(output, dict) else vars(output)
+        return {k: part for k, v in parts.items() if (part := _tensors_in(v)) is not None}
+    return tuple(map(_tensors_in, output)) if isinstance(output, list | tuple) else None

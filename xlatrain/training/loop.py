@@ -47,7 +47,7 @@ def map_fn(core: Core, job: Job) -> dict[str, Any]:
 class Proposal(NamedTuple):
     """What one core would do next. All follow the same rule from everyone's proposals."""
 
-    form: Form
+    form: Form | None  # None when the step is being traced.
     steps: int
     save: bool
     stop: bool
@@ -158,8 +158,9 @@ class Run:
             step, seconds = self._began
             done = self.history.steps_read - step
             steps = min(steps, pace(done, self.core.clock.training_seconds() - seconds))
+        form = None if self.step.is_traced else chunk.form
         save = self.checkpoints.is_overdue() and self.history.has_unread
-        return Proposal(chunk.form, steps, save, self.core.tick(), self.log.callback_asked_to_stop)
+        return Proposal(form, steps, save, self.core.tick(), self.log.callback_asked_to_stop)
 
     def pause(self) -> None:
         """Log, evaluate and save, as far as any of them is due."""
@@ -230,7 +231,7 @@ class Run:
             "steps": at.step,
             "examples_per_second": at.step * self.batch_size / max(clock.training_seconds(), 1e-9),
             "compiles": runtime.compiles()[0],
-            "replayed": not (self.step.gradients.is_traced or self.step.update.is_traced),
+            "replayed": not self.step.is_traced,
             "seconds": dict(clock.seconds),
             "best_step": at.best_step,
             "metrics": self.history.recent_means() | validation,

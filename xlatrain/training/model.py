@@ -13,6 +13,8 @@ from xlatrain.models.building import copy_model
 from xlatrain.training.layout import Groups, Named
 from xlatrain.xla.transfer import placeholder, upload
 
+HALVES = (torch.bfloat16, torch.float16)
+
 
 class DeviceModel:
     """Holds no memory between steps. Tensors are moved by identity, so ties survive."""
@@ -20,7 +22,7 @@ class DeviceModel:
     def __init__(self, host: nn.Module) -> None:
         _refuse_hidden_ties(host)
         shells: dict[int, torch.Tensor] = {id(b): placeholder(b) for b in host.buffers()}
-        shells |= {id(p): nn.Parameter(placeholder(p), p.requires_grad) for p in host.parameters()}
+        shells |= {id(p): _shell(p) for p in host.parameters()}
         self.module = copy_model(host, shells)
         self.weights: Named = dict(self.module.named_parameters())
         self.buffers: Named = dict(self.module.named_buffers())
@@ -62,6 +64,16 @@ class DeviceModel:
             if holder[key] is not self.buffers[name]:
                 current[name] = holder[key]  # type: ignore[assignment]
         return {name: buffer.detach().clone() for name, buffer in current.items()}
+
+
+def _shell(weight: nn.Parameter) -> nn.Parameter:
+    shell = nn.Parameter(placeholder(weight), weight.requires_grad)
+    vars(shell).update(vars(weight))
+    for hook in (weight._backward_hooks or {}).values():
+        shell.register_hook(hook)
+    for hook in (weight._post_accumulate_grad_hooks or {}).values():
+        shell.register_post_accumulate_grad_hook(hook)
+    return shell
 
 
 def own_copy(function: Any) -> Any:

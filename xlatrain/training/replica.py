@@ -24,7 +24,7 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.forward import Forward
 from xlatrain.training.layout import Layout
-from xlatrain.training.model import DeviceModel
+from xlatrain.training.model import HALVES, DeviceModel
 from xlatrain.training.stage import Part, Stage
 from xlatrain.trees import Tree
 from xlatrain.xla.collectives import rendezvous
@@ -52,9 +52,9 @@ class Replica:
             self.forward = Forward(self.recipe, self.model, self.data, self.examples)
         self._tables: dict[int, Tree] = {}
 
-    def stage(self, name: str, part: Part) -> Stage:
+    def stage(self, name: str, part: Part, leads: bool = False) -> Stage:
         state = self.forward.python_state
-        return Stage(name, part, state, self.layout, self.core, self.recipe.capture)
+        return Stage(name, part, state, self.layout, self.core, self.recipe.capture, leads)
 
     def feed(self, dataset: Any, accumulate: int = 1, collate: Any = None) -> Feed:
         recipe, core = self.recipe, self.core
@@ -93,6 +93,9 @@ def _load(
     }
     with seeded(recipe.seed), DeviceGuard(tracing=False):
         model = build_model(recipe.model, **facts)
+    if any(weight.dtype in HALVES for weight in model.parameters()):
+        core.notice("The model's weights are trained in fp32. For speed, set precision: bf16.")
+        model.float()
     if weights_from is not None:
         start_from(model, weights_from, core.notice, new_head=job.task == "train")
     return data, facts, model

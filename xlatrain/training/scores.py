@@ -43,7 +43,7 @@ def as_scores(result: Any) -> Scores:
 
 
 def weigh(scores: Scores, batch_size: int) -> tuple[torch.Tensor, Sums]:
-    """The loss times its weight, to differentiate, and the sums."""
+    """The loss, to differentiate, and the sums."""
     device = scores["loss"].device
 
     def number(value: Any) -> torch.Tensor:
@@ -59,7 +59,7 @@ def weigh(scores: Scores, batch_size: int) -> tuple[torch.Tensor, Sums]:
             # A mean over nothing, such as a batch of padding, is NaN.
             total = torch.where(mean.weight > 0, mean.value.detach() * mean.weight, 0)
             sums[name] = torch.stack([total, mean.weight])
-    return number(scores["loss"]) * weight, sums
+    return number(scores["loss"]), sums
 
 
 def add_up(rows: Iterable[Mapping[str, list[float]]]) -> dict[str, list[float]]:

@@ -25,7 +25,11 @@ _FEW_SHAPES = 4
 
 
 class Stage:
-    """`mode` is the recipe's `capture`. A `form` stands for the shapes of the arguments."""
+    """`mode` is the recipe's `capture`. A `form` stands for the shapes of the arguments.
+
+    When a stage that `leads` is traced, so are all that share its Python state: a step that
+    branches on values may change that state later, though it did not when it was tried out.
+    """
 
     def __init__(
         self,
@@ -35,13 +39,18 @@ class Stage:
         layout: Layout,
         core: Core,
         mode: bool | str,
+        leads: bool = False,
     ) -> None:
         self._name, self._part, self._python_state = name, part, python_state
-        self._layout, self._core, self._mode = layout, core, mode
+        self._layout, self._core, self._mode, self._leads = layout, core, mode, leads
         self.graphs: dict[Hashable, Graph] = {}
         self._programs: dict[Hashable, Program] = {}
         self._forms: list[Any] = []
-        self.is_traced = mode is False
+        self._gave_up = mode is False
+
+    @property
+    def is_traced(self) -> bool:
+        return self._gave_up or self._python_state.may_change
 
     def graph(self, form: Hashable, state: State, arguments: Callable[[], Tree]) -> Graph | None:
         """None once any form has proved unsafe: a replay would miss what tracing then changes."""
@@ -88,7 +97,8 @@ class Stage:
             f"{why}It is traced at every step, which is right but costs the host ten times as much "
             f"or more. {unsafe.fix}"
         )
-        self.is_traced = True
+        self._gave_up = True
+        self._python_state.may_change |= unsafe.changes_state or self._leads
 
     def __call__(
         self, form: Hashable, seed: int, state: State, *arguments: Tree, **if_traced: Any

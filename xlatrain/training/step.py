@@ -27,6 +27,10 @@ from xlatrain.xla.collectives import optimizer_step
 from xlatrain.xla.program import Program
 from xlatrain.xla.transfer import upload
 
+_CORES_DIFFER = (
+    "The cores trace different steps, so each runs its own, one at a time, which is slower. Look "
+    "for code in the step that depends on the core."
+)
 _NOT_PRIMED = Unsafe(
     "its first step differs from the rest",
     "Start its state from values that do not depend on the first gradient, such as zeros.",
@@ -39,7 +43,7 @@ class Step:
         self._update, self._table = update, table
         self._reduce_dtype = torch.bfloat16 if self._recipe.reduce_dtype == "bf16" else None
         self._trainable = {n: w for n, w in replica.host.named_parameters() if w.requires_grad}
-        self.gradients = replica.stage("The training step", replica.forward.gradients)
+        self.gradients = replica.stage("The training step", replica.forward.gradients, leads=True)
         self.update = Stage(
             "The optimizer",
             update,
@@ -52,6 +56,10 @@ class Step:
             self.update.give_up(_NOT_PRIMED)
         self._fused: dict[tuple[Form, bool], Program | None] = {}
         self._helpers: dict[tuple[str, Form], Program] = {}
+
+    @property
+    def is_traced(self) -> bool:
+        return self.gradients.is_traced or self.update.is_traced
 
     def with_extras(self, chunk: Chunk, first: int) -> Chunk:
         """Add what each step needs besides its data, so that none of it is a constant."""
@@ -73,8 +81,10 @@ class Step:
         if key not in self._fused:
             program = self._compile(state, chunk, unroll) if len(chunk.parts) == 1 else None
             with self._core.long_phase("compiling"):
-                keys = self._core.exchange(program and program.key)
+                keys = self._core.exchange(program and program.graph.fingerprint)
             self._fused[key] = program if len(set(keys)) == 1 else None
+            if None not in keys and len(set(keys)) > 1:
+                self._core.notice(_CORES_DIFFER)
         return self._fused[key]
 
     def replay(

@@ -91,6 +91,11 @@ def trace_shapes(function: Callable[..., Tree], *examples: Tree) -> Graph:
     return trace(function, *map_tensors(placeholder, examples))
 
 
+def depends_on(lazy: Tensors, buffers: Tensors) -> bool:
+    _, sources = XLAC._get_tensors_xla_device_data_node(lazy, [])
+    return bool(set(XLAC._get_tensors_handle(sources)) & set(XLAC._get_tensors_handle(buffers)))
+
+
 def _forget_collectives() -> None:
     """Drop the token that chains each collective to the last, which may be in another graph."""
     XLAC._set_all_reduce_token(str(device()), None)

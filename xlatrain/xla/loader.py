@@ -34,6 +34,8 @@ def prefetch(source: Iterable[tuple[Tensors, Note]]) -> Iterator[tuple[Tensors, 
         try:
             for tensors, note in source:
                 yield tensors, _Sealed(note)
+        except GeneratorExit:
+            raise
         except BaseException as error:
             yield [], _Sealed(error)
 

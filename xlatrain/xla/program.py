@@ -24,24 +24,34 @@ class Program:
 
     def __init__(self, function: Callable[..., Tree], *examples: Tree, donate: bool = False):
         self.graph = trace_shapes(function, *examples)
-        operands = [placeholder(operand) for operand in self.graph.operands(examples)]
-        donated = len(flatten(examples[0])[1]) if donate else 0
+        self._donated = len(flatten(examples[0])[1]) if donate else 0
+        self._compile(self.graph.operands(examples))
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        operands = self.graph.operands(arguments)
+        inputs = [operands[i] for i in self._order]
+        try:
+            outputs = XLAC._run_cached_graph(self._key, inputs)
+        except RuntimeError as error:
+            if "Failed to get computation by hash" not in str(error):
+                raise
+            self._compile(operands)  # A traced step's many graphs pushed it out of the cache.
+            outputs = XLAC._run_cached_graph(self._key, inputs)
+        _let_other_cores_run()
+        return self.graph.results.fill(outputs)
+
+    def _compile(self, examples: Tensors) -> None:
+        operands = [placeholder(example) for example in examples]
         for place, operand in zip(self.graph.places, operands, strict=True):
-            XLAC._set_buffer_donation(operand, place <= donated)
+            XLAC._set_buffer_donation(operand, place <= self._donated)
         # Through one call, so that torch_xla keeps every input and output.
         outputs = call(self.graph.computation, operands)
         position = {XLAC._xla_get_tensor_id(operand): i for i, operand in enumerate(operands)}
         self._order = [position[i] for i in XLAC._get_tensors_xla_device_data_node(outputs, [])[0]]
         with _COMPILING:
             XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
-            self.key: bytes = XLAC._get_graph_hash(outputs)
+            self._key = XLAC._get_graph_hash(outputs)
             XLAC._xla_warm_up_cache(outputs, [])
-
-    def __call__(self, *arguments: Tree) -> Tree:
-        operands = self.graph.operands(arguments)
-        outputs = XLAC._run_cached_graph(self.key, [operands[i] for i in self._order])
-        _let_other_cores_run()
-        return self.graph.results.fill(outputs)
 
 
 def seed_lazy_operations(seed: int) -> None:

@@ -11,6 +11,9 @@ from xlatrain.trees import Tree, flatten
 
 XLAC = torch_xla._XLAC
 
+# Importing torch_xla swaps in a GRU of its own, which cannot be replayed or run on the CPU.
+torch.nn.GRU = torch.nn.modules.rnn.GRU  # type: ignore[misc]
+
 # torch_xla counts host reads for the whole process. Holding this lock to read, and to trace,
 # lets a trace tell its own reads from those of the core on the next thread.
 READING = threading.RLock()
