@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness import summary
-from reference import assert_same_weights, blobs, small_net
+from reference import assert_same_weights, blobs, small_net, train
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -67,3 +67,16 @@ def test_results_match_single_steps_with_dropout_and_batch_norm(one_by_one, keys
             assert ours.get(name) == pytest.approx(single.get(name), abs=1e-5)
     assert summary(tmp_path)["replayed"] == keys.get("capture", True)
     assert torch.tensor(summary(tmp_path)["confusion"]).sum() == 101
+
+
+def test_a_convolutional_model_run_a_row_at_a_time_matches_plain_pytorch():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Unflatten(1, (1, 6)), nn.Conv1d(1, 3, 6), nn.Flatten())
+    sgd, (x, y) = {"name": "sgd", "lr": 0.5}, blobs(101, seed=1)
+    keys = {"data": (blobs(330), (x, y)), "batch_size": 16, "cores": 2, "max_steps": 13}
+    result = Trainer(model=model, optimizer=sgd, **keys).fit()
+
+    expected, _ = train(model, blobs(330), 13, 32, lambda params: torch.optim.SGD(params, lr=0.5))
+    assert_same_weights(result.model, expected)
+    loss = nn.functional.cross_entropy(expected(x), y).item()
+    assert result.metrics["val_loss"] == pytest.approx(loss, abs=1e-5)

@@ -21,13 +21,14 @@ class FusedSteps:
     layout: Layout
     reduce_dtype: torch.dtype | None
     unroll: bool = False
+    one_row: bool = False
 
     def __call__(
         self, state: State, batches: Tree, extras: Tree, table: Tree, window: torch.Tensor
     ) -> tuple[State, Tree]:
         groups = self.layout.unpack(state)
         step = partial(self._step, table)
-        groups, results = scan(step, groups, (batches, extras), window, self.unroll)
+        groups, results = scan(step, groups, (batches, extras), window, self.unroll, self.one_row)
         return self.layout.pack(groups), results
 
     def _step(self, table: Tree, groups: Groups, row: Tree) -> tuple[Groups, Tree]:

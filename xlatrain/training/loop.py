@@ -137,11 +137,12 @@ class Run:
         steps = min(proposal.steps for proposal in proposals)
         same_form = all(proposal.form == chunk.form for proposal in proposals)
         program = self.step.fused(self.state, chunk, steps) if same_form else None
+        if program is None or self.step.runs_singly(chunk):
+            steps = 1
         with self.core.clock.waiting_for("device" if program else "host"):
             if program:
                 self.state, results = self.step.replay(program, self.state, chunk, row, row + steps)
             else:
-                steps = 1
                 self.state, results = self.step.in_stages(self.state, chunk, row, at.step)
         at.advance(steps, ends_epoch=chunk.ends_epoch and row + steps == chunk.steps)
         self.log.gauges.count(self.step.gradients.graphs, chunk, steps)

@@ -30,6 +30,8 @@ from xlatrain.trees import Tree
 from xlatrain.xla.collectives import rendezvous
 from xlatrain.xla.transfer import upload
 
+_UNROLLED_STEPS = 8
+
 
 class Replica:
     layout: Layout
@@ -66,7 +68,7 @@ class Replica:
         return Feed(
             Fetcher(own, collate or self.data.collate, recipe.seed),
             Share(core.ordinal, core.count, self._batch_size, accumulate),
-            recipe.steps_per_execution,
+            steps_per_execution(recipe),
             recipe.num_workers,
             self._tables[id(dataset)],
             core.tick,
@@ -99,6 +101,12 @@ def _load(
     if weights_from is not None:
         start_from(model, weights_from, core.notice, new_head=job.task == "train")
     return data, facts, model
+
+
+def steps_per_execution(recipe: Recipe) -> int | str:
+    """Unrolled steps are a fixed number, and each adds to the time that compiling takes."""
+    is_open = recipe.steps_per_execution == "auto"
+    return _UNROLLED_STEPS if recipe.unroll and is_open else recipe.steps_per_execution
 
 
 def input_shape(recipe: Recipe, data: Splits) -> tuple[int, ...] | None:

@@ -24,12 +24,17 @@ from xlatrain.training.update import Update
 from xlatrain.training.windows import DeviceChunk, window
 from xlatrain.trees import Form, Tree, form_of, map_tensors
 from xlatrain.xla.collectives import optimizer_step
+from xlatrain.xla.loops import is_slow_in_a_loop
 from xlatrain.xla.program import Program
 from xlatrain.xla.transfer import upload
 
 _CORES_DIFFER = (
     "The cores trace different steps, so each runs its own, one at a time, which is slower. Look "
     "for code in the step that depends on the core."
+)
+_SLOW_CONVOLUTIONS = (
+    "On the CPU device, convolutions are several times slower inside the loops of "
+    "steps_per_execution and accumulate."
 )
 _NOT_PRIMED = Unsafe(
     "its first step differs from the rest",
@@ -92,6 +97,12 @@ class Step:
     ) -> tuple[State, Tree]:
         return program(state, chunk.parts[0], chunk.extras, self._table, window(start, stop))
 
+    def runs_singly(self, chunk: DeviceChunk) -> bool:
+        """Whether `steps_per_execution: auto` takes a captured chunk's steps one at a time."""
+        graph = self.gradients.graphs[chunk.batch_forms[0]]
+        is_ours_to_choose = self._recipe.steps_per_execution == "auto" and not self._recipe.unroll
+        return is_ours_to_choose and is_slow_in_a_loop(graph)
+
     def _compile(self, state: State, chunk: DeviceChunk, unroll: bool) -> Program | None:
         def first_batch() -> Tree:
             return chunk.batches(0)[0], self._table, upload(torch.tensor(0))
@@ -104,7 +115,11 @@ class Step:
         if update is None:
             return None
 
-        steps = FusedSteps(gradients, update, self._layout, self._reduce_dtype, unroll)
+        one_row = self.runs_singly(chunk)
+        loops = self._recipe.accumulate > 1 or (chunk.rows > 1 and not (unroll or one_row))
+        if loops and is_slow_in_a_loop(gradients):
+            self._core.notice(_SLOW_CONVOLUTIONS)
+        steps = FusedSteps(gradients, update, self._layout, self._reduce_dtype, unroll, one_row)
         arguments = (state, chunk.parts[0], chunk.extras, self._table, window(0, 1))
         with self._core.long_phase("compiling"):
             return Program(steps, *arguments, donate=True)

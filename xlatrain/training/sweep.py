@@ -16,7 +16,7 @@ from xlatrain.training.stage import Part
 from xlatrain.training.windows import DeviceChunk, pace, to_device, window
 from xlatrain.trees import Form, Tree, flatten, map_tensors
 from xlatrain.xla.graph import Graph
-from xlatrain.xla.loops import scan
+from xlatrain.xla.loops import is_slow_in_a_loop, scan
 from xlatrain.xla.program import Program
 from xlatrain.xla.transfer import download, upload
 
@@ -63,14 +63,15 @@ class Sweep:
             return
 
         rows = chunk.parts[0], upload(pad_rows(torch.tensor(seeds), chunk.rows))
+        one_row = self.feed.is_paced and is_slow_in_a_loop(graph)
         if chunk.form not in self._programs:
             with self._core.long_phase("compiling"):
-                run = partial(sweep_batches, graph, self._layout)
+                run = partial(sweep_batches, graph, self._layout, one_row=one_row)
                 self._programs[chunk.form] = Program(run, state, rows, table, counter, window(0, 1))
         start = 0
         while start < chunk.steps:
             most = pace(self._batches_done, self._seconds) if self.feed.is_paced else chunk.steps
-            stop, began = min(start + most, chunk.steps), time.perf_counter()
+            stop, began = min(start + (1 if one_row else most), chunk.steps), time.perf_counter()
             results = self._programs[chunk.form](state, rows, table, counter, window(start, stop))
             skeleton, columns = flatten(download(results))
             self._batches_done += stop - start
@@ -80,7 +81,14 @@ class Sweep:
 
 
 def sweep_batches(
-    graph: Graph, layout: Layout, state: State, rows: Tree, table: Tree, step: Tree, which: Tree
+    graph: Graph,
+    layout: Layout,
+    state: State,
+    rows: Tree,
+    table: Tree,
+    step: Tree,
+    which: Tree,
+    one_row: bool = False,
 ) -> Tree:
     groups = layout.unpack(state)
 
@@ -89,4 +97,4 @@ def sweep_batches(
         batch = map_tensors(lambda column: column[0], batches)
         return None, graph(groups, batch, table, step, seed=seed)[1]
 
-    return scan(one_batch, None, rows, which)[1]
+    return scan(one_batch, None, rows, which, one_row=one_row)[1]

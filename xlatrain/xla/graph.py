@@ -28,6 +28,7 @@ class Graph:
     output_shapes: list[tuple[torch.Size, torch.dtype]]
     fingerprint: str
     has_collective: bool
+    has_convolution: bool
 
     def __call__(self, *arguments: Tree, seed: torch.Tensor | None = None) -> Tree:
         return self.results.fill(call(self.computation, self.operands(arguments, seed)))
@@ -83,6 +84,7 @@ def trace(function: Callable[..., Tree], *arguments: Tree) -> Graph:
         output_shapes=shapes(outputs),
         fingerprint=hashlib.sha256(hlo + f"{places}{results.text}".encode()).hexdigest(),
         has_collective=any(opcode in hlo for opcode in _COLLECTIVES),
+        has_convolution=b"convolution" in hlo,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 import torch_xla.core.xla_builder as xb
+import torch_xla.runtime as xr
 
 from xlatrain.trees import Tree, flatten, map_tensors
 from xlatrain.xla.graph import Graph, call, trace_shapes
@@ -12,20 +13,35 @@ from xlatrain.xla.transfer import device, placeholder
 Body = Callable[[Tree, Tree], tuple[Tree, Tree]]
 
 
+def is_slow_in_a_loop(graph: Graph) -> bool:
+    """XLA:CPU gives its fast convolutions only to those that are outside any loop."""
+    return graph.has_convolution and xr.device_type() == "CPU"
+
+
 def scan(
-    body: Body, carry: Tree, rows: Tree, window: torch.Tensor | None = None, unroll: bool = False
+    body: Body,
+    carry: Tree,
+    rows: Tree,
+    window: torch.Tensor | None = None,
+    unroll: bool = False,
+    one_row: bool = False,
 ) -> tuple[Tree, Tree]:
     """`for row in rows[start:stop]: carry, result = body(carry, row)`; results come stacked.
 
     `window` is `[start, stop]` on the device, so one program serves every range; results
-    outside it are zero. `body` may close over device tensors. It draws no random numbers
+    outside it mean nothing. `body` may close over device tensors. It draws no random numbers
     itself, but passes seeds from its row to the graphs that it calls.
+
+    With `unroll` every row runs, and with `one_row` only the window's first, both with no loop.
     """
     length = len(flatten(rows)[1][0])
     if length == 1 or unroll:
         return _unrolled(body, carry, rows, length)
     if window is None:
         window = torch.arange(2, dtype=torch.int32, device=device()) * length
+    if one_row:
+        carry, result = body(carry, map_tensors(lambda c: c.index_select(0, window[:1])[0], rows))
+        return carry, map_tensors(lambda value: value.expand(length, *value.shape), result)
 
     row = map_tensors(lambda column: placeholder(column, column.shape[1:]), rows)
     graph = trace_shapes(body, carry, row)
