@@ -13,7 +13,8 @@ import torch_xla.core.xla_model as xm
 from xlatrain.capture.checks import Unsafe, capture
 from xlatrain.capture.mending import mended
 from xlatrain.capture.python_state import PythonState
-from xlatrain.xla.transfer import upload
+from xlatrain.xla.program import Program
+from xlatrain.xla.transfer import XLAC, upload
 
 CALLS, SEEN, COUNT = 0, [], torch.zeros(())
 GENERATOR, TICKS = random.Random(0), itertools.count(5)
@@ -161,8 +162,16 @@ def special_error():
     )
 
 
+def reuses_donated_memory():
+    state = upload(torch.ones(1000))
+    address = XLAC._unsafe_buffer_pointer(state)
+    doubled = Program(lambda x: x * 2, state, donate=True)(state)
+    return doubled.cpu().sum().item() == 2000 and XLAC._unsafe_buffer_pointer(doubled) == address
+
+
 if __name__ == "__main__":
     verdicts = {"state_before": state(), "special_error": special_error()}
+    verdicts["reuses_donated_memory"] = reuses_donated_memory()
     for name, step in CASES.items():
         verdict = capture(step, (upload(torch.ones(3)),), PythonState({"step": step}, {}))
         verdicts[name] = vars(verdict) if isinstance(verdict, Unsafe) else "replayed"

@@ -1,6 +1,7 @@
 """A resumed run is the run that was never stopped."""
 
 import json
+import random
 import shutil
 from pathlib import Path
 
@@ -118,6 +119,32 @@ def test_a_changed_python_object_is_refused():
     Trainer(model=small_net(torch.nn.Dropout(0.1)), **keys).fit()
     with pytest.raises(InputError, match=r"model\.1\.p: 0\.1 -> 0\.5"):
         Trainer(model=small_net(torch.nn.Dropout(0.5)), **keys).fit()
+
+
+def test_a_stream_resumes_from_a_checkpoint_that_time_asked_for():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for _ in range(40):
+                yield torch.randn(6), random.randrange(3)
+
+    trainer = Trainer(
+        model=small_net(),
+        data=Stream(),
+        epochs=2,
+        batch_size=4,
+        cores=2,
+        steps_per_execution=1,
+        checkpoint={"every_steps": None, "every_minutes": 1e-6, "keep": 10},
+        output_dir="run",
+    )
+    whole = trainer.fit()
+    saved = sorted(Path("run/checkpoints").iterdir())
+    assert len(saved) == 10
+    for checkpoint in saved[7:]:
+        shutil.rmtree(checkpoint)
+
+    assert_same_weights(trainer.fit().model, whole.model, tolerance=0)
+    assert summary("run")["resumed_from_step"] == 7
 
 
 def test_a_stored_run_of_format_1_resumes():

@@ -78,6 +78,11 @@ def test_special_functions_and_permutations_run_on_the_device(verdicts):
     assert verdicts["special_error"] < 2e-5
 
 
+@pytest.mark.xdist_group("verdicts")
+def test_a_program_writes_its_result_over_donated_state(verdicts):
+    assert verdicts["reuses_donated_memory"]
+
+
 def unsafe_net():
     class Net(nn.Module):
         """Branches on values, counts its calls, draws on the host, and uses `rare` at times."""
