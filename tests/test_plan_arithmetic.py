@@ -91,9 +91,9 @@ def test_the_search_finds_what_trying_every_size_would(start, each, power, most)
 
     def plan_for(size):
         tried.append(size)
-        return sketch(size, each * size**power)
+        return sketch(size, each * size**power, examples=8 * most)
 
-    found = largest_batch(plan_for, plan_for(start), most)
+    found = largest_batch(plan_for, plan_for(start))
     assert len(tried) == len(set(tried))
     fitting = [size for size in (*SIZES, start) if size <= most and plan_for(size).fits]
     assert (found.batch_size, found.fits) == (max(fitting, default=1), bool(fitting))
@@ -106,7 +106,7 @@ def test_memory_that_grows_evenly_takes_two_more_compiles():
         tried.append(size)
         return sketch(size, size * GIB / 20)
 
-    assert largest_batch(plan_for, sketch(8, 8 * GIB / 20), 10**6).batch_size == 256
+    assert largest_batch(plan_for, sketch(8, 8 * GIB / 20)).batch_size == 256
     assert tried == [256, 384]
 
 
@@ -124,6 +124,7 @@ def test_advice_for_too_large_a_batch_keeps_the_global_batch():
 def test_advice_names_only_a_batch_that_would_fit():
     assert "batch_size=128" in advice(sketch(100, 4 * GIB))
     assert "batch_size=104" in advice(sketch(100, 14 * GIB))
+    assert "batch_size=104" in advice(sketch(100, 4 * GIB, examples=1000))
     assert "batch_size=16" in advice(sketch(12, GIB, tokens_per_second=1e5))
 
 

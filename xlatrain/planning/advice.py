@@ -13,6 +13,7 @@ from xlatrain.reporting.wording import describe_bytes
 _TILE_ROWS, _TILE_COLUMNS = 8, 128
 # A share of the time, or of the memory, that is worth a word.
 _NOTABLE = 0.15
+_FEW_BYTES = 64 * 2**20
 _SHORTEST_EXECUTION_SECONDS = 0.005
 
 
@@ -53,13 +54,15 @@ def _for_speed(plan: Plan, recipe: Recipe) -> Iterator[str]:
             "An execution is over so soon that the host would set the pace. Expect less than this "
             "speed, or raise the batch size or steps_per_execution."
         )
-    if recipe.precision == "fp32" and plan.memory["activations"] > plan.memory["weights"]:
+    if recipe.precision == "fp32" and plan.memory["activations"] > max(
+        plan.memory["weights"], _FEW_BYTES
+    ):
         yield "Try precision=bf16: it halves the activations that each step writes and reads."
     # Sequences and their features fill the tiles by themselves. Images do so by their batch.
     tile = _TILE_ROWS if plan.tokens_per_second else _TILE_COLUMNS
     for multiple in (tile, _TILE_ROWS):
         filling = math.ceil(plan.batch_size / multiple) * multiple
-        if plan.batch_size < filling <= likely_batch(plan):
+        if plan.batch_size < filling <= min(likely_batch(plan), plan.batch_of_all_data):
             yield (
                 f"A batch of {plan.batch_size} leaves the TPU's {_TILE_ROWS} x {_TILE_COLUMNS} "
                 f"tiles part empty. batch_size={filling} should fit, and do more each second."

@@ -2,10 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from tqdm import tqdm
 
@@ -16,7 +15,7 @@ from xlatrain.planning.advice import advise
 from xlatrain.planning.cache import cached
 from xlatrain.planning.isolation import Crash, call_isolated
 from xlatrain.planning.plans import Plan, add_evaluation, make_plan
-from xlatrain.planning.search import SIZES, largest_batch
+from xlatrain.planning.search import largest_batch
 from xlatrain.planning.traced import Traced
 from xlatrain.recipe.schema import Recipe
 from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, Source
@@ -35,13 +34,13 @@ class Planner:
     def plan(self, tpu: Slice, find_max_batch: bool = False) -> Plan:
         plan = self._training(tpu, batch_size_per_core(self._recipe, tpu.cores))
         if find_max_batch:
-            examples = self._traced(tpu.cores, plan.batch_size).examples
-            most = examples // (tpu.cores * self._recipe.accumulate) if examples else SIZES[-1]
-            plan = largest_batch(partial(self._training, tpu), plan, most)
+            plan = largest_batch(partial(self._training, tpu), plan)
             plan.max_batch_size = plan.batch_size if plan.fits else 0
         traced = self._traced(tpu.cores, plan.batch_size)
         if plan.fits and traced.evaluation:
             add_evaluation(plan, tpu, traced, _compile(tpu, traced.evaluation.source, "evaluation"))
+        if self._recipe.cores not in ("auto", tpu.cores):
+            plan.notes.append("This is for all of the TPU's cores. To use them, set cores=auto.")
         plan.advice = advise(plan, self._recipe)
         return plan
 
@@ -86,7 +85,7 @@ def _compile(tpu: Slice, source: Source, what: str) -> Compiled:
 
 
 @contextmanager
-def _progress(text: str) -> Iterator[Any]:
+def _progress(text: str) -> Iterator[Callable[[], object]]:
     """A clock on a terminal, and one line in a log."""
     with tqdm(desc=text, bar_format="{desc} [{elapsed}]", disable=None, leave=False) as bar:
         if bar.disable:

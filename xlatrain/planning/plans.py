@@ -1,5 +1,6 @@
 """The answer for one recipe on one TPU."""
 
+import math
 from dataclasses import dataclass, field
 
 from xlatrain.planning.traced import Traced
@@ -34,8 +35,15 @@ class Plan:
     evaluation_seconds: float | None = None
     run_seconds: float | None = None
     max_batch_size: int | None = None
+    # The training set's size, if it is known.
+    examples: int | None = None
     notes: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
+
+    @property
+    def batch_of_all_data(self) -> float:
+        """The batch size at which one step would use up the training set."""
+        return (self.examples or math.inf) * self.batch_size / self.global_batch_size
 
 
 def make_plan(tpu: Slice, traced: Traced, training: Compiled) -> Plan:
@@ -60,9 +68,12 @@ def make_plan(tpu: Slice, traced: Traced, training: Compiled) -> Plan:
         steps=traced.total_steps,
         steps_per_execution=traced.steps_per_execution,
         step_flops=traced.flops_per_step * tpu.cores,
+        examples=traced.examples,
         notes=list(traced.notes),
     )
-    if plan.fits and training.listing:
+    if training.listing is None:
+        plan.notes.append("The compiler gave up at this much memory. The step may need more.")
+    elif plan.fits:
         _add_speed(plan, tpu, traced, training.listing)
     return plan
 

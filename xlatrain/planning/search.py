@@ -9,9 +9,9 @@ from xlatrain.planning.plans import Plan
 SIZES = sorted([*(2**power for power in range(17)), *(3 * 2**power for power in range(3, 15))])
 
 
-def largest_batch(plan_for: Callable[[int], Plan], first: Plan, most: int) -> Plan:
-    """The plan for the largest of `SIZES`, up to `most`, that fits; else that for one example."""
-    untried = [size for size in SIZES if size <= most]
+def largest_batch(plan_for: Callable[[int], Plan], first: Plan) -> Plan:
+    """The plan for the largest of `SIZES` that fits; else that for one example."""
+    untried = [size for size in SIZES if size <= first.batch_of_all_data]
     plan, best = first, None
     while True:
         if plan.fits:

@@ -57,9 +57,7 @@ def _image_folder(recipe: Recipe, note: Report) -> StandIn:
         uncached = section.model_copy(update={"cache": False})
         found = load_folder(uncached, recipe.seed, _silent, _silent)
         if section.cache:
-            shape = found.train[0][0].shape
-            train, val = (s and _images(shape, len(s)) for s in (found.train, found.val))  # type: ignore[arg-type]
-            found = replace(found, train=train, val=val)
+            found = replace(found, train=_in_memory(found.train), val=_in_memory(found.val))
         return StandIn(found)
     side = section.image_size or DEFAULT_SIZE
     classes = recipe.model.num_classes or recipe.model.args.get("num_classes") or _ASSUMED_CLASSES
@@ -74,8 +72,7 @@ def _image_folder(recipe: Recipe, note: Report) -> StandIn:
 def _text(recipe: Recipe, note: Report) -> StandIn:
     section = recipe.data
     example = example_batch(section, recipe.model, 1)
-    lengths = " and ".join(f"{n} of {t.shape[1]:,}" for n, t in example.items() if t.ndim > 1)
-    note(f"Every row is taken at its longest, padding included: {lengths}.")
+    note("Every row is taken at the recipe's greatest length, and padding counts as tokens.")
     if section.pack or not Path(section.root).exists():
         why = "Packed rows are not counted" if section.pack else f"There is no {section.root}"
         note(f"{why}, so the data's size is not known. Evaluation is left out.")
@@ -83,6 +80,10 @@ def _text(recipe: Recipe, note: Report) -> StandIn:
     sizes = (sum(1 for _ in read_records(file)) for file in find_files(section.root) if file)
     parts: list[Any] = [_loaded(_repeated(example, size)) for size in sizes]
     return StandIn(hold_out(Splits(*parts), section.val_fraction, recipe.seed))
+
+
+def _in_memory(files: Any) -> Any:
+    return files and _images(files[0][0].shape, len(files))
 
 
 def _images(shape: tuple[int, ...], count: int) -> Arrays:

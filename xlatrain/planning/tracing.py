@@ -24,7 +24,7 @@ from xlatrain.training.fused import FusedSteps, gradient_shapes, of_model, of_op
 from xlatrain.training.layout import Layout
 from xlatrain.training.model import DeviceModel, tensors_of
 from xlatrain.training.progress import Timetable, too_few_examples
-from xlatrain.training.replica import input_shape
+from xlatrain.training.replica import input_shape, steps_per_execution
 from xlatrain.training.stage import Part
 from xlatrain.training.sweep import sweep_batches
 from xlatrain.training.update import Update
@@ -94,7 +94,7 @@ class _Tracer:
         }
         steps = FusedSteps(gradients, update, self.layout, dtype, recipe.unroll)
         state = self.layout.pack(groups)
-        validation = None if self.data.val is None else self._feed(self.data.val)
+        validation = self._feed(self.data.val) if self.data.val else None
         waiting = [batches] * _WAITING_CHUNKS, validation and validation.table
         return Traced(
             source=export(steps, state, batches, extras, table, _WINDOW, donate=True),
@@ -104,7 +104,7 @@ class _Tracer:
             is_unrolled=recipe.unroll,
             examples=self.feed.examples if self.size_is_known else None,
             total_steps=self.total_steps,
-            evaluation=validation and self._evaluation(validation),
+            evaluation=self._evaluation(validation) if validation else None,
             parameters=sum(weight.numel() for weight in self.host.parameters()),
             flops_per_step=count_flops(gradients) * recipe.accumulate,
             tokens_per_example=self._tokens(batches["examples"]),
@@ -137,7 +137,7 @@ class _Tracer:
             table = map_tensors(placeholder, as_table(dataset))
         fetcher = Fetcher(dataset, self.data.collate, recipe.seed)
         share = Share(0, self.cores, self.batch_size, accumulate)
-        return Feed(fetcher, share, recipe.steps_per_execution, 0, table, tick=lambda: False)
+        return Feed(fetcher, share, steps_per_execution(recipe), 0, table, tick=lambda: False)
 
     def _for_each_round(self, column: torch.Tensor) -> torch.Tensor:
         """A step whose batches differ in shape comes with only its first."""

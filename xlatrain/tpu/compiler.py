@@ -94,7 +94,7 @@ def _as_mlir(source: Source) -> bytes:
     text = _jax.mlir.xla_computation_to_mlir_module(_jax.XlaComputation(source.hlo))
     with make_ir_context():
         module = ir.Module.parse(text)
-        main = ir.SymbolTable(module.operation)["main"]
+        main: Any = ir.SymbolTable(module.operation)["main"]
         donor, donated = {"jax.buffer_donor": ir.BoolAttr.get(True)}, set(source.donated)
         main.arg_attrs = [
             ir.DictAttr.get(donor if i in donated else {}) for i in range(len(main.arguments))
