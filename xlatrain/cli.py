@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if words and words[0].lower().endswith((".yaml", ".yml")):
         words.insert(0, "train")
-    arguments = _parser().parse_args(words)
+    arguments = _parse(words)
     try:
         return arguments.run(arguments) or 0
     except (InputError, RunError) as error:
@@ -26,6 +26,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + interrupted.signal_number
     except KeyboardInterrupt:
         return 130
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    """argparse takes no more overrides once it has met an option."""
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(words)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
 
 
 def _parser() -> argparse.ArgumentParser:
