@@ -42,7 +42,10 @@ def test_ctrl_c_saves_and_the_printed_command_resumes_until_sigterm():
         output = run.ends(143)
     assert f"Resuming from step {first}." in output
     second = saved_step(output, cores=8)
-    assert [record["step"] for record in records("run")] == list(range(1, second + 1))
+    # A step whose evaluation was cut short gets its record when the run resumes.
+    last = second - newest_checkpoint().meta["position"]["epoch_is_over"]
+    steps = [record["step"] for record in records("run")]
+    assert steps in (list(range(1, last + 1)), list(range(1, second + 1)))
 
 
 def test_a_preemption_signals_every_process_and_the_run_still_saves():
