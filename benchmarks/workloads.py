@@ -13,7 +13,8 @@ from torch.utils.data import Dataset
 
 from xlatrain.data.mnist import read_idx
 
-LR, MOMENTUM = 0.01, 0.9
+# Low enough for ResNet-50 to stay finite on noise at batch 2.
+LR, MOMENTUM = 1e-4, 0.9
 FASHION_MNIST_FILES = ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz")
 # The feed row's transforms.
 IMAGE_SIZE, CROP, MEAN, STD = 224, 0.125, [0.4914, 0.4822, 0.4465], [0.247, 0.2435, 0.2616]

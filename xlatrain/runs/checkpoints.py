@@ -40,7 +40,9 @@ class CheckpointStore:
             raise InputError(f"checkpoint.keep must be at least 1, not {keep}.")
         self._folder = folder
         self._keep = keep
-        self._verified: set[int] = set()
+        # Steps known to be whole, with their best step. Reading their manifests again at each
+        # save would hold the GIL for as long as the history is, and stall the training loop.
+        self._verified: dict[int, int | None] = {}
 
     def has_any(self) -> bool:
         """Whether any checkpoint was finished, be it damaged since or not."""
@@ -80,7 +82,7 @@ class CheckpointStore:
         step = checkpoint.step
         try:
             steps = self._steps()
-            self._sweep(steps)
+            self._sweep(s for s in steps if s not in self._verified)
             best_step = step if best else self._best_step((s for s in steps if s <= step), progress)
             manifest = Manifest(
                 format=stored.FORMAT, step=step, best_step=best_step, files={}, meta=checkpoint.meta
@@ -91,9 +93,12 @@ class CheckpointStore:
                 f"The checkpoint of step {step} was not saved; earlier ones are untouched. {error} "
                 "If the disk is full, free some space. Running again resumes from the last one."
             ) from error
-        self._verified.add(step)
+        is_again = step in steps
+        self._verified[step] = best_step
         try:
-            self._prune(manifest, progress)
+            self._prune(step, progress)
+            if is_again:
+                self._sweep([step])
         except RunError as error:  # The work is safe, and the next save tries again.
             logging.getLogger(__name__).warning("Old checkpoints were not removed. %s", error)
 
@@ -104,12 +109,12 @@ class CheckpointStore:
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
     def _load(self, step: int) -> Checkpoint | None:
-        self._verified.discard(step)
+        self._verified.pop(step, None)
         manifest = self._manifest(step)
         if manifest is None:
             return None
         tensors = stored.read_tensors(self._folder, _directory(step), manifest)
-        self._verified.add(step)
+        self._verified[step] = manifest["best_step"]
         return Checkpoint(step, tensors, manifest["meta"])
 
     def _manifest(self, step: int) -> Manifest | None:
@@ -118,38 +123,34 @@ class CheckpointStore:
             raise Damaged(f"it holds step {manifest['step']}")
         return manifest
 
-    def _whole(self, steps: Iterable[int], progress: Progress) -> Iterator[Manifest]:
+    def _whole(self, steps: Iterable[int], progress: Progress) -> Iterator[int]:
         """Reads an earlier process's checkpoints through once, lest damage push out a good one."""
         for step in steps:
             with suppress(Damaged):
-                manifest = self._manifest(step)
-                if manifest is None:
-                    continue
-                if step not in self._verified:
+                if step not in self._verified and (manifest := self._manifest(step)):
                     for _ in stored.checked_shards(self._folder, _directory(step), manifest):
                         progress()
-                    self._verified.add(step)
-                yield manifest
+                    self._verified[step] = manifest["best_step"]
+            if step in self._verified:
+                yield step
 
     def _best_step(self, steps: Iterable[int], progress: Progress = unwatched) -> int | None:
-        return next((manifest["best_step"] for manifest in self._whole(steps, progress)), None)
+        return next((self._verified[step] for step in self._whole(steps, progress)), None)
 
     def _sweep(self, steps: Iterable[int]) -> None:
         for step in steps:
             with suppress(Damaged, RunError):  # Left for pruning, which reports a failure.
                 stored.sweep(self._folder, _directory(step))
 
-    def _prune(self, saved: Manifest, progress: Progress) -> None:
+    def _prune(self, saved: int, progress: Progress) -> None:
         steps = self._steps()
         recent = list(islice(self._whole(steps, progress), self._keep))
-        newest = recent[0] if recent else saved
-        kept = {newest["best_step"], *(manifest["step"] for manifest in (saved, *recent))}
+        kept = {self._verified[recent[0] if recent else saved], saved, *recent}
         for step in steps:
             if step not in kept:
-                self._verified.discard(step)
+                self._verified.pop(step, None)
                 stored.remove(self._folder, _directory(step))
                 progress()
-        self._sweep([saved["step"]])
 
 
 def _directory(step: int) -> str:

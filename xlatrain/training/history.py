@@ -12,6 +12,9 @@ from xlatrain.xla.transfer import download
 
 Record = dict[str, Any]
 
+# The final training metrics are means over at most this many steps.
+_MOST_RECENT = 100
+
 
 class Diverged(RunError):
     """Every core raises this at the same step, as all of them read the same sums."""
@@ -38,9 +41,9 @@ class History:
         self.steps_read = step
         self._log_every = log_every
         self._unread: deque[Execution] = deque()
-        # Each step's sums: since the last record, and for the last `log_every` steps.
+        # Each step's sums: since the last record, and for the last few.
         self._since_record: list[dict[str, list[float]]] = []
-        self._recent: deque[dict[str, list[float]]] = deque(maxlen=log_every)
+        self._recent: deque[dict[str, list[float]]] = deque(maxlen=min(log_every, _MOST_RECENT))
 
     def add(self, execution: Execution) -> None:
         self._unread.append(execution)
