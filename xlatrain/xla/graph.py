@@ -93,6 +93,22 @@ def trace_shapes(function: Callable[..., Tree], *examples: Tree) -> Graph:
     return trace(function, *map_tensors(placeholder, examples))
 
 
+def call_in_order(graph: Graph, operands: Tensors) -> Tensors:
+    """Call `graph` so that the compiled program's parameters come in its arguments' order.
+
+    XLA gives donated buffers to outputs of their size in order. In any other, one weight would
+    be written over another, and XLA would copy both to keep them apart.
+    """
+    # torch_xla numbers the parameters from a node's last operand to its first.
+    order = sorted(range(len(operands)), key=graph.places.__getitem__, reverse=True)
+    builder = xb.create_builder("ordered")
+    parameters = {
+        i: xb.mkparam(builder, n, xb.tensor_shape(operands[i])) for n, i in enumerate(order)
+    }
+    called = xb.Op.call(graph.computation, [parameters[i] for i in range(len(operands))])
+    return call(called.build("ordered"), [operands[i] for i in order])
+
+
 def depends_on(lazy: Tensors, buffers: Tensors) -> bool:
     _, sources = XLAC._get_tensors_xla_device_data_node(lazy, [])
     return bool(set(XLAC._get_tensors_handle(sources)) & set(XLAC._get_tensors_handle(buffers)))

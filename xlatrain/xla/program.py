@@ -8,7 +8,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from xlatrain.trees import Tensors, Tree, flatten
-from xlatrain.xla.graph import call, trace_shapes
+from xlatrain.xla.graph import call_in_order, trace_shapes
 from xlatrain.xla.transfer import XLAC, device, placeholder
 
 # The first thread compiles and the rest find its executable in the cache. They must share
@@ -45,7 +45,7 @@ class Program:
         for place, operand in zip(self.graph.places, operands, strict=True):
             XLAC._set_buffer_donation(operand, place <= self._donated)
         # Through one call, so that torch_xla keeps every input and output.
-        outputs = call(self.graph.computation, operands)
+        outputs = call_in_order(self.graph, operands)
         position = {XLAC._xla_get_tensor_id(operand): i for i, operand in enumerate(operands)}
         self._order = [position[i] for i in XLAC._get_tensors_xla_device_data_node(outputs, [])[0]]
         with _COMPILING:
