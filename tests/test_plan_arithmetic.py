@@ -54,6 +54,12 @@ ENTRY %main (p: s32[]) -> (s32[]) {
 """
 
 
+def test_an_operation_that_the_compiler_could_not_estimate_runs_at_the_memorys_speed():
+    unknown = f'sort(%f), backend_config={{"estimated_cycles":"{2**63 - 1}"}}'
+    timing = time_program(LISTING.replace("sort(%f)", unknown), V5E, [10, 3])
+    assert timing == time_program(LISTING, V5E, [10, 3])
+
+
 def test_time_adds_up_over_nested_loops():
     timing = time_program(LISTING, V5E, [10, 3])
     # At 1.5 GHz and 820 GB/s, in microseconds.

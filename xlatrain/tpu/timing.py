@@ -11,6 +11,8 @@ _FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-
 _FREE_ENDINGS = ("-start", "-update", "-done")
 _FREE_CALLS = r'custom_call_target="(AllocateBuffer|ConcatBitcast)"'
 _HOP_SECONDS = 1e-6
+# What the compiler writes for a fusion that it could not estimate.
+_NO_ESTIMATE = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,8 @@ class _Timer:
             return self.computation(str(instruction.attribute(r"to_apply=%([\w.-]+)")))
         if operation in ("all-reduce", "all-reduce-done"):
             return Timing(0, all_reduce_seconds(instruction.result_bytes, self.tpu))
-        if cycles := instruction.attribute(r'"estimated_cycles":"(\d+)"'):
+        cycles = instruction.attribute(r'"estimated_cycles":"(\d+)"')
+        if cycles and int(cycles) != _NO_ESTIMATE:
             return Timing(int(cycles) / spec.clock_hertz)
         is_free = operation in _FREE or operation.endswith(_FREE_ENDINGS)
         if is_free or instruction.attribute(_FREE_CALLS):
