@@ -9,7 +9,6 @@ from importlib.metadata import version
 
 from xlatrain import commands
 from xlatrain.errors import InputError, RunError
-from xlatrain.launching.supervisor import Interrupted
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words and words[0].lower().endswith((".yaml", ".yml")):
         words.insert(0, "train")
     arguments = _parse(words)
+    from xlatrain.launching.supervisor import Interrupted  # Too slow to import for --help.
+
     try:
         return arguments.run(arguments) or 0
     except (InputError, RunError) as error:
@@ -45,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Train PyTorch models on every core of a TPU.",
         epilog="`xlatrain RECIPE.yaml [key=value ...]` is short for `xlatrain train ...`.",
     )
-    parser.add_argument("--version", action="version", version=version("xlatrain"))
+    parser.add_argument("--version", action="version", version=f"xlatrain {version('xlatrain')}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in pkgutil.iter_modules(commands.__path__):
         if not module.name.startswith("_"):

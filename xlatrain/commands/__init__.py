@@ -1,1 +1,1 @@
-"""One module a command. Each has `add_to(commands)`, and imports no torch until it runs."""
+"""One module a command. Each imports what it needs only in `run`, so `--help` answers at once."""

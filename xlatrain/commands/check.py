@@ -4,14 +4,8 @@ from argparse import Namespace
 from contextlib import closing
 from typing import Any
 
-from xlatrain.commands._arguments import Commands, add_recipe
+from xlatrain.commands._arguments import Commands, add_recipe, read_recipe
 from xlatrain.errors import InputError
-from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
-from xlatrain.launching.job import Job
-from xlatrain.launching.supervisor import supervise
-from xlatrain.recipe.loading import load_recipe
-from xlatrain.reporting.console import Console
-from xlatrain.tpu.chips import find_chips
 
 # Rounding alone moves a deep net's gradients by about a hundredth of their length.
 _LOSS_GAP, _GRADIENT_GAP, _UPDATE_GAP = 1e-3, 5e-2, 2e-2
@@ -25,9 +19,15 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
+    from xlatrain.launching.job import Job
+    from xlatrain.launching.supervisor import supervise
+    from xlatrain.reporting.console import Console
+    from xlatrain.tpu.chips import find_chips
+
     if arguments.steps < 1:
         raise InputError("--steps must be at least 1.")
-    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    recipe = read_recipe(arguments)
     chips = find_chips()
     batch_size = batch_size_per_core(recipe, choose_hardware(recipe, chips).cores)
     exact = {"precision": "fp32", "reduce_dtype": "fp32", "matmul_precision": "highest"}

@@ -2,10 +2,7 @@
 
 from argparse import Namespace
 
-from xlatrain import jobs
 from xlatrain.commands._arguments import Commands, add_overrides
-from xlatrain.runs import strict_json
-from xlatrain.runs.reopening import reopen
 
 
 def add_to(commands: Commands) -> None:
@@ -16,4 +13,8 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from xlatrain import jobs
+    from xlatrain.runs import strict_json
+    from xlatrain.runs.reopening import reopen
+
     print(strict_json.dumps(jobs.evaluate(*reopen(arguments.run_dir, arguments.overrides))))

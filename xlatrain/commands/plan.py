@@ -3,11 +3,7 @@
 from argparse import Namespace
 from dataclasses import asdict
 
-from xlatrain.commands._arguments import Commands, add_recipe
-from xlatrain.launching.hardware import batch_size_per_core
-from xlatrain.recipe.loading import load_recipe
-from xlatrain.runs import strict_json
-from xlatrain.tpu.specs import parse_slice
+from xlatrain.commands._arguments import Commands, add_recipe, read_recipe
 
 
 def add_to(commands: Commands) -> None:
@@ -22,12 +18,15 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    from xlatrain.launching.hardware import batch_size_per_core
     from xlatrain.planning.planner import Planner
     from xlatrain.planning.wording import describe_plans
+    from xlatrain.runs import strict_json
+    from xlatrain.tpu.specs import parse_slice
 
     names = (name for listed in arguments.tpu for name in listed.split(","))
     tpus = list(dict.fromkeys(map(parse_slice, names)))
-    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    recipe = read_recipe(arguments)
     for tpu in tpus:  # Refused now, and not after the others' compiles.
         batch_size_per_core(recipe, tpu.cores)
     planner = Planner(recipe)

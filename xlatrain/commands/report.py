@@ -5,10 +5,6 @@ from pathlib import Path
 
 from xlatrain.commands._arguments import Commands
 from xlatrain.errors import InputError, RunError
-from xlatrain.reporting.files import REPORT
-from xlatrain.reporting.pages import render_report
-from xlatrain.reporting.reading import read_run
-from xlatrain.runs.folder import RunFolder
 
 
 def add_to(commands: Commands) -> None:
@@ -18,12 +14,17 @@ def add_to(commands: Commands) -> None:
         "-o",
         "--output",
         metavar="FILE",
-        help=f"default: the run's own {REPORT}, or comparison.html for several",
+        help="default: the run's own report.html, or comparison.html for several",
     )
     parser.set_defaults(run=run)
 
 
 def run(arguments: Namespace) -> None:
+    from xlatrain.reporting.files import REPORT
+    from xlatrain.reporting.pages import render_report
+    from xlatrain.reporting.reading import read_run
+    from xlatrain.runs.folder import RunFolder
+
     runs = [read_run(location) for location in arguments.run_dirs]
     default = f"{runs[0].location}/{REPORT}" if len(runs) == 1 else "comparison.html"
     output = arguments.output or default

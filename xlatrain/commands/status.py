@@ -5,8 +5,6 @@ import time
 from argparse import Namespace
 
 from xlatrain.commands._arguments import Commands
-from xlatrain.reporting.overview import as_text
-from xlatrain.reporting.reading import read_run
 
 _WATCH_SECONDS = 5.0
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
@@ -20,6 +18,9 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from xlatrain.reporting.overview import as_text
+    from xlatrain.reporting.reading import read_run
+
     while True:
         state = read_run(arguments.run_dir, with_history=False)
         clear = _CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else ""

@@ -4,9 +4,7 @@ import shlex
 from argparse import Namespace
 from pathlib import Path
 
-from xlatrain import jobs
-from xlatrain.commands._arguments import Commands, add_recipe
-from xlatrain.recipe.loading import load_recipe
+from xlatrain.commands._arguments import Commands, add_recipe, read_recipe
 
 
 def add_to(commands: Commands) -> None:
@@ -16,10 +14,12 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    from xlatrain import jobs
+
     def how_to_resume(location: str) -> str:
         kept = [word for word in arguments.overrides if not word.startswith("output_dir=")]
         command = shlex.join(["xlatrain", arguments.recipe, *kept, f"output_dir={location}"])
         return f"To resume, run: {command}"
 
-    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    recipe = read_recipe(arguments)
     jobs.train(recipe, Path(arguments.recipe).stem, how_to_resume)
