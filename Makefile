@@ -1,17 +1,34 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+EXTRAS ?= dev
 BIN := $(VENV)/bin
 # Without bytecode, every import of torch_xla takes over 15 s.
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c constraints.txt
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c $(CONSTRAINTS)
 
-.PHONY: setup demo lint test test-all bench
+# What another Python or torch_xla is most likely to break.
+CORE_TESTS := \
+	"tests/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[adamw, cosine-8]" \
+	"tests/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[sgd, one cycle-1]" \
+	tests/test_training.py::test_each_core_and_step_draws_its_own_random_numbers \
+	tests/test_training.py::test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them \
+	tests/test_steps_per_execution.py \
+	tests/test_unsafe_steps.py \
+	tests/test_resuming.py::test_resuming_mid_epoch_is_bit_identical_and_skips_what_was_read \
+	tests/test_resuming.py::test_a_stored_run_of_format_1_resumes \
+	tests/test_faults_signals.py::test_ctrl_c_saves_and_the_printed_command_resumes_until_sigterm \
+	tests/test_shipped_recipes.py::test_the_demo_learns_digits_on_8_cores \
+	$(wildcard tests/test_recipe_*.py) \
+	tests/test_command_line.py
+
+.PHONY: setup demo lint test test-all test-core test-colab test-kaggle bench
 
 setup: $(VENV)/.ready
 
-$(VENV)/.ready: pyproject.toml constraints.txt
+$(VENV)/.ready: pyproject.toml setup.py $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(INSTALL) -e ".[dev]"
+	$(INSTALL) -e ".[$(EXTRAS)]"
 	touch $@
 
 demo: setup
@@ -25,9 +42,20 @@ lint: setup
 test: lint
 	$(BIN)/pytest -n 2 --dist loadgroup
 
+test-all: lint
+	$(BIN)/pytest -n 2 --dist loadgroup -m ""
+
+test-core: setup
+	$(BIN)/pytest $(CORE_TESTS)
+
+# pyenv's python3.13 runs only when PYENV_VERSION selects it. Other Pythons ignore the variable.
+test-colab:
+	PYENV_VERSION=3.13 $(MAKE) test-core PYTHON=python3.13 VENV=.venv-colab EXTRAS=test
+
+test-kaggle:
+	PYENV_VERSION=3.12 $(MAKE) test-core PYTHON=python3.12 VENV=.venv-kaggle EXTRAS=test \
+		CONSTRAINTS=constraints-kaggle.txt
+
 bench: setup
 	$(INSTALL) -e ".[bench]"
 	$(BIN)/python -m benchmarks
-
-test-all: lint
-	$(BIN)/pytest -n 2 --dist loadgroup -m ""
