@@ -62,7 +62,7 @@ def test_a_mismatch_and_a_harmful_setting_are_both_reported():
 
 @pytest.mark.parametrize("weights", [[1.0, 0.0], [2.0, 2.0], [1.0, float("nan")]])
 def test_a_core_left_out_or_a_sum_not_averaged_is_an_error(weights):
-    assert judge(weights, "tpu").status == "error"
+    assert judge(weights, "2 TPU cores").status == "error"
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 from xlatrain.commands._arguments import Commands
 from xlatrain.doctor.checks import Check
 from xlatrain.errors import InputError
-from xlatrain.runs import strict_json
-from xlatrain.tpu.chips import find_chips
 
 if TYPE_CHECKING:
     from xlatrain.doctor.cloud import Node
@@ -21,6 +19,9 @@ if TYPE_CHECKING:
 def add_to(commands: Commands) -> None:
     parser = commands.add_parser("doctor", help="find what would stop a run on this machine")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--full", action="store_true", help="also check results, resuming and speed on all cores"
+    )
     remote = parser.add_argument_group("to ask about a Cloud TPU, in place of this machine")
     for option in ("--tpu-name", "--zone", "--project"):
         remote.add_argument(option)
@@ -31,11 +32,14 @@ def add_to(commands: Commands) -> None:
 def run(arguments: Namespace) -> int:
     from xlatrain.doctor.host import examine_host
     from xlatrain.doctor.packages import versions
+    from xlatrain.tpu.chips import find_chips
 
     chips, names = find_chips(), (arguments.tpu_name, arguments.zone, arguments.project)
     if names == (None, None, None) and not arguments.wait:
         facts: dict[str, Any] = {"versions": versions(), "chips": list(map(asdict, chips))}
-        return _report(examine_host(chips), facts, arguments.json)
+        return _report(examine_host(chips, arguments.full), facts, arguments.json)
+    if arguments.full:
+        raise InputError("--full trains on this machine. For a Cloud TPU, run it on that host.")
     if not all(names):
         raise InputError("To ask about a Cloud TPU, give all of --tpu-name, --zone and --project.")
     node = _ask_the_cloud(arguments, on_tpu=bool(chips))
@@ -54,6 +58,8 @@ def _ask_the_cloud(arguments: Namespace, on_tpu: bool) -> "Node":
 
 
 def _report(checks: Iterable[Check], facts: dict[str, Any], as_json: bool) -> int:
+    from xlatrain.runs import strict_json
+
     done = []
     for check in checks:
         done.append(check)

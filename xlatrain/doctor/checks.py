@@ -1,14 +1,21 @@
 """One line of the doctor's report."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+# An error stops a run. A warning may slow one, or stop other code.
+Status = Literal["ok", "warning", "error"]
+
+
+class Verdict(NamedTuple):
+    status: Status
+    text: str
 
 
 @dataclass(frozen=True)
 class Check:
     topic: str
-    # An error stops a run. A warning may slow one, or stop other code.
-    status: Literal["ok", "warning", "error"]
+    status: Status
     text: str
 
     def __str__(self) -> str:

@@ -1,28 +1,63 @@
 """All the checks of this machine, cheapest first."""
 
 import os
-from collections.abc import Iterator
+import platform
+from collections.abc import Callable, Iterator
 from itertools import chain
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from xlatrain.doctor.checks import Check
+import psutil
+
+from xlatrain.doctor.checks import Check, Verdict
 from xlatrain.doctor.holders import examine_chips
 from xlatrain.doctor.packages import examine_packages
+from xlatrain.doctor.running import Rig
 from xlatrain.doctor.settings import examine_settings
 from xlatrain.doctor.trial import try_all_reduce
+from xlatrain.errors import RunError
 from xlatrain.tpu.chips import Chip
 
-# The fewest that have an all-reduce.
-_CPU_CORES = 2
+Trial = Callable[[Rig], Verdict]
 
 
-def examine_host(chips: list[Chip]) -> Iterator[Check]:
+def examine_host(chips: list[Chip], full: bool) -> Iterator[Check]:
     device, can_run = "tpu" if chips else "cpu", True
     for check in chain(
-        examine_chips(chips), examine_settings(os.environ), examine_packages(device)
+        [_machine()], examine_chips(chips), examine_settings(os.environ), examine_packages(device)
     ):
         can_run &= check.status != "error"
         yield check
-    if can_run:
-        yield try_all_reduce(device, sum(chip.cores for chip in chips) or _CPU_CORES)
-    else:
+    if not can_run:
         yield Check("all-reduce", "warning", "Not tried, because of the errors above.")
+        return
+    # On the CPU, as many as a TPU host has, or the fewest that have an all-reduce.
+    cores = sum(chip.cores for chip in chips) or (8 if full else 2)
+    with TemporaryDirectory(prefix="xlatrain-doctor-") as folder:
+        rig = Rig(device, cores, Path(folder))
+        yield (first := _attempt("all-reduce", try_all_reduce, rig))
+        if full and first.status == "error":
+            yield Check("full", "warning", "Not tried, because of the error above.")
+        elif full:
+            yield from (_attempt(topic, trial, rig) for topic, trial in _longer_trials().items())
+
+
+def _longer_trials() -> dict[str, Trial]:
+    # They import torch, which is known to work only by now.
+    from xlatrain.doctor.agreement import try_agreement
+    from xlatrain.doctor.resuming import try_resuming
+    from xlatrain.doctor.speed import try_speed
+
+    return {"agreement": try_agreement, "resume": try_resuming, "speed": try_speed}
+
+
+def _attempt(topic: str, trial: Trial, rig: Rig) -> Check:
+    try:
+        return Check(topic, *trial(rig))
+    except RunError as error:
+        return Check(topic, "error", str(error))
+
+
+def _machine() -> Check:
+    memory = psutil.virtual_memory().total / 2**30
+    return Check("machine", "ok", f"{platform.platform()}, {os.cpu_count()} CPUs, {memory:.0f} GiB")

@@ -1,0 +1,67 @@
+"""`xlatrain doctor --full` passes on a sound machine, and fails runs that went wrong."""
+
+import json
+from pathlib import Path
+
+import pytest
+from harness import xlatrain
+from safetensors.numpy import load_file, save_file
+
+from xlatrain import RunError
+from xlatrain.cli import main
+from xlatrain.doctor.agreement import try_agreement
+from xlatrain.doctor.resuming import try_resuming
+from xlatrain.doctor.running import Rig
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_sound_machine_passes_on_8_cores():
+    report = json.loads(xlatrain("doctor", "--full", "--json"))
+    checks = {check["topic"]: check for check in report["checks"]}
+    for topic in "all-reduce", "agreement", "resume", "speed":
+        assert checks[topic]["status"] == "ok"
+        assert "8 CPU cores" in checks[topic]["text"]
+    assert not list(Path().iterdir())
+
+
+class OneCoreShort(Rig):
+    """Steps as short as they would be if one core in eight added nothing."""
+
+    def train(self, name, recipe):
+        optimizer = recipe["optimizer"] | {"lr": recipe["optimizer"]["lr"] * 7 / 8}
+        return super().train(name, recipe | {"optimizer": optimizer})
+
+
+class OneBitOff(Rig):
+    def train(self, name, recipe):
+        summary = super().train(name, recipe)
+        if summary["resumed_from_step"]:
+            weights = load_file(file := self.folder / name / "model.safetensors")
+            weights["0.0.weight"].view("int32").flat[0] ^= 1
+            save_file(weights, file)
+        return summary
+
+
+@pytest.mark.slow
+def test_slightly_wrong_training_does_not_agree(tmp_path):
+    status, text = try_agreement(OneCoreShort("cpu", 1, tmp_path))
+    assert status == "error"
+    assert "do NOT match" in text
+
+
+@pytest.mark.slow
+def test_one_changed_bit_fails_the_resume_and_is_named(tmp_path):
+    status, text = try_resuming(OneBitOff("cpu", 1, tmp_path))
+    assert status == "error"
+    assert text.endswith("in 0.0.weight.")
+
+
+def test_a_failed_run_is_reported_in_its_own_words(tmp_path):
+    with pytest.raises(RunError, match=r"on 2 CPU cores failed\.\n.*data: this key is required"):
+        Rig("cpu", 2, tmp_path).train("run", {"model": "mlp"})
+
+
+def test_it_is_refused_for_another_machine(capsys):
+    assert main(["doctor", "--full", "--wait"]) == 2
+    assert "run it on that host" in capsys.readouterr().err
