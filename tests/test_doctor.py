@@ -1,11 +1,13 @@
 import json
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 from harness import xlatrain
 
 from xlatrain.doctor.holders import examine_chips, find_holders
+from xlatrain.doctor.packages import examine_packages
 from xlatrain.doctor.settings import examine_settings
 from xlatrain.doctor.trial import judge
 from xlatrain.tpu.chips import Chip
@@ -58,6 +60,17 @@ def test_a_mismatch_and_a_harmful_setting_are_both_reported():
     said = xlatrain("doctor", status=2, env=os.environ | {"PYTHONPATH": site, "XLA_USE_BF16": "1"})
     assert 'pip install "torch==2.' in said
     assert said.count("XLA_USE_BF16") == 1
+
+
+@pytest.mark.parametrize(
+    ("libtpu", "warns"), [("0.0.21", False), ("0.0.21.1", False), ("0.0.210", True)]
+)
+def test_libtpu_must_be_the_release_that_torch_xla_asks_for(libtpu, warns, monkeypatch):
+    pretend_installed("torch_xla", version("torch-xla"), 'libtpu==0.0.21; extra == "tpu"')
+    monkeypatch.syspath_prepend(pretend_installed("libtpu", libtpu))
+    monkeypatch.setenv("PYTHONPATH", break_imports("no need to wait for the import"))
+    monkeypatch.setenv("TPU_LIBRARY_PATH", "libtpu.so")
+    assert any("needs libtpu 0.0.21" in check.text for check in examine_packages("tpu")) == warns
 
 
 @pytest.mark.parametrize("weights", [[1.0, 0.0], [2.0, 2.0], [1.0, float("nan")]])

@@ -32,8 +32,7 @@ def examine_packages(device: str) -> Iterator[Check]:
         fix = f'Run: pip install --upgrade "torch=={torch}" torchvision'
         yield Check("versions", "error", f"{mismatch} {fix}")
     if device == "tpu" and (mismatch := _mismatch("torch-xla", "libtpu")):
-        xla = str(installed_version("torch-xla")).partition("+")[0]
-        yield Check("versions", "warning", f'{mismatch} Run: pip install "torch_xla[tpu]=={xla}"')
+        yield Check("versions", "warning", f'{mismatch} Run: pip install "xlatrain[tpu]"')
     yield _import_torch_xla()
 
 
@@ -42,7 +41,8 @@ def _mismatch(package: str, needed: str) -> str | None:
     own, present = installed_version(package), installed_version(needed)
     for requirement in (own and present and requires(package)) or ():
         pin = re.match(rf"{needed} *\(?== *([\w.]+)", requirement)
-        if pin and pin[1] != str(present).partition("+")[0]:
+        # libtpu 0.0.21.1 stands in for 0.0.21, which has no wheel for Python 3.13.
+        if pin and not re.match(rf"{re.escape(pin[1])}($|[+]|[.]\d)", str(present)):
             return f"{package} {own} needs {needed} {pin[1]}, but {present} is installed."
     return None
 
