@@ -60,13 +60,29 @@ def test_an_operation_that_the_compiler_could_not_estimate_runs_at_the_memorys_s
     assert timing == time_program(LISTING, V5E, [10, 3])
 
 
+def test_transfers_in_the_background_cost_only_what_outlasts_the_computing():
+    listing = """HloModule m
+
+ENTRY %main (p: f32[]) -> f32[] {
+  %g = f32[1000000] all-gather(%p), replica_groups=[2,4]<=[8]
+  %f = f32[8] fusion(%p), backend_config={"estimated_cycles":"CYCLES"}
+  ROOT %d = f32[25000000] collective-permute-done(%f)
+}
+"""
+    # One way among 4 chips, with 2 hops. Then 100 MB over a link in each direction.
+    gather, permute = 4e6 * 3 / 4 / 100e9 + 2e-6, (1e8 / 50e9 + 1e-6) / 2
+    for cycles in (150_000, 15_000_000):
+        seconds = time_program(listing.replace("CYCLES", str(cycles)), V5E, []).seconds
+        assert seconds == pytest.approx(gather + max(cycles / 1.5e9, permute))
+
+
 def test_time_adds_up_over_nested_loops():
     timing = time_program(LISTING, V5E, [10, 3])
     # At 1.5 GHz and 820 GB/s, in microseconds.
     small_loop, batch = 5 * 0.1, 10 + 2 * 1.64e6 / 820e3
     assert timing.compute_seconds == pytest.approx(10 * (small_loop + 3 * batch) * 1e-6)
     # 4 MB there and back among 8 chips over two 50 GB/s links, and 8 hops.
-    assert timing.all_reduce_seconds == pytest.approx(10 * (2 * 4e6 * 7 / 8 / 100e9 + 8e-6))
+    assert timing.communication_seconds == pytest.approx(10 * (2 * 4e6 * 7 / 8 / 100e9 + 8e-6))
     assert timing.is_complete
 
 
@@ -85,7 +101,7 @@ def sketch(batch_size, activations, weights=GIB / 8, optimizer=0, **more):
     memory = {"weights": weights, "optimizer": optimizer, "activations": activations, "data": 0}
     total = sum(memory.values())
     fits = total <= 16 * GIB
-    speed = {"step_seconds": 0.1, "all_reduce_seconds": 0.001} if fits else {}
+    speed = {"step_seconds": 0.1, "communication_seconds": 0.001} if fits else {}
     sizes = total, 16 * GIB, memory, 100, 1, 0
     return Plan("v5e-8", 8, batch_size, 8 * batch_size, 1, fits, *sizes, **speed | more)
 
@@ -135,7 +151,7 @@ def test_advice_names_only_a_batch_that_would_fit():
 
 
 def test_advice_on_a_heavy_optimizer_and_a_slow_all_reduce():
-    plan = sketch(128, GIB, optimizer=4 * GIB, all_reduce_seconds=0.04)
+    plan = sketch(128, GIB, optimizer=4 * GIB, communication_seconds=0.04)
     assert "adafactor" in advice(plan, optimizer="adamw")
     assert "adafactor" not in advice(plan, optimizer="sgd")
     assert "takes 40% of a step" in advice(plan)

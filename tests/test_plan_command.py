@@ -115,7 +115,7 @@ def test_a_users_exception_keeps_its_traceback():
 def test_a_step_that_cannot_be_replayed_is_planned_with_a_warning():
     plans, _ = plan("r.yaml", "objective=mine:drawing", "--tpu", "v2-8", "--tpu", "v5e-1")
     assert [(found["tpu"], found["cores"]) for found in plans] == [("v2-8", 8), ("v5e-1", 1)]
-    assert plans[0]["all_reduce_seconds"] > plans[1]["all_reduce_seconds"] == 0
+    assert plans[0]["communication_seconds"] > plans[1]["communication_seconds"] == 0
     assert "random generator" in plans[0]["notes"][0]
 
 

@@ -45,11 +45,12 @@ def trace_all():
     from xlatrain.planning.tracing import trace_recipe
 
     keys = {"model": f"{__name__}:net", "data": f"{__name__}:data", "batch_size": 8}
+    sharded = {"parallel": "fsdp", "mesh": {"model": 2}, "sharding": {"5": ["model"]}, "remat": "*"}
     return {
         (style, cores): trace_recipe(make_recipe(**keys, **STYLES[style]), cores)
         for style in STYLES
         for cores in (4, 8)
-    }
+    } | {("sharded", 8): trace_recipe(make_recipe(**keys, **STYLES["looped"], **sharded), 8)}
 
 
 def compile_all(traces):
@@ -59,6 +60,7 @@ def compile_all(traces):
         sources["evaluation"] = traces["looped", tpu.cores].evaluation.source
         for name, source in sources.items():
             listings[name, tpu.name] = compile_for(tpu, source).listing
+    listings["sharded"] = compile_for(parse_slice("v5e-8"), traces["sharded", 8].source).listing
     return listings
 
 
@@ -102,6 +104,14 @@ def test_steps_and_accumulation_are_loops_on_the_device(listings, tpu):
     assert " bf16[" in listings["looped", tpu]
 
 
+def test_a_sharded_program_takes_and_gives_only_pieces(traces, listings):
+    header = listings["sharded"].partition("\n")[0]
+    assert "num_partitions=8" in header
+    # The linear layer's 3 x 256, over 2 and over 4; Adam has two more of each, in and out.
+    assert (header.count("f32[2,64]"), header.count("f32[3,256]")) == (6, 0)
+    assert traces["sharded", 8].optimizer_bytes < traces["looped", 8].optimizer_bytes / 5
+
+
 @pytest.mark.parametrize("tpu", TPUS)
 def test_evaluation_is_a_loop_with_no_collective(listings, tpu):
     assert instructions(listings["evaluation", tpu], "while")
@@ -137,7 +147,7 @@ def test_sizes_match_a_count_by_hand(traces):
 def test_a_step_of_two_batches_takes_longer_than_one_and_less_than_three(listings, tpu):
     one = time_program(listings["one step", tpu], parse_slice(tpu), [1, 1])
     looped = time_program(listings["looped", tpu], parse_slice(tpu), [4, 2]) * (1 / 4)
-    assert looped.all_reduce_seconds == pytest.approx(one.all_reduce_seconds)
+    assert looped.communication_seconds == pytest.approx(one.communication_seconds)
     assert one.compute_seconds < looped.compute_seconds < 3 * one.compute_seconds
 
 

@@ -16,14 +16,11 @@ from xlatrain.recipe.lookup import extend_import_path, resolve
 from xlatrain.recipe.schema import Recipe
 from xlatrain.recipe.writing import to_plain, to_yaml
 from xlatrain.reporting.console import Console
-from xlatrain.reporting.files import RunFiles
-from xlatrain.reporting.live import published
 from xlatrain.reporting.state import RunState
 from xlatrain.reporting.wording import describe_metrics
+from xlatrain.reporting.writer import Writer
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import RunFolder
-from xlatrain.runs.lock import hold
-from xlatrain.runs.weights import WEIGHTS
 from xlatrain.tpu.chips import find_chips
 
 
@@ -38,24 +35,33 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
     """Raises Interrupted after a signal, once the run has saved."""
     hardware = choose_hardware(recipe, find_chips())
     batch_size_per_core(recipe, hardware.cores)
+    if hardware.hosts > 1 and not recipe.output_dir:
+        raise InputError(
+            f"This is a pod of {hardware.hosts} hosts. Set output_dir to a place that they all "
+            "share, such as gs://bucket/run."
+        )
     extend_import_path(recipe)
     callbacks = [_callback(resolve(c.name), c.args) for c in recipe.callbacks]
     with ExitStack() as stack:
         console = stack.enter_context(closing(Console()))
-        folder, check_lock = stack.enter_context(_run_folder(recipe, name, console))
+        folder = stack.enter_context(_run_folder(recipe, name))
         recipe = recipe.model_copy(update={"output_dir": folder.location})
         run = RunState(folder.location, to_yaml(recipe))
-        files = RunFiles(folder, run, console.print)
+        writer = stack.enter_context(closing(Writer(folder, run, console.print)))
+        if hardware.hosts == 1:  # On a pod, the cores tell which host has the master.
+            writer.take_folder()
         console.follow(run)
-        stack.enter_context(published(folder, run))
 
         def on_event(event: Event) -> None:
-            check_lock()
             run.update(event)
-            files(event)
+            writer(event)
             console(event)
-            if event["kind"] == "stepped" and "answer" in event:
-                wishes = [call(dict(record)) for record in event["records"] for call in callbacks]
+            if event["kind"] == "master":
+                writer.take_folder()
+                event["answer"](None)
+            elif event["kind"] == "stepped" and "answer" in event:
+                records = event["records"] if writer.is_writing else []
+                wishes = [call(dict(record)) for record in records for call in callbacks]
                 event["answer"](any(map(bool, wishes)))
 
         job = _job("train", recipe, hardware, folder=folder, has_callbacks=bool(callbacks))
@@ -65,14 +71,13 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             status = "interrupted" if isinstance(error, Interrupted) else "failed"
             run.end(status=status, error=str(error) if status == "failed" else None)
             with suppress(RunError):  # A full disk must not hide the first failure.
-                check_lock()
-                files.close()
+                writer.finish()
             if status == "interrupted" and CheckpointStore(folder, 1).has_any():
                 console.print(f"Stopped without saving. {how_to_resume(folder.location)}")
             raise
         signal_number = outcome.pop("signal")
         run.end(**outcome)
-        files.close()
+        writer.finish()
         console.close()
         for finding in run.summary["findings"]:
             console.print(f"Finding: {finding['text']}")
@@ -128,21 +133,10 @@ def _callback(target: Any, args: dict[str, Any]) -> Callable[[dict[str, Any]], A
 
 
 @contextmanager
-def _run_folder(
-    recipe: Recipe, name: str, console: Console
-) -> Iterator[tuple[RunFolder, Callable[[], None]]]:
+def _run_folder(recipe: Recipe, name: str) -> Iterator[RunFolder]:
     folder = RunFolder(recipe.output_dir) if recipe.output_dir else RunFolder.fresh(name)
     try:
-        with hold(folder) as check_lock:
-            if folder.claim() and not CheckpointStore(folder, 1).has_any():
-                if folder.exists(WEIGHTS):
-                    raise InputError(
-                        f"{folder.location} holds a trained model but no checkpoint to resume. "
-                        "Choose another output_dir, and set init_from to start from its weights."
-                    )
-                if folder.exists("metrics.jsonl"):
-                    console.print(f"The run in {folder.location} saved nothing; starting it again.")
-            yield folder, check_lock
+        yield folder
     finally:
         if not recipe.output_dir and not folder.exists("recipe.yaml"):
             folder.remove("")  # Made for a run that never started.

@@ -80,8 +80,8 @@ def mended() -> Iterator[Mender]:
         if "'torch' has no attribute 'xla'" not in str(error):
             raise
         raise InputError(
-            "torch.utils.checkpoint does not work on XLA. Turn gradient checkpointing off; to save "
-            "memory, lower batch_size and raise accumulate."
+            "torch.utils.checkpoint does not work on XLA. Turn gradient checkpointing off, and "
+            "name the modules to recompute in the recipe's `remat`."
         ) from None
     finally:
         for (owner, name, _), value in zip(settings, before, strict=True):

@@ -31,9 +31,10 @@ def run(arguments: Namespace) -> int:
     chips = find_chips()
     batch_size = batch_size_per_core(recipe, choose_hardware(recipe, chips).cores)
     exact = {"precision": "fp32", "reduce_dtype": "fp32", "matmul_precision": "highest"}
+    whole = {"cores": 1, "parallel": "replicas", "mesh": {}, "sharding": {}, "remat": []}
     optimizer = recipe.optimizer.model_copy(update={"lookahead": None})
     recipe = recipe.model_copy(
-        update={"cores": 1, "accumulate": 1, "callbacks": [], "optimizer": optimizer, **exact}
+        update={"accumulate": 1, "callbacks": [], "optimizer": optimizer, **whole, **exact}
     )
     job = Job("check", recipe, {}, batch_size, steps=arguments.steps)
     with closing(Console()) as console:

@@ -33,6 +33,7 @@ class Share:
     cores: int
     batch_size: int
     accumulate: int = 1
+    cores_on_host: int = 1
 
     @property
     def global_batch_size(self) -> int:
@@ -42,7 +43,8 @@ class Share:
 class Feed:
     """`table` is the data set's copy on the device, if it has one; chunks then hold only indices.
 
-    `tick` is called for each batch that is loaded, and says whether the run is stopping.
+    `tick` is called for each batch that is loaded, and says whether the run is stopping. Feeds
+    `in_lockstep` with other hosts' never end a chunk early, so that all cut theirs alike.
     """
 
     def __init__(
@@ -53,8 +55,9 @@ class Feed:
         workers: int | str,
         table: Tree,
         tick: Callable[[], bool],
+        in_lockstep: bool = False,
     ) -> None:
-        self.share, self.table = share, table
+        self.share, self.table, self._in_lockstep = share, table, in_lockstep
         self._fetcher, self._workers, self._tick = fetcher, workers, tick
         self._dataset = fetcher.dataset
         self._loader: Loader | None = None
@@ -113,7 +116,7 @@ class Feed:
             return (chunk for block in blocks for chunk in self._slices(block))
         if self._loader is None:
             required = isinstance(self._workers, int)
-            automatic = automatic_workers(self.examples or 0, self.share.cores)
+            automatic = automatic_workers(self.examples or 0, self.share.cores_on_host)
             self._loader = Loader(
                 self._fetcher, int(self._workers) if required else automatic, required
             )
@@ -137,7 +140,7 @@ class Feed:
     def _gather(self, steps: Iterable[Step]) -> Iterator[Chunk]:
         def hurry() -> bool:
             is_slow = self.is_paced and time.monotonic() - started > _FILLING_SECONDS
-            return self._tick() or is_slow
+            return (self._tick() or is_slow) and not self._in_lockstep
 
         started = time.monotonic()
         for chunk in gather_chunks(steps, self.capacity, self.share.batch_size, hurry):

@@ -1,29 +1,52 @@
 """Which cores a run gets."""
 
+from dataclasses import replace
+
 from xlatrain.errors import InputError
 from xlatrain.launching.job import Hardware
+from xlatrain.launching.rehearsal import find_rehearsal
 from xlatrain.recipe.schema import Recipe
 from xlatrain.tpu.chips import Chip
+from xlatrain.tpu.pod import count_hosts
 
 
 def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
-    if recipe.device == "cpu" or (recipe.device == "auto" and not chips):
-        return Hardware("cpu", 1 if recipe.cores == "auto" else recipe.cores)
+    on_cpu = recipe.device == "cpu" or (recipe.device == "auto" and not chips)
+    hardware = _cpu(recipe) if on_cpu else _tpu(recipe, chips)
+    if recipe.parallel == "replicas":
+        return hardware
+    if hardware.rehearsal:
+        raise InputError("Only parallel: replicas can be rehearsed as a pod.")
+    from xlatrain.sharding.mesh import mesh_axes  # NumPy is slow to import.
+
+    mesh_axes(recipe.mesh, hardware.cores, hardware.hosts)
+    return replace(hardware, is_spmd=hardware.cores > 1)
+
+
+def _cpu(recipe: Recipe) -> Hardware:
+    rehearsal = find_rehearsal()
+    hosts = rehearsal.hosts if rehearsal else 1
+    cores = hosts if recipe.cores == "auto" else recipe.cores
+    return Hardware("cpu", cores, hosts=hosts, rehearsal=rehearsal)
+
+
+def _tpu(recipe: Recipe, chips: list[Chip]) -> Hardware:
     if not chips:
         raise InputError(
             "device is tpu, but this machine has no TPU. In Colab or Kaggle, choose a TPU "
             "runtime. To rehearse on the CPU, set device: cpu."
         )
-    available = sum(chip.cores for chip in chips)
     if recipe.cores == 1:
         return Hardware("tpu", 1, one_of_many=True)
+    hosts = count_hosts()
+    available = hosts * sum(chip.cores for chip in chips)
     if recipe.cores not in ("auto", available):
         raise InputError(
-            f"cores is {recipe.cores}, but this TPU host offers all of its cores ({available}) or "
+            f"cores is {recipe.cores}, but this TPU offers all of its cores ({available}) or "
             "one. Set cores: auto, or device: cpu to rehearse on the CPU."
         )
     # One chip with one core needs no topology, and its host may not describe one.
-    return Hardware("tpu", available, one_of_many=available == 1)
+    return Hardware("tpu", available, one_of_many=available == 1, hosts=hosts)
 
 
 def batch_size_per_core(recipe: Recipe, cores: int) -> int:

@@ -4,6 +4,7 @@ import linecache
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from xlatrain.launching.rehearsal import Rehearsal
 from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.folder import RunFolder
 
@@ -16,9 +17,18 @@ Task = Literal["train", "evaluate", "predict", "check"]
 @dataclass(frozen=True)
 class Hardware:
     device: Literal["tpu", "cpu"]
+    # On all hosts.
     cores: int
     # The run takes one core of a TPU host that has more.
     one_of_many: bool = False
+    hosts: int = 1
+    # One process on each host drives all of its cores.
+    is_spmd: bool = False
+    rehearsal: Rehearsal | None = None
+
+    @property
+    def cores_on_host(self) -> int:
+        return self.cores // self.hosts
 
 
 def _cells() -> dict[str, Any]:

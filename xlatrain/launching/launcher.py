@@ -39,7 +39,7 @@ def main() -> None:
 
         gc.freeze()
         gc.enable()
-        runtime.spawn(partial(run_core, launch=launch), launch.hardware.one_of_many)
+        runtime.spawn(partial(run_core, launch=launch), launch.hardware)
     except BrokenExecutor:
         time.sleep(3)  # `_watch` can tell how the worker died, unless it never saw it alive.
         _report(launch, describe_exception(RunError("A core's process died as it started.")))
@@ -61,8 +61,8 @@ def _watch(launch: Launch, caller: int, terminal: int) -> None:
     """`xmp.spawn` would wait for ever on the cores that outlive a dead one."""
     workers: set[BaseProcess] = set()
     while os.getppid() == caller:
-        # A lone core runs in this process, whose children are then its loaders and its user's.
-        if not launch.hardware.one_of_many:
+        # A lone core and SPMD run in this process, whose children are then loaders and users'.
+        if not (launch.hardware.one_of_many or launch.hardware.is_spmd):
             with suppress(RuntimeError):  # A worker was added while they were being listed.
                 workers.update(multiprocessing.active_children())
         for worker in [worker for worker in workers if worker.exitcode is not None]:

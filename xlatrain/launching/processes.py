@@ -20,6 +20,7 @@ from typing import Any
 
 import psutil
 
+from xlatrain.launching.exchange import free_address
 from xlatrain.launching.job import Hardware, Launch
 
 Event = dict[str, Any]
@@ -32,7 +33,7 @@ class Processes:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._connections: list[Connection] = []
         self._ended = False
-        self._address, self._key = f"\0xlatrain-{secrets.token_hex(8)}", secrets.token_bytes(32)
+        self._address, self._key = str(free_address()), secrets.token_bytes(32)
         self._listener = Listener(self._address, backlog=64, authkey=self._key)
         with tempfile.TemporaryFile() as file:
             file.write(job)

@@ -21,7 +21,10 @@ from xlatrain.tpu.environment import check_installation, worker_environment
 # Starting, loading data and compiling get this many times the recipe's `timeout`.
 _PATIENCE_FACTOR = 6
 _LEAST_PATIENCE_SECONDS = 300
-_NOISE = re.compile(r"resource_tracker|WARNING: All log messages before absl::InitializeLog")
+_NOISE = re.compile(
+    r"resource_tracker|WARNING: All log messages before absl::InitializeLog"
+    r"|GSPMD sharding propagation is going to be deprecated|Involuntary full rematerialization"
+)
 
 
 class Interrupted(BaseException):
@@ -38,7 +41,7 @@ def supervise(job: Job, hardware: Hardware, on_event: Callable[[Event], None]) -
     signals: list[int] = []
     with _collecting(signals):
         processes = Processes(
-            payload, hardware, worker_environment(hardware.device, hardware.cores)
+            payload, hardware, worker_environment(hardware.device, hardware.cores_on_host)
         )
         del payload
         watch = _Watch(processes, job.recipe.timeout, on_event, signals)

@@ -1,4 +1,4 @@
-"""Picks parameters by name."""
+"""Picks parameters or modules by name."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -7,7 +7,9 @@ from fnmatch import fnmatchcase
 from xlatrain.errors import InputError
 
 
-def matching(names: Iterable[str], patterns: Iterable[str], key: str) -> list[str]:
+def matching(
+    names: Iterable[str], patterns: Iterable[str], key: str, kind: str = "parameter"
+) -> list[str]:
     """The names, in order, that a glob pattern matches. A module's name covers all inside it.
 
     `key` is the recipe key to blame for a pattern that matches nothing.
@@ -24,7 +26,7 @@ def matching(names: Iterable[str], patterns: Iterable[str], key: str) -> list[st
             known = {path for paths in spellings.values() for path in paths}
             nearest = get_close_matches(pattern, known, n=1, cutoff=0)
             hint = f" The nearest name is '{nearest[0]}'." if nearest else ""
-            raise InputError(f"{key}: '{pattern}' matches no parameter.{hint}")
+            raise InputError(f"{key}: '{pattern}' matches no {kind}.{hint}")
         chosen |= found
     return [name for name in spellings if name in chosen]
 

@@ -25,9 +25,11 @@ def _for_memory(plan: Plan, recipe: Recipe) -> Iterator[str]:
     memory, limit = plan.memory, plan.memory_limit_bytes
     fixed = 2 * memory["weights"] + memory["optimizer"]
     if fixed > limit:
+        can_shard = recipe.parallel != "fsdp" and plan.cores > 1
+        way = "parallel=fsdp shares them out" if can_shard else "Choose a larger TPU"
         yield (
             f"Weights, gradients and the optimizer take {describe_bytes(fixed)} at any batch size, "
-            "on every core. Choose a chip with more memory, or train less of it with model.freeze."
+            f"on every core. {way}; or train less of the model, with model.freeze."
         )
         return
     if plan.batch_size > 1:
@@ -40,6 +42,8 @@ def _for_memory(plan: Plan, recipe: Recipe) -> Iterator[str]:
     if recipe.precision == "fp32":
         size_now = describe_bytes(memory["activations"])
         yield f"precision=bf16 would shrink the activations, which take {size_now}."
+    if not recipe.remat:
+        yield "remat recomputes the activations of the modules that it names, such as each block."
     if memory["data"] > _NOTABLE * limit:
         yield (
             f"Data takes {describe_bytes(memory['data'])}. data.on_device=false and a lower "
@@ -48,7 +52,7 @@ def _for_memory(plan: Plan, recipe: Recipe) -> Iterator[str]:
 
 
 def _for_speed(plan: Plan, recipe: Recipe) -> Iterator[str]:
-    assert plan.step_seconds and plan.all_reduce_seconds is not None
+    assert plan.step_seconds and plan.communication_seconds is not None
     if plan.step_seconds * plan.steps_per_execution < _SHORTEST_EXECUTION_SECONDS:
         yield (
             "An execution is over so soon that the host would set the pace. Expect less than this "
@@ -68,12 +72,12 @@ def _for_speed(plan: Plan, recipe: Recipe) -> Iterator[str]:
                 f"tiles part empty. batch_size={filling} should fit, and do more each second."
             )
             break
-    if (share := plan.all_reduce_seconds / plan.step_seconds) > _NOTABLE:
+    if (share := plan.communication_seconds / plan.step_seconds) > _NOTABLE:
         halving = ", and reduce_dtype=bf16 halves it" if recipe.reduce_dtype == "fp32" else ""
-        yield (
-            f"The all-reduce takes {share:.0%} of a step. A larger batch_size or accumulate makes "
-            f"it rarer{halving}."
-        )
+        how = f"A larger batch_size or accumulate makes it rarer{halving}."
+        if recipe.parallel != "replicas":
+            how = "A larger batch_size gives the cores more to do meanwhile."
+        yield f"Communication among the cores takes {share:.0%} of a step. {how}"
 
 
 def _on_optimizer(plan: Plan, recipe: Recipe) -> Iterator[str]:

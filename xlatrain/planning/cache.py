@@ -18,7 +18,7 @@ from xlatrain.tpu.specs import Slice
 
 def cached(tpu: Slice, source: Source, compile_now: Callable[[], Compiled]) -> Compiled:
     versions = [installed_version(package) for package in ("xlatrain", "jaxlib", "libtpu")]
-    setting = repr((tpu.name, source.donated, versions, ENVIRONMENT))
+    setting = repr((tpu.name, source.donated, source.shardings, versions, ENVIRONMENT))
     home = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
     digest = hashlib.sha256(setting.encode() + source.hlo).hexdigest()
     file = home / "xlatrain" / "plans" / f"{digest}.json.gz"

@@ -28,7 +28,7 @@ class Plan:
     step_flops: int
     # Estimates, which only a program that fits has.
     step_seconds: float | None = None
-    all_reduce_seconds: float | None = None
+    communication_seconds: float | None = None
     examples_per_second: float | None = None
     tokens_per_second: float | None = None
     peak_flops_share: float | None = None
@@ -82,7 +82,7 @@ def _add_speed(plan: Plan, tpu: Slice, traced: Traced, listing: str) -> None:
     steps = traced.steps_per_execution
     loops = [1 if traced.is_unrolled else steps, traced.accumulate]
     step = time_program(listing, tpu, loops) * (1 / steps)
-    plan.step_seconds, plan.all_reduce_seconds = step.seconds, step.all_reduce_seconds
+    plan.step_seconds, plan.communication_seconds = step.seconds, step.communication_seconds
     plan.examples_per_second = plan.global_batch_size / step.seconds
     plan.peak_flops_share = traced.flops_per_step / step.seconds / tpu.spec.flops_per_core
     if traced.tokens_per_example:

@@ -42,7 +42,7 @@ def _rows(plans: Sequence[Plan]) -> Iterator[list[str]]:
         yield row(f"  {part}", part, describe_bytes)
     yield row("Memory limit", "memory_limit_bytes", describe_bytes)
     yield row("Step time, estimated", "step_seconds", _milliseconds)
-    yield row("  all-reduce", "all_reduce_seconds", _milliseconds)
+    yield row("  communication", "communication_seconds", _milliseconds)
     yield row("Examples/s", "examples_per_second")
     yield row("Tokens/s", "tokens_per_second")
     yield row("Share of peak FLOP/s", "peak_flops_share", "{:.1%}".format)

@@ -105,6 +105,7 @@ def check(recipe: "Recipe") -> None:
     _check_source(recipe.model)
     _check_text(recipe.data)
     _check_batch(recipe)
+    _check_parallel(recipe)
     _check_optimization(recipe)
     _check_statistics(recipe)
 
@@ -201,6 +202,30 @@ def _check_batch(recipe: "Recipe") -> None:
             f"({recipe.cores} x {recipe.accumulate}). Use {sizes}."
         )
         raise Conflict(message, "global_batch_size", "cores", "accumulate")
+
+
+def _check_parallel(recipe: "Recipe") -> None:
+    if recipe.parallel == "replicas":
+        for key in ("mesh", "sharding"):
+            if _get(recipe, key):
+                raise Conflict("this needs parallel: spmd or fsdp.", key, "parallel")
+    elif recipe.reduce_dtype != "fp32":
+        message = f"this is for replicas; under {recipe.parallel}, XLA chooses. Remove it."
+        raise Conflict(message, "reduce_dtype", "parallel")
+    known = list(dict.fromkeys(["data", *recipe.mesh]))
+    for pattern, axes in recipe.sharding.items():
+        named = [axis for axis in axes if axis is not None]
+        for axis in named:
+            if axis not in known:
+                message = f"{shown(pattern)} names {shown(axis)}, but the mesh's axes are"
+                raise Conflict(f"{message} {', '.join(known)}.", "sharding", "mesh")
+        if len(set(named)) < len(named):
+            raise Conflict(f"{shown(pattern)} names an axis twice.", "sharding")
+    used = {"data", *(axis for axes in recipe.sharding.values() for axis in axes)}
+    for axis in known:
+        if axis not in used and recipe.mesh[axis] > 1:
+            message = f"no rule in sharding uses {shown(axis)}, so its cores would repeat work."
+            raise Conflict(message, "mesh", "sharding")
 
 
 def _check_optimization(recipe: "Recipe") -> None:

@@ -83,6 +83,10 @@ class Draft:
             for winner, loser in (pair, pair[::-1]):
                 if self._is_chosen(winner):
                     self._drop(loser)
+        if self.is_overridden(("parallel",)):
+            is_replicas = str(self.get(("parallel",))).strip().lower() == "replicas"
+            for key in ("mesh", "sharding") if is_replicas else ("reduce_dtype",):
+                self._drop(key)
         for section, before in self._first_names.items():
             name = self._name(section)
             if name is before or (isinstance(name, str) and type(before) is str and name == before):

@@ -19,6 +19,7 @@ from xlatrain.recipe.values import (
     Args,
     AutoCount,
     AutoFlag,
+    Axes,
     BelowOne,
     Count,
     Dtype,
@@ -243,12 +244,6 @@ class EarlyStopping(Section):
     min_delta: NonNegative = key(0.0, "A change must exceed this to count as an improvement.")
 
 
-def _parallel(value: object) -> object:
-    if mode := one_of("spmd", "fsdp").read(value):
-        raise ValueError(f"{mode} is not available in this version. Use replicas.")
-    return value
-
-
 class Recipe(Section):
     model: Model = key(..., "What to train.")
     data: Data = key(..., "What to train on.")
@@ -281,9 +276,14 @@ class Recipe(Section):
     steps_per_execution: AutoCount = key("auto", "Optimizer steps in one device execution.")
     unroll: Flag = key(False, "Unroll those steps, in place of a loop on the device.")
     accumulate: Count = key(1, "Batches whose gradients make one update.")
-    parallel: Annotated[Literal["replicas"], one_of("replicas"), BeforeValidator(_parallel)] = key(
-        "replicas", "Each core holds the whole model."
+    parallel: Annotated[Literal["replicas", "spmd", "fsdp"], one_of("replicas", "spmd", "fsdp")] = (
+        key("replicas", "spmd is one program over a mesh of cores; fsdp also shards the weights.")
     )
+    mesh: dict[Text, Count] = key({}, "Cores along each axis. `data` gets those left over.")
+    sharding: dict[Text, Axes] = key(
+        {}, "For a pattern of parameter names, the mesh axis that splits each dimension."
+    )
+    remat: Patterns = key([], "Modules whose activations are recomputed, in place of being kept.")
     log_every: Count = key(20, "Steps between records of the metrics.")
     eval: Eval = key(Eval(), "When and how to validate.")
     checkpoint: Checkpoint = key(Checkpoint(), "When to save.")

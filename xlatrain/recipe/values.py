@@ -15,7 +15,7 @@ from pydantic_core import CoreSchema, core_schema
 from xlatrain.recipe.lookup import check_form, suggest
 from xlatrain.recipe.objects import refuse_stand_in
 from xlatrain.recipe.reading import MAX_DEPTH, MAX_VALUES
-from xlatrain.recipe.scalars import meaning
+from xlatrain.recipe.scalars import is_null, meaning
 
 _SYNONYMS = {"float32": "fp32", "bfloat16": "bf16"}
 
@@ -157,6 +157,7 @@ NUMBERS = BeforeValidator(_numbers)
 PAIR = Kind("two numbers, such as [0.9, 0.999]", _pair)
 # For a section: true gives its defaults, and false leaves it out.
 SWITCH = BeforeValidator(_switch)
+NULL_IN_WORDS = BeforeValidator(lambda value: None if is_null(value) else value)
 OFF_IS_NULL = BeforeValidator(lambda value: None if _meant(value) is False else value)
 
 Flag = Annotated[bool, FLAG]
@@ -173,6 +174,7 @@ Factor = Annotated[float, real("a number above 0, up to 1", lambda x: 0 < x <= 1
 Dtype = Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
 Text = Annotated[str, Kind("text", _text)]
 Patterns = Annotated[list[Text], ONE_OR_MANY]
+Axes = Annotated[list[Annotated[Text | None, NULL_IN_WORDS]], ONE_OR_MANY]
 Location = Annotated[str, Kind("a path", _location)]
 Weights = Annotated[bool | str, Kind("true or false, or a hub name or folder", _flag_or_location)]
 Tokenizer = Annotated[Any, Kind("a hub name or folder", _location_or_object)]

@@ -31,7 +31,9 @@ def describe_duration(seconds: float) -> str:
 
 
 def describe_bytes(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    if count >= 2**30:
+        return f"{count / 2**30:,.1f} GiB"
+    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
 
 
 def describe_speed(record: dict[str, Any]) -> list[str]:

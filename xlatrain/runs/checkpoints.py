@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs import stored
 from xlatrain.runs.folder import Progress, RunFolder, unwatched
-from xlatrain.runs.stored import Damaged, Manifest
+from xlatrain.runs.stored import Damaged, Manifest, Team
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +24,7 @@ CHECKPOINTS = "checkpoints"
 @dataclass
 class Checkpoint:
     step: int
+    # One that is being saved may hold `Pieces` too.
     tensors: dict[str, Tensor]
     meta: dict[str, Any]
 
@@ -35,11 +36,12 @@ class CheckpointStore:
     its rank.
     """
 
-    def __init__(self, folder: RunFolder, keep: int) -> None:
+    def __init__(self, folder: RunFolder, keep: int, team: Team | None = None) -> None:
         if keep < 1:
             raise InputError(f"checkpoint.keep must be at least 1, not {keep}.")
         self._folder = folder
         self._keep = keep
+        self._team = team or Team()
         # Steps known to be whole, with their best step. Reading their manifests again at each
         # save would hold the GIL for as long as the history is, and stall the training loop.
         self._verified: dict[int, int | None] = {}
@@ -68,6 +70,16 @@ class CheckpointStore:
             )
         return None
 
+    def require(self, step: int) -> Checkpoint:
+        """The one that another host has found."""
+        with suppress(Damaged):
+            if checkpoint := self._load(step):
+                return checkpoint
+        raise RunError(
+            f"This host cannot read {self._folder.locate(_directory(step))}, which the master "
+            "resumes from. Is output_dir being changed? Run the command again."
+        )
+
     def best(self) -> Checkpoint | None:
         """The best checkpoint; None if none was marked, or if that one is no longer whole."""
         step = self._best_step(self._steps())
@@ -79,20 +91,23 @@ class CheckpointStore:
         self, checkpoint: Checkpoint, best: bool = False, progress: Progress = unwatched
     ) -> None:
         """Write a checkpoint, then prune. Saving the best step again leaves it the best."""
-        step = checkpoint.step
+        step, is_master = checkpoint.step, self._team.host == 0
         try:
-            steps = self._steps()
+            steps = self._steps() if is_master else []
             self._sweep(s for s in steps if s not in self._verified)
             best_step = step if best else self._best_step((s for s in steps if s <= step), progress)
             manifest = Manifest(
                 format=stored.FORMAT, step=step, best_step=best_step, files={}, meta=checkpoint.meta
             )
-            stored.write(self._folder, _directory(step), checkpoint.tensors, manifest, progress)
+            tensors, directory = checkpoint.tensors, _directory(step)
+            stored.write(self._folder, directory, tensors, manifest, progress, self._team)
         except RunError as error:
             raise RunError(
                 f"The checkpoint of step {step} was not saved; earlier ones are untouched. {error} "
                 "If the disk is full, free some space. Running again resumes from the last one."
             ) from error
+        if not is_master:
+            return
         is_again = step in steps
         self._verified[step] = best_step
         try:

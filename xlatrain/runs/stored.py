@@ -9,10 +9,11 @@ from __future__ import annotations
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from xlatrain.errors import RunError
 from xlatrain.runs.folder import Progress, RunFolder, refuse_newer
@@ -20,6 +21,8 @@ from xlatrain.runs.tensorfile import write_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from xlatrain.sharding.pieces import Pieces
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -42,27 +45,49 @@ class Manifest(TypedDict):
     best_step: int | None
     files: dict[str, Fingerprint]
     meta: dict[str, Any]
+    # Tensors that are stored in pieces.
+    sharded: NotRequired[dict[str, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Team:
+    """The hosts that write a checkpoint together. Host 0 also writes all that is not sharded."""
+
+    exchange: Callable[[Any], list[Any]] = lambda value: [value]
+    host: int = 0
 
 
 def write(
     folder: RunFolder,
     directory: str,
-    tensors: dict[str, Tensor],
+    tensors: Mapping[str, Tensor | Pieces],
     manifest: Manifest,
     progress: Progress,
+    team: Team,
 ) -> None:
     """Write the shards, add them to the manifest's `files`, and then write that."""
-    attempt = secrets.token_hex(4)
+    from xlatrain.sharding.pieces import Pieces
+
+    mine = {n: t for n, t in tensors.items() if team.host == 0 and not isinstance(t, Pieces)}
+    attempt, files = secrets.token_hex(4), {}
     try:
-        for index, shard in enumerate(_shards(tensors)):
+        if sharded := {n: t for n, t in tensors.items() if isinstance(t, Pieces)}:
+            from xlatrain.runs.distributed import pieces_to_write
+
+            pieces, manifest["sharded"] = pieces_to_write(sharded, team.exchange, team.host)
+            mine |= pieces
+        for index, shard in enumerate(_shards(mine) if mine or team.host == 0 else ()):
             name = f"tensors-{attempt}-{index:03}.safetensors"
             with folder.writing(_join(directory, name), progress) as draft:
                 write_tensors(draft, shard)
-                manifest["files"][name] = _fingerprint(draft, progress)
+                files[name] = _fingerprint(draft, progress)
+        manifest["files"] = {n: f for theirs in team.exchange(files) for n, f in theirs.items()}
     except RunError:
         with suppress(RunError, Damaged):  # Give a full disk its space back.
             sweep(folder, directory)
         raise
+    if team.host > 0:
+        return
     # Not strict JSON: a best score of infinity must come back as it was.
     content = json.loads(json.dumps(manifest))
     text = json.dumps({"checksum": _checksum(content), **content})
@@ -91,12 +116,23 @@ def read_tensors(
     """The tensors whose names start with `prefix`, which is taken off."""
     from safetensors.torch import load
 
-    return {
-        name.removeprefix(prefix): tensor
+    found = (
+        (name.removeprefix(prefix), tensor)
         for shard in checked_shards(folder, directory, manifest)
         for name, tensor in load(shard).items()
         if name.startswith(prefix)
+    )
+    if "sharded" not in manifest:
+        return dict(found)
+    from xlatrain.runs.distributed import put_together
+
+    index = {
+        n.removeprefix(prefix): v for n, v in manifest["sharded"].items() if n.startswith(prefix)
     }
+    try:
+        return put_together(found, index)
+    except KeyError as piece:
+        raise Damaged(f"the piece {piece} is missing") from None
 
 
 def checked_shards(folder: RunFolder, directory: str, manifest: Manifest) -> Iterator[bytes]:

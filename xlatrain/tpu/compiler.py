@@ -27,11 +27,13 @@ _SIZE = r"([\d.]+)([BKMGT])"
 
 @dataclass(frozen=True)
 class Source:
-    """One core's program, as a serialized HLO module."""
+    """One core's program, or under SPMD that of all together, as a serialized HLO module."""
 
     hlo: bytes
     # The parameters whose memory the results may take over.
     donated: tuple[int, ...] = ()
+    # Under SPMD, that of each parameter that is split.
+    shardings: dict[int, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,13 @@ def compile_for(tpu: Slice, source: Source) -> Compiled:
 
     devices = _devices(tpu)
     options = xla_client.CompileOptions()
-    options.num_replicas, options.num_partitions = tpu.cores, 1
-    replicas = np.array([[device.id] for device in devices])
-    options.device_assignment = xla_client.DeviceAssignment.create(replicas)
+    shape = (tpu.cores, 1) if source.shardings is None else (1, tpu.cores)
+    options.num_replicas, options.num_partitions = shape
+    ids = np.array([device.id for device in devices]).reshape(shape)
+    options.device_assignment = xla_client.DeviceAssignment.create(ids)
+    if source.shardings is not None:  # As torch_xla's `PjRtComputationClient::Compile` does.
+        options.executable_build_options.use_spmd_partitioning = True
+        options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
     try:
         client, places = devices[0].client, xla_client.DeviceList(tuple(devices))
         executable = client.compile(_as_mlir(source), places, options)
@@ -95,8 +101,10 @@ def _as_mlir(source: Source) -> bytes:
     with make_ir_context():
         module = ir.Module.parse(text)
         main: Any = ir.SymbolTable(module.operation)["main"]
-        donor, donated = {"jax.buffer_donor": ir.BoolAttr.get(True)}, set(source.donated)
-        main.arg_attrs = [
-            ir.DictAttr.get(donor if i in donated else {}) for i in range(len(main.arguments))
-        ]
+        attributes: list[dict[str, Any]] = [{} for _ in main.arguments]
+        for i in source.donated:
+            attributes[i]["jax.buffer_donor"] = ir.BoolAttr.get(True)
+        for i, text in (source.shardings or {}).items():
+            attributes[i]["mhlo.sharding"] = ir.StringAttr.get(text)
+        main.arg_attrs = [ir.DictAttr.get(entry) for entry in attributes]
         return str(module).encode()

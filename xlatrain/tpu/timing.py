@@ -11,6 +11,15 @@ _FREE = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-
 _FREE_ENDINGS = ("-start", "-update", "-done")
 _FREE_CALLS = r'custom_call_target="(AllocateBuffer|ConcatBitcast)"'
 _HOP_SECONDS = 1e-6
+# How many times each collective sends its data around the rings.
+_WAYS = {
+    "all-reduce": 2,
+    "all-reduce-done": 2,
+    "all-gather": 1,
+    "all-gather-done": 1,
+    "reduce-scatter": 1,
+    "all-to-all": 1,
+}
 # What the compiler writes for a fusion that it could not estimate.
 _NO_ESTIMATE = 2**63 - 1
 
@@ -18,25 +27,33 @@ _NO_ESTIMATE = 2**63 - 1
 @dataclass(frozen=True)
 class Timing:
     compute_seconds: float = 0.0
-    all_reduce_seconds: float = 0.0
+    # Waiting for data from other cores.
+    communication_seconds: float = 0.0
     # False if a loop's length could not be read, and so its body was counted once.
     is_complete: bool = True
+    # Transfers that run beside the computing, and cost time only if they outlast it.
+    background_seconds: float = 0.0
 
     @property
     def seconds(self) -> float:
-        return self.compute_seconds + self.all_reduce_seconds
+        return self.compute_seconds + self.communication_seconds
 
     def __add__(self, other: "Timing") -> "Timing":
         return Timing(
             self.compute_seconds + other.compute_seconds,
-            self.all_reduce_seconds + other.all_reduce_seconds,
+            self.communication_seconds + other.communication_seconds,
             self.is_complete and other.is_complete,
+            self.background_seconds + other.background_seconds,
         )
 
     def __mul__(self, times: float) -> "Timing":
-        return Timing(
-            self.compute_seconds * times, self.all_reduce_seconds * times, self.is_complete
-        )
+        compute, communication = self.compute_seconds * times, self.communication_seconds * times
+        return Timing(compute, communication, self.is_complete, self.background_seconds * times)
+
+    def settled(self) -> "Timing":
+        """At the end of a computation, every transfer has to be done."""
+        late = max(self.background_seconds - self.compute_seconds, 0)
+        return Timing(self.compute_seconds, self.communication_seconds + late, self.is_complete)
 
 
 def time_program(listing: str, tpu: Slice, loops: Sequence[int]) -> Timing:
@@ -48,12 +65,16 @@ def time_program(listing: str, tpu: Slice, loops: Sequence[int]) -> Timing:
     return _Timer(parse_listing(listing), tpu).computation(ENTRY, nested)
 
 
-def all_reduce_seconds(size: int, tpu: Slice) -> float:
-    """Around rings of chips, there and back, over one link for each axis of the grid."""
-    sides = [side for side in tpu.grid if side > 1]
+def all_reduce_seconds(size: int, tpu: Slice, cores: int | None = None) -> float:
+    """Around rings of chips, there and back, over one link for each axis of the grid.
+
+    `cores` take part, where not all do. Gathering or scattering is one of the two ways.
+    """
+    chips = -(-(cores or tpu.cores) // tpu.spec.cores)
+    sides = [side for side in Slice(tpu.spec, chips).grid if side > 1]
     if not sides:
         return 0.0
-    sent = 2 * size * (tpu.chips - 1) / tpu.chips
+    sent = 2 * size * (chips - 1) / chips
     hops = 2 * sum(side - 1 for side in sides)
     return sent / (len(sides) * tpu.spec.link_bandwidth) + hops * _HOP_SECONDS
 
@@ -72,7 +93,7 @@ class _Timer:
             self._round(i, loops[1:]) * loops[0] if i is ours else self._instruction(i, body)
             for i in body.values()
         )
-        return sum(parts, Timing())
+        return sum(parts, Timing()).settled()
 
     def _round(self, loop: Instruction, loops: Sequence[int] = ()) -> Timing:
         return self.computation(str(loop.attribute(r"body=%([\w.-]+)")), loops)
@@ -84,8 +105,8 @@ class _Timer:
             return self._round(instruction) * (length or 1) + Timing(is_complete=bool(length))
         if operation == "call":
             return self.computation(str(instruction.attribute(r"to_apply=%([\w.-]+)")))
-        if operation in ("all-reduce", "all-reduce-done"):
-            return Timing(0, all_reduce_seconds(instruction.result_bytes, self.tpu))
+        if (transfer := self._transfer(instruction, body)) is not None:
+            return transfer
         cycles = instruction.attribute(r'"estimated_cycles":"(\d+)"')
         if cycles and int(cycles) != _NO_ESTIMATE:
             return Timing(int(cycles) / spec.clock_hertz)
@@ -95,6 +116,32 @@ class _Timer:
         # With no estimate, it is taken to read as much as it writes, at the memory's full speed.
         written = body[instruction.operands[1]] if "update-slice" in operation else instruction
         return Timing(2 * written.result_bytes / (spec.memory_bandwidth / spec.cores))
+
+    def _transfer(self, instruction: Instruction, body: dict[str, Instruction]) -> Timing | None:
+        operation, size = instruction.operation, instruction.result_bytes
+        if operation == "collective-permute-done":
+            # These come in pairs, one each way around a ring of neighbours.
+            seconds = size / self.tpu.spec.link_bandwidth + _HOP_SECONDS
+            return Timing(background_seconds=seconds / 2)
+        if instruction.name.startswith("async-collective-start"):
+            return Timing()
+        fused = instruction.attribute(r"calls=%([\w.-]+)") or ""
+        is_background = instruction.name.startswith("async-collective-done")
+        if is_background or fused.startswith("all-reduce-scatter"):
+            inner = (i for i in self.listing[fused].values() if i.operation in _WAYS)
+            seconds = sum(self._both_ways(i, i.result_bytes) for i in inner) / 2
+            return Timing(background_seconds=seconds) if is_background else Timing(0, seconds)
+        if operation == "reduce-scatter":
+            size = body[instruction.operands[0]].result_bytes
+        if operation in _WAYS:
+            return Timing(0, self._both_ways(instruction, size) * _WAYS[operation] / 2)
+        return None
+
+    def _both_ways(self, collective: Instruction, size: int) -> float:
+        listed = collective.attribute(r"replica_groups=\{\{([\d,]+)\}")
+        counted = collective.attribute(r"replica_groups=\[\d+,(\d+)\]")
+        cores = listed.count(",") + 1 if listed else int(counted or self.tpu.cores)
+        return all_reduce_seconds(size, self.tpu, cores)
 
     def _length(self, loop: Instruction) -> int | None:
         """Of a loop that counts up to a constant."""

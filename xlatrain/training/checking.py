@@ -55,8 +55,8 @@ def check(core: Core, job: Job) -> dict[str, Any]:
 
 def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[dict[str, Any]]]:
     groups = tensors_of(replica.host) | {"slots": update.initial_slots}
-    replica.layout = layout = Layout(groups)
-    state = upload(layout.pack(groups))
+    replica.layout = layout = Layout(groups, replica.placement)
+    state = layout.upload(groups)
     feed = replica.feed(replica.data.train)
     step = Step(replica, update, feed.table)
     table = download(feed.table)
@@ -68,7 +68,8 @@ def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[d
     def batches() -> Iterator[tuple[Form, Tree]]:
         for epoch in itertools.count():
             chunk = None
-            for chunk in to_device(feed.epoch(epoch, 0, job.steps), replica.core):
+            chunks = feed.epoch(epoch, 0, job.steps)
+            for chunk in to_device(chunks, feed, replica.placement, replica.core):
                 for row in range(chunk.steps):
                     yield from zip(chunk.batch_forms, chunk.batches(row), strict=True)
             if chunk is None:
@@ -94,7 +95,7 @@ def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[d
         refuse_strays(result["strays"])
         if table is not None:
             batch["examples"] = take(table, batch["indices"])
-        after = layout.unpack(download({"weights": state["weights"]}))["weights"]
+        after = layout.download({"weights": state["weights"]})["weights"]
         seen.append({"batch": batch, "result": result, "after": after})
     return step, seen
 

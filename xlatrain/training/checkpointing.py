@@ -1,5 +1,6 @@
 """What goes into a checkpoint, and getting it back. docs/checkpoints.md gives the format."""
 
+import json
 import time
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,9 +10,13 @@ import torch
 from xlatrain.capture.saving import Changes
 from xlatrain.errors import InputError
 from xlatrain.launching.job import Job
+from xlatrain.models.exporting import write_extras
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.resuming import compare
 from xlatrain.runs.saver import BackgroundSaver
+from xlatrain.runs.stored import Team
+from xlatrain.runs.weights import WEIGHTS, save_weights
+from xlatrain.sharding.pieces import Pieces, join
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.history import Diverged, History
@@ -20,7 +25,6 @@ from xlatrain.training.model import state_dict_of
 from xlatrain.training.progress import Position
 from xlatrain.training.replica import Replica
 from xlatrain.training.update import Update
-from xlatrain.xla.transfer import download
 
 _PATHS = ("output_dir", "import_paths")
 
@@ -33,10 +37,15 @@ class Start:
 
 
 def find_checkpoint(core: Core, job: Job) -> Checkpoint | None:
+    """The newest whole one that the master sees. Another host's listing may be behind or ahead."""
     assert job.folder is not None
     store = CheckpointStore(job.folder, job.recipe.checkpoint.keep)
     with core.long_phase("loading"):
-        return once_per_process("checkpoint", lambda: [store.latest(core.notice)])[0]
+        found = once_per_process("checkpoint", lambda: [store.latest(core.notice)])[0]
+        mine = found.step if found else None
+        if (step := core.exchange(mine)[0]) == mine:
+            return found
+        return None if step is None else store.require(step)
 
 
 class Checkpoints:
@@ -63,7 +72,11 @@ class Checkpoints:
         roots = (*(key for key, s in own.items() if not isinstance(s.name, str)), "objective")
         settings = self._model_python.settings() | self._optimizer_python.settings()
         self._identity["settings"] = {p: v for p, v in settings.items() if p.startswith(roots)}
-        store = CheckpointStore(job.folder, job.recipe.checkpoint.keep)
+        self._folder, core = job.folder, self._core
+        # Under SPMD each host saves the pieces that its cores hold, in step with the others.
+        self._writes = core.replica == 0
+        team = Team(core.exchange.branch(), core.ordinal) if core.hardware.is_spmd else Team()
+        store = CheckpointStore(job.folder, job.recipe.checkpoint.keep, team)
         self._saver = BackgroundSaver(store, self._core.link.beat)
         self._saved_at = time.monotonic()
         self._saved: tuple[int, int] | None = None
@@ -86,8 +99,8 @@ class Checkpoints:
         self._saved = position.step, position.evaluated_step
         with self._core.long_phase("saving"):
             buffers = self._evaluator.changed_buffers(state)
-            python = self._core.exchange(self._model_python.save(self._core.notice))
-            if self._core.is_master:
+            python = self._core.from_replicas(self._model_python.save(self._core.notice))
+            if self._writes:
                 self._saver.wait()  # Before the next copy is made, so that memory holds just one.
                 tensors = self._tensors(state, buffers, model, position.step)
                 self._tell_of_python_state(python[0][0])
@@ -95,7 +108,7 @@ class Checkpoints:
                 for owner, (_, kept) in enumerate(python):
                     tensors |= {f"python{owner}/{i}": tensor for i, tensor in enumerate(kept)}
                 meta = self._identity | {
-                    "cores": self._core.count,
+                    "cores": self._core.replicas,
                     "position": asdict(position),
                     "history": history.save(),
                     "seconds": dict(self._core.clock.seconds),
@@ -103,6 +116,25 @@ class Checkpoints:
                     "python": [values for values, _ in python],
                 }
                 self._saver.submit(Checkpoint(position.step, tensors, meta), best)
+            self._core.exchange(None)  # Other hosts' watchdogs must be patient for as long.
+
+    def save_model(self, model: State, step: int) -> None:
+        """Every core calls this. A split tensor is put together in the master's memory."""
+        core, replica = self._core, self._replica
+        if not self._writes:
+            return
+        with core.long_phase("saving"):
+            groups = replica.layout.download(model)
+            _require_finite(groups["weights"], step)
+            values = groups["weights"] | groups["buffers"]
+            for name, value in values.items():
+                if isinstance(value, Pieces) and (pieces := core.exchange.to_master(value)):
+                    values[name] = join(pieces)
+            if core.is_master:
+                classes = replica.data.classes
+                metadata = {"classes": json.dumps(classes)} if classes else {}
+                write_extras(replica.host, replica.data, self._folder)
+                save_weights(self._folder, WEIGHTS, state_dict_of(replica.host, values), metadata)
 
     def _tell_of_python_state(self, saved: list[Any]) -> None:
         paths = [item["path"] for item in saved if item["path"].startswith("model.")]
@@ -114,13 +146,13 @@ class Checkpoints:
 
     def _tensors(self, state: State, buffers: list[Named], model: State | None, step: int) -> Named:
         layout = self._replica.layout
-        live = layout.unpack(download({"weights": state["weights"], "slots": state["slots"]}))
-        require_finite(live["weights"], step)
+        live = layout.download({"weights": state["weights"], "slots": state["slots"]})
+        _require_finite(live["weights"], step)
         shown = live["weights"] | self._evaluator.mean_buffers(buffers)
         tensors = _prefixed("optimizer/", live["slots"])
         if model is not None and self._evaluator.averages_weights:
             tensors |= _prefixed("training/", shown)
-            groups = layout.unpack(download(model))
+            groups = layout.download(model)
             shown = groups["weights"] | groups["buffers"]
         for ordinal, changed in enumerate(buffers):
             tensors |= _prefixed(f"core{ordinal}/", changed)
@@ -129,14 +161,12 @@ class Checkpoints:
     def start(self, fresh: Groups, checkpoint: Checkpoint | None) -> Start:
         """Where the run begins: at `fresh`, or where the checkpoint left off."""
         log_every = self._replica.recipe.log_every
-        if len(set(self._core.exchange(checkpoint and checkpoint.step))) > 1:
-            raise InputError("The cores found different checkpoints. Is output_dir being changed?")
         if checkpoint is None:
             return Start(fresh, Position(), History(log_every))
         meta = checkpoint.meta
         self._check_same_run(meta)
         groups = self._groups(fresh, checkpoint)
-        owner = self._core.ordinal if meta["cores"] == self._core.count else 0
+        owner = self._core.replica if meta["cores"] == self._core.replicas else 0
         for changes, index in (
             (self._model_python, owner),
             (self._optimizer_python, meta["cores"]),
@@ -177,9 +207,9 @@ class Checkpoints:
         model = _within("model/", tensors) | _within("training/", tensors)
         buffers = {name: model.get(name, initial) for name, initial in fresh["buffers"].items()}
         by_core = [_within(f"core{ordinal}/", tensors) for ordinal in range(cores)]
-        if cores == self._core.count:
+        if cores == self._core.replicas:
             moved = {name for changed in by_core for name in changed if name in buffers}
-            buffers |= {n: by_core[self._core.ordinal].get(n, fresh["buffers"][n]) for n in moved}
+            buffers |= {n: by_core[self._core.replica].get(n, fresh["buffers"][n]) for n in moved}
         else:
             mean = self._evaluator.mean_buffers(by_core)
             buffers |= {name: mean[name] for changed in by_core for name in changed}
@@ -205,10 +235,11 @@ class Checkpoints:
         }
 
 
-def require_finite(weights: Named, step: int) -> None:
+def _require_finite(weights: Named, step: int) -> None:
     """The last step's loss was computed before its update, so it cannot vouch for these."""
     for name, weight in weights.items():
-        if weight.is_floating_point() and not torch.isfinite(weight).all():
+        parts = weight.held.values() if isinstance(weight, Pieces) else [weight]
+        if any(part.is_floating_point() and not torch.isfinite(part).all() for part in parts):
             raise Diverged(f"{name} became NaN or infinite by step {step}")
 
 

@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from xlatrain.launching.exchange import Exchange
+from xlatrain.launching.job import Hardware
 from xlatrain.launching.link import STOP, Link
+from xlatrain.launching.seats import Seat
 from xlatrain.training.clock import Clock
 from xlatrain.xla import collectives
-from xlatrain.xla.runtime import Place
 
 T = TypeVar("T")
 
@@ -37,19 +38,33 @@ def is_working_alone() -> bool:
 
 
 class Core:
-    def __init__(self, place: Place, link: Link, exchange: Exchange) -> None:
-        self.place, self.link, self.exchange = place, link, exchange
-        self.ordinal, self.count = place.ordinal, place.cores
-        self.is_master = place.ordinal == 0
+    """Under SPMD one stands for all of a host's cores, and the hosts together run one replica."""
+
+    def __init__(self, seat: Seat, hardware: Hardware, link: Link, exchange: Exchange) -> None:
+        self.seat, self.hardware, self.link, self.exchange = seat, hardware, link, exchange
+        self.ordinal, self.is_master, self.leads_host = (
+            seat.ordinal,
+            seat.is_master,
+            seat.leads_host,
+        )
+        self.replica, self.replicas = (0, 1) if hardware.is_spmd else (seat.ordinal, hardware.cores)
         self.clock = Clock()
         self._log = _Log(link)
 
+    def from_replicas(self, value: T) -> list[T]:
+        return self.exchange(value)[: self.replicas]
+
+    def within_replica(self, value: T) -> list[T]:
+        """From those that must run every program together with this one."""
+        return self.exchange(value) if self.hardware.is_spmd else [value]
+
     def print(self, text: str) -> None:
-        collectives.master_print(text, self._log)
+        if self.is_master:
+            collectives.master_print(text, self._log)
 
     def tell(self, kind: str, **fields: Any) -> None:
-        """Send the caller an event that all cores would word alike."""
-        if self.is_master:
+        """Send each host's caller an event that all cores would word alike."""
+        if self.leads_host:
             self.link.send(kind, **fields)
 
     def notice(self, text: str) -> None:
@@ -70,9 +85,9 @@ class Core:
     @contextmanager
     def patiently(self, name: str) -> Iterator[None]:
         """Ask the watchdog for more time."""
-        self.link.send("phase", core=self.ordinal, name=name)
+        self.link.send("phase", core=self.seat.host_ordinal, name=name)
         yield
-        self.link.send("phase", core=self.ordinal, name=None)
+        self.link.send("phase", core=self.seat.host_ordinal, name=None)
 
 
 class _Log(io.StringIO):

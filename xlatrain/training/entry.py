@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 
-from xlatrain.errors import InputError
-from xlatrain.launching.exchange import Exchange
 from xlatrain.launching.explanations import describe_exception
 from xlatrain.launching.job import Job, Launch, Task
 from xlatrain.launching.link import Link
 from xlatrain.training import checking, inference, loop
 from xlatrain.training.core import Core, is_working_alone, once_per_process
+from xlatrain.training.meeting import meet
 from xlatrain.xla import collectives, runtime
 
 _TASKS: dict[Task, Callable[[Core, Job], dict[str, Any]]] = {
@@ -33,11 +32,13 @@ def run_core(ordinal: int, launch: Launch) -> None:
     link = once_per_process("link", lambda: _set_up_process(launch))
     link.send("hello", core=ordinal, pid=os.getpid(), thread=threading.get_ident())
     try:
-        core = _connect(launch, link)
+        core = meet(launch, link)
+        _this_thread.exchange = core.exchange
         job = once_per_process("job", lambda: _read_job(launch))
         runtime.set_matmul_precision(job.recipe.matmul_precision)
         outcome = _TASKS[job.task](core, job)
-        core.exchange(None)
+        with core.patiently("finishing"):
+            core.exchange(None)
         core.tell("done", **outcome)
     except BaseException as error:
         # Raising would leave the other cores waiting, and `xmp.spawn` waiting for them.
@@ -49,26 +50,13 @@ def _set_up_process(launch: Launch) -> Link:
     faulthandler.enable(all_threads=False)
     # The host's part of a step is small, and OpenMP's idle threads would spin on XLA's CPUs.
     torch.set_num_threads(1)
-    collectives.route_rendezvous(_meet)
+    collectives.route_rendezvous(_rendezvous)
     return Link(launch)
 
 
-def _meet(payload: bytes) -> list[bytes]:
+def _rendezvous(payload: bytes) -> list[bytes]:
     """A data function may hold the tutorial's own download guard, which ours makes needless."""
     return [payload] if is_working_alone() else _this_thread.exchange(payload)
-
-
-def _connect(launch: Launch, link: Link) -> Core:
-    place, expected = runtime.place(), launch.hardware
-    if (place.device, place.cores) != (expected.device, expected.cores):
-        raise InputError(
-            f"This host has {expected.cores} {expected.device} cores, but XLA started "
-            f"{place.cores} on the {place.device}. Pods of several hosts are not supported yet; "
-            "on one host, unset any TPU_VISIBLE_CHIPS and TPU_PROCESS_BOUNDS."
-        )
-    exchange = Exchange(f"{launch.address}-cores", launch.key, place.ordinal, place.cores)
-    _this_thread.exchange = exchange
-    return Core(place, link, exchange)
 
 
 def _read_job(launch: Launch) -> Job:

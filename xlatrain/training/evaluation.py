@@ -13,7 +13,6 @@ from xlatrain.training.scores import add_up, means
 from xlatrain.training.sweep import Stopped, Sweep
 from xlatrain.trees import map_tensors
 from xlatrain.xla.program import Program
-from xlatrain.xla.transfer import download, upload
 
 T = TypeVar("T")
 
@@ -40,9 +39,9 @@ class Evaluator:
 
     def changed_buffers(self, state: State) -> list[Named]:
         """For each core, the buffers that training has moved."""
-        mine = self._layout.unpack(download({"buffers": state["buffers"]}))["buffers"]
+        mine = self._layout.download({"buffers": state["buffers"]})["buffers"]
         moved = {n: b.clone() for n, b in mine.items() if not b.equal(self._initial_buffers[n])}
-        return self._core.exchange(moved)
+        return self._core.from_replicas(moved)
 
     def mean_buffers(self, by_core: list[Named]) -> Named:
         """Counters and flags are core 0's."""
@@ -56,10 +55,10 @@ class Evaluator:
     def model(self, state: State, step: int, final: bool) -> State:
         """Averaged weights if the optimizer keeps them, with the cores' buffers averaged."""
         buffers = self.mean_buffers(self.changed_buffers(state))
-        model = {"weights": self._weights(state), **upload(self._layout.pack({"buffers": buffers}))}
+        model = {"weights": self._weights(state), **self._layout.upload({"buffers": buffers})}
         if self._refresh is not None:
             buffers |= self._fresh_statistics(self._refresh, model, step, final)
-            model |= upload(self._layout.pack({"buffers": buffers}))
+            model |= self._layout.upload({"buffers": buffers})
         return model
 
     def score(self, model: State, step: int) -> dict[str, float]:
@@ -122,7 +121,7 @@ class Evaluator:
             mine: T | None = work()
         except Stopped:
             mine = None
-        results = self._core.exchange(mine)
+        results = self._core.from_replicas(mine)
         if any(result is None for result in results):
             raise Stopped
         return results  # type: ignore[return-value]

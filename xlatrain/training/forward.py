@@ -18,6 +18,7 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.training.layout import Groups
 from xlatrain.training.model import HALVES, DeviceModel, own_copy
 from xlatrain.training.objectives import build_objective
+from xlatrain.training.remat import modules_to_recompute, recomputing
 from xlatrain.training.scores import Guesses, weigh
 from xlatrain.trees import Tree, map_tensors
 
@@ -26,7 +27,9 @@ class Forward:
     """Each method takes `(groups, batch, table, step)`, and gives changed groups and a result."""
 
     def __init__(self, recipe: Recipe, model: DeviceModel, data: Splits, examples: int | None):
-        self._model, self._in_bf16 = model, recipe.precision == "bf16"
+        self._model, self._placement = model, model.placement
+        self._in_bf16 = recipe.precision == "bf16"
+        self._recomputed = modules_to_recompute(model.module, recipe.remat)
         self.objective = build_objective(recipe, examples)
         transforms = (data.prepare, resolve(recipe.data.device_transform))
         self.transforms = [own_copy(transform) for transform in transforms if transform]
@@ -39,7 +42,7 @@ class Forward:
         self.python_state = PythonState(roots, model.names_by_id())
 
     def gradients(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
-        with self._running(groups, training=True):
+        with self._running(groups, inputs[0], training=True), recomputing(self._recomputed, mended):
             loss, result = self._score(*inputs)
             if not loss.requires_grad:
                 raise InputError("The loss does not depend on any parameter that is trained.")
@@ -51,10 +54,11 @@ class Forward:
                 for name, weight in self._model.weights.items()
                 if weight.grad is not None
             }
-            return {"buffers": self._model.current_buffers()}, result | {"gradients": gradients}
+            result["gradients"] = self._placement.pin(gradients)
+            return {"buffers": self._model.current_buffers()}, result
 
     def scores(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
-        with self._running(groups, training=False), torch.no_grad():
+        with self._running(groups, inputs[0], training=False), torch.no_grad():
             return {}, self._score(*inputs)[1]
 
     def outputs(
@@ -62,7 +66,7 @@ class Forward:
     ) -> tuple[Groups, Tree]:
         """The model gets the first `arguments` parts of each example."""
         model = self._model.module
-        with self._running(groups, training=False), torch.no_grad():
+        with self._running(groups, batch, training=False), torch.no_grad():
             with self._tracing(batch, table) as (examples, mender):
                 if isinstance(examples, dict):
                     output = model(**examples)
@@ -70,7 +74,8 @@ class Forward:
                     output = model(*examples[:arguments])
                 else:
                     output = model(examples)
-            return {}, {"output": _tensors_in(output), "strays": mender.strays}
+            result = {"output": _tensors_in(output), "strays": mender.strays}
+            return {}, self._placement.pin_whole(result)
 
     def statistics(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
         """Each BatchNorm's mean and variance over this batch alone."""
@@ -79,11 +84,11 @@ class Forward:
         try:
             for norm in self.norms:
                 norm.momentum = 1.0
-            with self._running(groups, training=True), torch.no_grad():
+            with self._running(groups, inputs[0], training=True), torch.no_grad():
                 strays = self._score(*inputs)[1]["strays"]
                 tracked = (t for norm in self.norms for t in (norm.running_mean, norm.running_var))
                 found = {names[id(tensor)]: tensor.clone() for tensor in tracked}  # type: ignore[union-attr]
-                return {}, {"statistics": found, "strays": strays}
+                return {}, {"statistics": self._placement.pin_whole(found), "strays": strays}
         finally:
             for norm, momentum in zip(self.norms, momenta, strict=True):
                 norm.momentum = momentum
@@ -96,12 +101,14 @@ class Forward:
         result = {"sums": sums, "strays": mender.strays}
         if isinstance(guesses := scores.get("guesses"), Guesses):
             result["guesses"] = {guesses.classes: guesses.pairs}
-        return loss, result
+        return loss, self._placement.pin_whole(result)
 
     @contextmanager
-    def _running(self, groups: Groups, training: bool) -> Iterator[None]:
-        self._model.module.train(training)
-        with self._model.bound(groups):
+    def _running(self, groups: Groups, batch: Tree, training: bool) -> Iterator[None]:
+        module = self._model.module
+        module.train(training)
+        splitting = self._placement.splitting_activations(module, len(batch["indices"]))
+        with self._model.bound(groups), splitting:
             versions = {name: weight._version for name, weight in self._model.weights.items()}
             yield
             for name, weight in self._model.weights.items():

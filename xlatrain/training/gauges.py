@@ -32,7 +32,7 @@ class _Mark:
 class Gauges:
     def __init__(self, core: Core, step: int) -> None:
         self._core = core
-        self._peak_flops = _peak_flops(core.place.device)
+        self._peak_flops = _peak_flops(core.hardware.device)
         self._flops_by_form: dict[Hashable, int] = {}
         self._counted_steps = self._counted_flops = 0
         self._compiles, self._training_compiles = runtime.compiles()[0], 0
@@ -42,13 +42,13 @@ class Gauges:
 
     def count(self, graphs: Mapping[Hashable, Graph], chunk: DeviceChunk, steps: int) -> None:
         """Note an execution. `graphs` has none for a step that is traced each time."""
-        if not self._core.is_master:
+        if not self._core.leads_host:
             return
         self._warm = self._warm or self._now(0)
         if chunk.form not in self._flops_by_form:
             with self._core.clock.during("compiling"):
                 flops = sum(count_flops(graphs[f]) for f in chunk.batch_forms if f in graphs)
-            self._flops_by_form[chunk.form] = flops
+            self._flops_by_form[chunk.form] = flops * self._core.replicas
         self._counted_steps += steps
         self._counted_flops += steps * self._flops_by_form[chunk.form]
 
@@ -69,9 +69,9 @@ class Gauges:
         reading = {f"{name}_share": round(seconds / total, 4) for name, seconds in spent.items()}
         if flops := now.counted_flops - then.counted_flops:
             rate = flops / (now.counted_steps - then.counted_steps) * self.steps_per_second
-            reading["flops_per_second"] = round(rate * self._core.count)
+            reading["flops_per_second"] = round(rate)
             if self._peak_flops:
-                reading["peak_flops_share"] = rate / self._peak_flops
+                reading["peak_flops_share"] = rate / self._peak_flops / self._core.hardware.cores
         reading["host_memory_bytes"] = psutil.Process().memory_info().rss
         reading["host_free_bytes"] = psutil.virtual_memory().available
         return reading | device_memory()
@@ -87,7 +87,7 @@ class Gauges:
         if self._warm:
             totals["warm_seconds"] = _spent(self._warm, self._now(0))
         if self._counted_flops:
-            totals["step_flops"] = self._counted_flops * self._core.count // self._counted_steps
+            totals["step_flops"] = self._counted_flops // self._counted_steps
         return totals
 
     def _now(self, step: int) -> _Mark:

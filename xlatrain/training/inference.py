@@ -19,7 +19,6 @@ from xlatrain.training.model import tensors_of
 from xlatrain.training.replica import Replica
 from xlatrain.training.sweep import Sweep
 from xlatrain.trees import flatten
-from xlatrain.xla.transfer import upload
 
 
 def evaluate(core: Core, job: Job) -> dict[str, Any]:
@@ -30,20 +29,29 @@ def evaluate(core: Core, job: Job) -> dict[str, Any]:
 
 
 def predict(core: Core, job: Job) -> dict[str, Any]:
-    """Each core sends the caller its own batches, numbered in the data's order."""
+    """Each caller is sent every batch, numbered in the data's order."""
     replica, model = _load(core, job)
     section = Data(name=job.inputs, collate_fn=job.recipe.data.collate_fn)
     with seeded(job.recipe.seed):
         inputs = once_per_process("predicting", lambda: load_objects(section, core.notice))
     part = partial(replica.forward.outputs, arguments=_argument_count(replica))
     sweep = Sweep(replica, "Prediction", part, replica.feed(inputs.train, collate=inputs.collate))
+    is_spread = core.hardware.hosts > 1 and core.replicas > 1
+    kept: dict[int, bytes] = {}
     for turn, (size, result) in enumerate(sweep(model, sweep.feed.in_order(None), 0)):
         skeleton, tensors = flatten(result["output"])
         if any(tensor.shape[:1] != (size,) for tensor in tensors):
             found = [list(tensor.shape) for tensor in tensors]
             raise InputError(f"predict needs one output row an example, but {size} gave {found}.")
         output = pickling.dumps(skeleton.fill([torch.clone(tensor) for tensor in tensors]))
-        core.link.send("predicted", number=core.ordinal + turn * core.count, output=output)
+        number = core.replica + turn * core.replicas
+        if is_spread:
+            kept[number] = output
+        else:
+            core.link.send("predicted", number=number, output=output)
+    for outputs in core.exchange(kept):
+        for number, output in outputs.items():
+            core.tell("predicted", number=number, output=output)
     core.link.ask("flush")  # Other processes' messages could otherwise arrive after "done".
     return {}
 
@@ -61,5 +69,5 @@ def _argument_count(replica: Replica) -> int | None:
 def _load(core: Core, job: Job) -> tuple[Replica, State]:
     replica = Replica(core, job, job.recipe.init_from)
     groups = tensors_of(replica.host)
-    replica.layout = Layout(groups)
-    return replica, upload(replica.layout.pack(groups))
+    replica.layout = Layout(groups, replica.placement)
+    return replica, replica.layout.upload(groups)

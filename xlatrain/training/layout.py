@@ -1,15 +1,16 @@
 """The run's state as the few device buffers that programs pass from step to step."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 
 from xlatrain.errors import InputError
+from xlatrain.training.placement import Named, Placement
 from xlatrain.trees import Tensors
 from xlatrain.xla.transfer import download, upload
 
 # Tensors by name, in groups: "weights", "buffers" and the optimizer's "slots".
-Named = dict[str, torch.Tensor]
 Groups = dict[str, Named]
 State = dict[str, Tensors]
 
@@ -17,31 +18,44 @@ _MOST_PACKED_ELEMENTS = 2**16
 
 
 class Layout:
-    """Vectors and scalars of one dtype share a buffer.
+    """Vectors and scalars of one dtype share a buffer, which goes by the name of the first.
 
     Replaying costs the host a fixed time for each buffer, and two thirds of a typical model's
     tensors are biases, norms and counters.
     """
 
-    def __init__(self, groups: Groups) -> None:
+    def __init__(self, groups: Groups, placement: Placement) -> None:
+        self.placement = placement
         self._forms = {
             group: {name: (t.shape, t.dtype) for name, t in named.items()}
             for group, named in groups.items()
         }
-        self._bundles = {group: _bundles(named) for group, named in groups.items()}
+        self._bundles = {group: _bundles(named, placement) for group, named in groups.items()}
+
+    def upload(self, groups: Groups) -> State:
+        return {g: [*self.placement.upload(self._pack(g, groups[g])).values()] for g in groups}
+
+    def download(self, state: State) -> dict[str, dict[str, Any]]:
+        """As `unpack` on the host. A tensor that is split comes as this host's `Pieces`."""
+        if self.placement.mesh is None:
+            return self.unpack(download(state))
+        named = self.by_name(state)
+        return self.unpack(
+            {g: [self.placement.download(*item) for item in named[g].items()] for g in named}  # type: ignore[misc]
+        )
 
     def pack(self, groups: Groups) -> State:
-        state: State = {}
-        for group, named in groups.items():
-            self._check(group, named)
-            state[group] = [
-                torch.cat([named[n].reshape(-1) for n in names]) if names[1:] else named[names[0]]
-                for names in self._bundles[group]
-            ]
-        return state
+        """In a trace."""
+        return {g: [*self.placement.pin(self._pack(g, groups[g])).values()] for g in groups}
 
     def unpack(self, state: State) -> Groups:
         return {group: self._unpack(group, buffers) for group, buffers in state.items()}
+
+    def by_name(self, state: State) -> Groups:
+        return {
+            group: {names[0]: b for names, b in zip(self._bundles[group], buffers, strict=True)}
+            for group, buffers in state.items()
+        }
 
     def spread(self, state: State) -> Groups:
         """As `unpack`, but every tensor is a buffer of its own, as tracing needs."""
@@ -51,6 +65,15 @@ class Layout:
                 if names[1:]:
                     groups[group].update(upload(self._split(group, names, download(buffer))))
         return groups
+
+    def _pack(self, group: str, named: Named) -> Named:
+        self._check(group, named)
+        return {
+            first: torch.cat([named[n].reshape(-1) for n in (first, *rest)])
+            if rest
+            else named[first]
+            for first, *rest in self._bundles[group]
+        }
 
     def _unpack(self, group: str, buffers: Tensors) -> Named:
         named: Named = {}
@@ -73,11 +96,12 @@ class Layout:
                 )
 
 
-def _bundles(named: Named) -> list[list[str]]:
+def _bundles(named: Named, placement: Placement) -> list[list[str]]:
     """The names that each buffer holds."""
     alone, shared = [], defaultdict(list)
     for name, tensor in named.items():
-        if tensor.ndim <= 1 and 0 < tensor.numel() <= _MOST_PACKED_ELEMENTS:
+        is_small = tensor.ndim <= 1 and 0 < tensor.numel() <= _MOST_PACKED_ELEMENTS
+        if is_small and not placement.is_split(name, tensor):
             shared[tensor.dtype].append(name)
         else:
             alone.append([name])

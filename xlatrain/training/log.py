@@ -5,11 +5,14 @@ from typing import Any
 
 from xlatrain.data.feeding import Feed
 from xlatrain.launching.job import Job
-from xlatrain.reporting.wording import describe_record
+from xlatrain.reporting.wording import describe_bytes, describe_record
 from xlatrain.training.gauges import Gauges
 from xlatrain.training.history import History, Record
+from xlatrain.training.layout import State
 from xlatrain.training.replica import Replica
 from xlatrain.training.update import Update
+from xlatrain.trees import flatten
+from xlatrain.xla.memory import bytes_on_core
 
 # A small model makes a hundred records a second. All are stored, and these few are printed.
 _SECONDS_BETWEEN_LINES = 1.0
@@ -26,38 +29,48 @@ class Log:
         self._printed_at = 0.0
         self.callback_asked_to_stop = False
 
-    def begin(self, history: History) -> None:
+    def begin(self, history: History, state: State) -> None:
         core, feed, recipe = self._core, self._feed, self._job.recipe
         self.gauges = Gauges(core, history.steps_read)
+        hardware = core.hardware
         facts: dict[str, Any] = {
-            "device": core.place.device,
-            "cores": core.count,
+            "device": hardware.device,
+            "cores": hardware.cores,
             "global_batch_size": feed.share.global_batch_size,
             "total_steps": self._total_steps,
             "resumed_from_step": history.steps_read,
             "parameters": sum(weight.numel() for weight in self._replica.host.parameters()),
             "train_examples": feed.examples,
+            "state_bytes": bytes_on_core(flatten(state)[1]),
             "classes": self._replica.data.classes,
             "model_facts": self._replica.model_facts,
         }
         core.tell("started", facts=facts, records=history.records)
         examples = "a stream of" if feed.examples is None else f"{feed.examples:,}"
         where = " kept on the device" if feed.table else ""
-        device = "TPU" if core.place.device == "tpu" else "CPU XLA"
+        device = "TPU" if hardware.device == "tpu" else "CPU XLA"
+        hosts = f" of {hardware.hosts} hosts" if hardware.hosts > 1 else ""
         core.print(
-            f"Training {facts['parameters']:,} parameters on {core.count} {device} "
-            f"core{'s' * (core.count > 1)}, with {examples} examples{where}.\n"
+            f"Training {facts['parameters']:,} parameters on {hardware.cores} {device} "
+            f"core{'s' * (hardware.cores > 1)}{hosts}, with {examples} examples{where}.\n"
             f"Global batch {facts['global_batch_size']:,}; steps per execution: "
             f"{'up to ' * (feed.is_paced and feed.capacity > 1)}{feed.capacity}.\n"
             f"Compute in {recipe.precision}, all-reduce in {recipe.reduce_dtype}; weights, "
             "optimizer state, loss and metrics in fp32."
         )
+        if mesh := self._replica.placement.mesh:
+            axes = " x ".join(f"{axis} {size}" for axis, size in mesh.axes)
+            whole = describe_bytes(sum(tensor.nbytes for tensor in flatten(state)[1]))
+            core.print(
+                f"{recipe.parallel} over a mesh of {axes}. Each core holds "
+                f"{describe_bytes(facts['state_bytes'])} of the {whole} of weights and state."
+            )
         if history.steps_read:
             core.print(f"Resuming from step {history.steps_read}.")
 
     def write(self, history: History, records: list[Record], last: bool = False) -> None:
         """`last` marks the record that an evaluation has just closed."""
-        if not self._core.is_master:
+        if not self._core.leads_host:
             return
         self.gauges.count_compiles(in_training=not last)
         if records and history.records and records[0]["step"] == history.records[-1]["step"]:
@@ -101,8 +114,8 @@ class Log:
             return {"examples_per_second": None}
         pace = {"examples_per_second": rate * share.global_batch_size}
         if "train_tokens" in record:
-            per_example = record["train_tokens"] / share.batch_size
-            pace["tokens_per_second"] = pace["examples_per_second"] * per_example
+            batches = share.accumulate * self._core.replicas
+            pace["tokens_per_second"] = rate * batches * record["train_tokens"]
         if self._total_steps is not None:
             pace["left_seconds"] = round((self._total_steps - record["step"]) / rate, 1)
         return pace

@@ -1,6 +1,5 @@
 """The training loop, as every core runs it."""
 
-import json
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,15 +7,14 @@ from typing import Any, NamedTuple
 from xlatrain.data.chunks import Chunk
 from xlatrain.errors import InputError
 from xlatrain.launching.job import Job
-from xlatrain.models.exporting import write_extras
-from xlatrain.runs.weights import WEIGHTS, save_weights
-from xlatrain.training.checkpointing import Checkpoints, find_checkpoint, require_finite
+from xlatrain.training.checkpointing import Checkpoints, find_checkpoint
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.history import Diverged, Execution
 from xlatrain.training.layout import Layout, State
 from xlatrain.training.log import Log
-from xlatrain.training.model import state_dict_of, tensors_of
+from xlatrain.training.meeting import share_folder
+from xlatrain.training.model import tensors_of
 from xlatrain.training.profiling import Profiler
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import Replica
@@ -26,7 +24,6 @@ from xlatrain.training.update import Update
 from xlatrain.training.windows import DeviceChunk, pace, to_device
 from xlatrain.trees import Form
 from xlatrain.xla import runtime
-from xlatrain.xla.transfer import download, upload
 
 
 def map_fn(core: Core, job: Job) -> dict[str, Any]:
@@ -37,8 +34,8 @@ def map_fn(core: Core, job: Job) -> dict[str, Any]:
     except Stopped:
         return run.interrupt()
     except Diverged:
-        if not core.is_master:
-            threading.Event().wait()  # The master reports it, once its last good save is whole.
+        if not core.leads_host:
+            threading.Event().wait()  # One core reports it, once the last good save is whole.
         run.checkpoints.wait()
         raise
     return run.finish()
@@ -47,7 +44,8 @@ def map_fn(core: Core, job: Job) -> dict[str, Any]:
 class Proposal(NamedTuple):
     """What one core would do next. All follow the same rule from everyone's proposals."""
 
-    form: Form | None  # None when the step is being traced.
+    form: Form
+    is_traced: bool
     steps: int
     save: bool
     stop: bool
@@ -57,25 +55,26 @@ class Proposal(NamedTuple):
 class Run:
     def __init__(self, core: Core, job: Job) -> None:
         assert job.folder is not None
-        self.core, self.job, self.folder, recipe = core, job, job.folder, job.recipe
+        self.core, self.job, recipe = core, job, job.recipe
+        share_folder(core, job.folder)
         checkpoint = find_checkpoint(core, job)
         # Downloads behind a rendezvous, then builds the same model on every core.
         self.replica = replica = Replica(core, job, None if checkpoint else recipe.init_from)
         if recipe.early_stopping and replica.data.val is None:
             raise InputError("early_stopping needs validation data. Set data.val_fraction.")
         with core.long_phase("loading"):
-            batch = job.batch_size * core.count * recipe.accumulate
+            batch = job.batch_size * core.hardware.cores * recipe.accumulate
             self.timetable = Timetable(recipe, replica.examples, batch)
             total, per_epoch = self.timetable.total_steps, self.timetable.steps_per_epoch
-            self.feed = replica.feed(replica.data.train, recipe.accumulate)
+            self.feed = replica.feed(replica.data.train, for_training=True)
             update = Update(recipe, replica.host, replica.model, total, per_epoch)
             fresh = tensors_of(replica.host) | {"slots": update.initial_slots}
-            replica.layout = Layout(fresh)
+            replica.layout = Layout(fresh, replica.placement)
             self.step = Step(replica, update, self.feed.table)
             self.evaluator = Evaluator(replica, bool(recipe.optimizer.swa or recipe.optimizer.ema))
             self.checkpoints = Checkpoints(job, replica, update, self.evaluator, total)
             start = self.checkpoints.start(fresh, checkpoint)
-            self.state: State = upload(replica.layout.pack(start.groups))
+            self.state: State = replica.layout.upload(start.groups)
             core.exchange(None)
             once_per_process("checkpoint", list).clear()
         self.at, self.history = start.position, start.history
@@ -84,7 +83,7 @@ class Run:
         self._began = self.at.step, core.clock.training_seconds()
         self._told_to_finish = False
         self._model: State | None = None
-        self.log.begin(self.history)
+        self.log.begin(self.history, self.state)
 
     def train(self) -> None:
         at = self.at
@@ -93,7 +92,8 @@ class Run:
         while not self.is_finished():
             at.begin_epoch()
             # A DistributedSampler's order for this epoch, through a ParallelLoader.
-            for chunk in to_device(self.chunks_of_epoch(), self.core):
+            chunks = self.chunks_of_epoch()
+            for chunk in to_device(chunks, self.feed, self.replica.placement, self.core):
                 row = 0
                 while row < chunk.steps:
                     row += self.execute(chunk, row)
@@ -136,7 +136,13 @@ class Run:
 
         steps = min(proposal.steps for proposal in proposals)
         same_form = all(proposal.form == chunk.form for proposal in proposals)
-        program = self.step.fused(self.state, chunk, steps) if same_form else None
+        if self.core.hardware.is_spmd and not same_form:
+            raise InputError(
+                "The hosts' batches differ in shape, and under spmd and fsdp they make one batch. "
+                "Pad them to a fixed length."
+            )
+        can_fuse = same_form and not any(proposal.is_traced for proposal in proposals)
+        program = self.step.fused(self.state, chunk, steps) if can_fuse else None
         if program is None or self.step.runs_singly(chunk):
             steps = 1
         with self.core.clock.waiting_for("device" if program else "host"):
@@ -159,9 +165,9 @@ class Run:
             step, seconds = self._began
             done = self.history.steps_read - step
             steps = min(steps, pace(done, self.core.clock.training_seconds() - seconds))
-        form = None if self.step.is_traced else chunk.form
         save = self.checkpoints.is_overdue() and self.history.has_unread
-        return Proposal(form, steps, save, self.core.tick(), self.log.callback_asked_to_stop)
+        stop, finish = self.core.tick(), self.log.callback_asked_to_stop
+        return Proposal(chunk.form, self.step.is_traced, steps, save, stop, finish)
 
     def pause(self) -> None:
         """Log, evaluate and save, as far as any of them is due."""
@@ -211,15 +217,7 @@ class Run:
         self.profiler.finish()
         self.save()
         model = self._model or self.evaluator.model(self.state, self.at.step, final=True)
-        if self.core.is_master:
-            with self.core.long_phase("saving"):
-                groups = self.replica.layout.unpack(download(model))
-                require_finite(groups["weights"], self.at.step)
-                weights = state_dict_of(self.replica.host, groups["weights"] | groups["buffers"])
-                classes = self.replica.data.classes
-                metadata = {"classes": json.dumps(classes)} if classes else {}
-                write_extras(self.replica.host, self.replica.data, self.folder)
-                save_weights(self.folder, WEIGHTS, weights, metadata)
+        self.checkpoints.save_model(model, self.at.step)
         self.checkpoints.wait()
         return self.outcome("finished")
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from xlatrain.errors import InputError
 from xlatrain.models.building import copy_model
-from xlatrain.training.layout import Groups, Named
+from xlatrain.training.layout import Groups
+from xlatrain.training.placement import Named, Placement
 from xlatrain.xla.transfer import placeholder, upload
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -19,8 +20,9 @@ HALVES = (torch.bfloat16, torch.float16)
 class DeviceModel:
     """Holds no memory between steps. Tensors are moved by identity, so ties survive."""
 
-    def __init__(self, host: nn.Module) -> None:
+    def __init__(self, host: nn.Module, placement: Placement) -> None:
         _refuse_hidden_ties(host)
+        self.placement = placement
         shells: dict[int, torch.Tensor] = {id(b): placeholder(b) for b in host.buffers()}
         shells |= {id(p): _shell(p) for p in host.parameters()}
         self.module = copy_model(host, shells)

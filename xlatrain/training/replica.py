@@ -21,13 +21,16 @@ from xlatrain.models.building import build_model
 from xlatrain.models.loading import start_from
 from xlatrain.recipe.lookup import extend_import_path, resolve
 from xlatrain.recipe.schema import Recipe
+from xlatrain.sharding.mesh import Mesh
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.forward import Forward
 from xlatrain.training.layout import Layout
 from xlatrain.training.model import HALVES, DeviceModel
+from xlatrain.training.placement import Placement
 from xlatrain.training.stage import Part, Stage
 from xlatrain.trees import Tree
 from xlatrain.xla.collectives import rendezvous
+from xlatrain.xla.runtime import cores_of_process
 from xlatrain.xla.transfer import upload
 
 _UNROLLED_STEPS = 8
@@ -44,11 +47,12 @@ class Replica:
 
         # One core a host downloads the data and any pretrained weights. The rest then find them.
         with core.long_phase("loading"):
-            if core.place.host_ordinal == 0:
+            if core.leads_host:
                 load()
             rendezvous("downloaded")
             self.data, self.model_facts, self.host = load()
-            self.model = DeviceModel(self.host)
+            self.placement = Placement(self.recipe, self.host, _mesh(core, self.recipe))
+            self.model = DeviceModel(self.host, self.placement)
             train = self.data.train
             self.examples = len(train) if hasattr(train, "__len__") else None
             self.forward = Forward(self.recipe, self.model, self.data, self.examples)
@@ -58,8 +62,14 @@ class Replica:
         state = self.forward.python_state
         return Stage(name, part, state, self.layout, self.core, self.recipe.capture, leads)
 
-    def feed(self, dataset: Any, accumulate: int = 1, collate: Any = None) -> Feed:
-        recipe, core = self.recipe, self.core
+    def feed(self, dataset: Any, for_training: bool = False, collate: Any = None) -> Feed:
+        recipe, core, mesh = self.recipe, self.core, self.placement.mesh
+        # SPMD's hosts share a training batch out, and each reads all of any other.
+        part = (
+            (mesh.data_share if for_training else (0, 1)) if mesh else (core.replica, core.replicas)
+        )
+        batch_size = self._batch_size * core.hardware.cores // part[1]
+        accumulate = recipe.accumulate if for_training else 1
         if id(dataset) not in self._tables:
             is_kept = belongs_on_device(dataset, recipe.data.on_device)
             self._tables[id(dataset)] = upload(as_table(dataset)) if is_kept else None
@@ -67,12 +77,19 @@ class Replica:
         own = _copy_stream(dataset) if isinstance(dataset, IterableDataset) else dataset
         return Feed(
             Fetcher(own, collate or self.data.collate, recipe.seed),
-            Share(core.ordinal, core.count, self._batch_size, accumulate),
+            Share(*part, batch_size, accumulate, core.seat.count_on_host),
             steps_per_execution(recipe),
             recipe.num_workers,
             self._tables[id(dataset)],
             core.tick,
+            in_lockstep=mesh is not None and len(mesh.hosts) > 1,
         )
+
+
+def _mesh(core: Core, recipe: Recipe) -> Mesh | None:
+    if not core.hardware.is_spmd:
+        return None
+    return Mesh.of(recipe.mesh, core.exchange(cores_of_process()), core.ordinal)
 
 
 def _load(

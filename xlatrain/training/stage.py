@@ -74,7 +74,7 @@ class Stage:
         return None if self.is_traced else self.graphs[form]
 
     def _warn_of_shapes(self) -> None:
-        if not self._core.is_master:
+        if not self._core.leads_host:
             return
         seen: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         for form in self._forms:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from xlatrain.capture.checks import Unsafe
 from xlatrain.data.chunks import Chunk, pad_rows
@@ -26,7 +27,7 @@ from xlatrain.trees import Form, Tree, form_of, map_tensors
 from xlatrain.xla.collectives import optimizer_step
 from xlatrain.xla.loops import is_slow_in_a_loop
 from xlatrain.xla.program import Program
-from xlatrain.xla.transfer import upload
+from xlatrain.xla.transfer import download, upload
 
 _CORES_DIFFER = (
     "The cores trace different steps, so each runs its own, one at a time, which is slower. Look "
@@ -83,6 +84,8 @@ class Step:
         """The program for `steps` steps of this chunk. All cores call this, with one form."""
         unroll = self._recipe.unroll and steps == chunk.rows
         key = chunk.form, unroll
+        if self._core.hardware.rehearsal:
+            return None
         if key not in self._fused:
             program = self._compile(state, chunk, unroll) if len(chunk.parts) == 1 else None
             with self._core.long_phase("compiling"):
@@ -147,10 +150,14 @@ class Step:
         used = [name for name in self._trainable if name in named]
         metrics = list({name: None for _, names in everyones for name in names})
         complete = {
-            "gradients": _filled(total["gradients"], {n: self._trainable[n] for n in used}),
-            "sums": _filled(total["sums"], dict.fromkeys(metrics, torch.zeros(2))),
+            "gradients": self._filled(total["gradients"], {n: self._trainable[n] for n in used}),
+            "sums": self._filled(total["sums"], dict.fromkeys(metrics, torch.zeros(2))),
         }
         mean = self._helper(self._reduce, complete, together=True)
+        if self._core.hardware.rehearsal:
+            mean = upload(
+                tree_map(lambda *t: sum(t) / len(t), *self._core.exchange(download(mean)))
+            )
 
         scheduled = self._update.scheduled(np.array([step]))[0]
         arguments = mean["gradients"], mean["weight"], upload(torch.from_numpy(scheduled).float())
@@ -179,10 +186,15 @@ class Step:
         """Arguments on which to try the update out."""
         ones = {n: torch.ones_like(self._trainable[n], dtype=self._reduce_dtype) for n in used}
         scheduled = torch.from_numpy(self._update.scheduled(np.array([0]))[0]).float()
-        return upload((ones, torch.tensor(1.0), scheduled))
+        return self._layout.placement.upload(ones), *upload((torch.tensor(1.0), scheduled))
+
+    def _filled(self, found: Named, wanted: Named) -> Named:
+        zeros = {name: torch.zeros_like(t) for name, t in wanted.items() if name not in found}
+        zeros = self._layout.placement.upload(zeros)
+        return {name: found[name] if name in found else zeros[name] for name in wanted}
 
     def _seed(self, step: int, round_: int) -> int:
-        return derive(self._recipe.seed, Purpose.STEP, step, self._core.ordinal, round_)
+        return derive(self._recipe.seed, Purpose.STEP, step, self._core.replica, round_)
 
     def _shared_seed(self, step: int) -> int:
         """An optimizer that adds noise must add the same on every core."""
@@ -191,8 +203,3 @@ class Step:
 
 def _add_results(first: Tree, second: Tree) -> Tree:
     return {kind: add(first[kind], second[kind]) for kind in first}
-
-
-def _filled(found: Named, wanted: Named) -> Named:
-    zeros = upload({name: torch.zeros_like(t) for name, t in wanted.items() if name not in found})
-    return {name: found[name] if name in found else zeros[name] for name in wanted}

@@ -38,14 +38,14 @@ class Sweep:
         """Each batch's size and its result, on the host."""
         counter = upload(torch.tensor(step))
         position = 0
-        for chunk in to_device(chunks, self._core):
+        for chunk in to_device(chunks, self.feed, self._layout.placement, self._core):
             # By the batch's place among all cores' batches, so the same on any number of cores.
             places = range(position, position + chunk.steps)
-            ordinal, cores = self._core.ordinal, self._core.count
+            ordinal, cores = self._core.replica, self._core.replicas
             seeds = [derive(self._seed, Purpose.EVALUATION, ordinal + p * cores) for p in places]
             position += chunk.steps
             for result in self._run(state, chunk, seeds, counter):
-                if self._core.tick():
+                if any(self._core.within_replica(self._core.tick())):
                     raise Stopped
                 refuse_strays(result["strays"])
                 yield chunk.batch_size, result
@@ -71,6 +71,7 @@ class Sweep:
         start = 0
         while start < chunk.steps:
             most = pace(self._batches_done, self._seconds) if self.feed.is_paced else chunk.steps
+            most = min(self._core.within_replica(most))
             stop, began = min(start + (1 if one_row else most), chunk.steps), time.perf_counter()
             results = self._programs[chunk.form](state, rows, table, counter, window(start, stop))
             skeleton, columns = flatten(download(results))

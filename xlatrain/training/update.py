@@ -20,7 +20,7 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.training.core import once_per_process
 from xlatrain.training.layout import Groups, Named
 from xlatrain.training.model import DeviceModel, tensors_of
-from xlatrain.xla.transfer import placeholder, upload
+from xlatrain.xla.transfer import placeholder
 
 
 class Update:
@@ -38,8 +38,8 @@ class Update:
         with seeded(recipe.seed):
             primed = once_per_process("primed", lambda: initial_state(section, host_weights))
             # A user's optimizer may copy the weights when it is built.
-            values = {} if is_builtin(section.name) else upload(tensors_of(host)["weights"])
-            with model.bound({"weights": values}):
+            values = {} if is_builtin(section.name) else tensors_of(host)["weights"]
+            with model.bound({"weights": model.placement.upload(values)}):
                 self.optimizer = build_optimizer(section, model.weights)
             groups = self.optimizer.param_groups
             self.curves = build_schedule(recipe.schedule, groups, total_steps, steps_per_epoch)
@@ -103,7 +103,7 @@ class Update:
                 self._keep_unused_rows(name, gradients[name], groups, weights, slots)
         rates = dict(zip(self._rates, values[len(self.curves) :], strict=False))
         averaging.follow(weights, slots, rates)
-        return {"weights": weights, "slots": slots}, None
+        return {"weights": model.placement.pin(weights), "slots": model.placement.pin(slots)}, None
 
     def _add_slots(self, name: str, entry: dict[str, object], host_weight: torch.Tensor) -> None:
         state = self.optimizer.state[self._model.weights[name]]

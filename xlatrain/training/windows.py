@@ -1,29 +1,32 @@
 """Chunks on the device, and how much of one to run in each execution."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache, partial
 
 import torch
 
 from xlatrain.data.chunks import Chunk
+from xlatrain.data.feeding import Feed
 from xlatrain.training.core import Core
+from xlatrain.training.placement import Placement
 from xlatrain.trees import Form, Tree, flatten, form_of, map_tensors
 from xlatrain.xla.loader import prefetch
-from xlatrain.xla.transfer import device, download, upload
+from xlatrain.xla.transfer import device, upload
 
 # Long enough to hide the host, and short enough to keep logs and Ctrl-C prompt.
 _EXECUTION_SECONDS = 0.25
 
 
 class DeviceChunk:
-    def __init__(self, chunk: Chunk, form: Form) -> None:
-        self.parts, self.extras, self.form = chunk.parts, chunk.extras, form
-        self.steps, self.batch_size, self.ends_epoch = (
-            chunk.steps,
-            chunk.batch_size,
-            chunk.ends_epoch,
-        )
+    """`send` uploads a tree of this chunk's examples, which run along the axis that it is told."""
+
+    parts: list[Tree]
+    extras: Tree
+
+    def __init__(self, chunk: Chunk, send: Callable[[Tree, int], Tree]) -> None:
+        self._on_host, self._send, self.form = chunk.parts, send, form_of(chunk.parts)
+        self.steps, self.batch_size = chunk.steps, chunk.batch_size
+        self.ends_epoch = chunk.ends_epoch
 
     @property
     def rows(self) -> int:
@@ -40,23 +43,25 @@ class DeviceChunk:
     def batches(self, step: int) -> list[Tree]:
         """One step's batches, each by itself. Slicing on the device would compile for each row."""
         return [
-            upload(map_tensors(lambda column, i=i: column[step, i], part))  # type: ignore[misc]
+            self._send(map_tensors(lambda column, i=i: column[step, i], part), 0)  # type: ignore[misc]
             for part in self._on_host
             for i in range(part["indices"].shape[1])
         ]
 
-    @cached_property
-    def _on_host(self) -> list[Tree]:
-        return download(self.parts)
 
-
-def to_device(chunks: Iterator[Chunk], core: Core) -> Iterator[DeviceChunk]:
+def to_device(
+    chunks: Iterator[Chunk], feed: Feed, placement: Placement, core: Core
+) -> Iterator[DeviceChunk]:
     """Through a ParallelLoader, which reads and uploads ahead in the background."""
 
     def flattened() -> Iterator[tuple[list[torch.Tensor], Tree]]:
         for chunk in chunks:
-            skeleton, tensors = flatten((chunk.parts, chunk.extras))
-            yield tensors, (skeleton, replace(chunk, parts=[], extras=None), form_of(chunk.parts))
+            is_part = feed.share.cores > 1
+            send = partial(placement.upload_batches, size=chunk.batch_size, is_part=is_part)
+            # ParallelLoader can split only a tensor's first axis among hosts.
+            parts = send(chunk.parts, 2) if placement.mesh else chunk.parts
+            skeleton, tensors = flatten((parts, chunk.extras))
+            yield tensors, (skeleton, DeviceChunk(chunk, send))
 
     loader = prefetch(flattened())
     while True:
@@ -64,9 +69,9 @@ def to_device(chunks: Iterator[Chunk], core: Core) -> Iterator[DeviceChunk]:
             item = next(loader, None)
         if item is None:
             return
-        tensors, (skeleton, chunk, form) = item
-        parts, extras = skeleton.fill(tensors)
-        yield DeviceChunk(replace(chunk, parts=parts, extras=extras), form)
+        tensors, (skeleton, chunk) = item
+        chunk.parts, chunk.extras = skeleton.fill(tensors)
+        yield chunk
 
 
 def window(start: int, stop: int) -> torch.Tensor:

@@ -109,6 +109,13 @@ def call_in_order(graph: Graph, operands: Tensors) -> Tensors:
     return call(called.build("ordered"), [operands[i] for i in order])
 
 
+def barrier(tensors: Tensors) -> Tensors:
+    """The same values. XLA starts no work on one before all are ready, and reuses none done."""
+    copies = [tensor.detach().clone() for tensor in tensors]
+    XLAC._xla_optimization_barrier_(copies)
+    return copies
+
+
 def depends_on(lazy: Tensors, buffers: Tensors) -> bool:
     _, sources = XLAC._get_tensors_xla_device_data_node(lazy, [])
     return bool(set(XLAC._get_tensors_handle(sources)) & set(XLAC._get_tensors_handle(buffers)))

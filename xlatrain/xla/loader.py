@@ -27,7 +27,10 @@ class _Sealed:
 
 
 def prefetch(source: Iterable[tuple[Tensors, Note]]) -> Iterator[tuple[Tensors, Note]]:
-    """Read `source` and upload its tensors in the background, a few items ahead."""
+    """Read `source` and upload its tensors in the background, a few items ahead.
+
+    Those that are on the device already pass as they are.
+    """
 
     def guarded() -> Iterator[tuple[Tensors, _Sealed]]:
         # ParallelLoader would take an exception for the end of the data.

@@ -1,12 +1,27 @@
 """This core's device memory."""
 
+import math
+import re
+
 import torch_xla.core.xla_model as xm
 
-from xlatrain.xla.transfer import device
+from xlatrain.trees import Tensors
+from xlatrain.xla.transfer import XLAC, device
+
+
+def bytes_on_core(tensors: Tensors) -> int:
+    """Going by how XLA says that it has split them."""
+    total = 0
+    for tensor, text in zip(tensors, XLAC._get_xla_sharding_specs(tensors), strict=True):
+        found = re.search(r"devices=\[([\d,]+)", text)
+        parts = map(int, found[1].split(",")) if found else [1] * tensor.ndim
+        piece = (-(-size // count) for size, count in zip(tensor.shape, parts, strict=False))
+        total += math.prod(piece) * tensor.element_size()
+    return total
 
 
 def device_memory() -> dict[str, int]:
-    """Empty on a device that keeps no count, as the CPU does not."""
+    """Empty on a device that keeps no count, as the CPU and SPMD's virtual one do not."""
     try:
         found = xm.get_memory_info(device())
     except RuntimeError:

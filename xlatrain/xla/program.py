@@ -15,6 +15,9 @@ from xlatrain.xla.transfer import XLAC, device, placeholder
 # it: XLA:CPU matches the replicas of a collective by executable.
 _COMPILING = threading.Lock()
 
+# For each operand that SPMD has split: its place, and how.
+_Splits = tuple[tuple[int, str], ...]
+
 
 class Program:
     """`function`, compiled once for arguments shaped like `examples`.
@@ -25,33 +28,52 @@ class Program:
     def __init__(self, function: Callable[..., Tree], *examples: Tree, donate: bool = False):
         self.graph = trace_shapes(function, *examples)
         self._donated = len(flatten(examples[0])[1]) if donate else 0
-        self._compile(self.graph.operands(examples))
+        self._is_spmd = xr.is_spmd()
+        # An executable would take pieces of the right size for its own, however they were cut.
+        self._executables: dict[_Splits, tuple[bytes, list[int]]] = {}
+        self._executable(self.graph.operands(examples))
 
     def __call__(self, *arguments: Tree) -> Tree:
         operands = self.graph.operands(arguments)
-        inputs = [operands[i] for i in self._order]
         try:
-            outputs = XLAC._run_cached_graph(self._key, inputs)
+            outputs = self._run(operands)
         except RuntimeError as error:
             if "Failed to get computation by hash" not in str(error):
                 raise
-            self._compile(operands)  # A traced step's many graphs pushed it out of the cache.
-            outputs = XLAC._run_cached_graph(self._key, inputs)
+            self._executables.clear()  # A traced step's many graphs pushed it out of the cache.
+            outputs = self._run(operands)
         _let_other_cores_run()
         return self.graph.results.fill(outputs)
 
-    def _compile(self, examples: Tensors) -> None:
-        operands = [placeholder(example) for example in examples]
+    def _run(self, operands: Tensors) -> Tensors:
+        key, order = self._executable(operands)
+        return XLAC._run_cached_graph(key, [operands[i] for i in order])
+
+    def _executable(self, operands: Tensors) -> tuple[bytes, list[int]]:
+        """Its key, and the order in which it takes the operands."""
+        texts = XLAC._get_xla_sharding_specs(operands) if self._is_spmd else []
+        splits = tuple((i, text) for i, text in enumerate(texts) if "devices" in text)
+        if splits not in self._executables:
+            self._executables[splits] = self._compile(operands, {i for i, _ in splits})
+        return self._executables[splits]
+
+    def _compile(self, examples: Tensors, split: set[int]) -> tuple[bytes, list[int]]:
+        if split:  # A placeholder cannot be sharded, so these stand for themselves.
+            wait_for_device()
+        operands = [t if i in split else placeholder(t) for i, t in enumerate(examples)]
         for place, operand in zip(self.graph.places, operands, strict=True):
             XLAC._set_buffer_donation(operand, place <= self._donated)
         # Through one call, so that torch_xla keeps every input and output.
         outputs = call_in_order(self.graph, operands)
-        position = {XLAC._xla_get_tensor_id(operand): i for i, operand in enumerate(operands)}
-        self._order = [position[i] for i in XLAC._get_tensors_xla_device_data_node(outputs, [])[0]]
+        position = {handle: i for i, handle in enumerate(XLAC._get_tensors_handle(operands))}
+        _, taken = XLAC._get_tensors_xla_device_data_node(outputs, [])
         with _COMPILING:
             XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
-            self._key = XLAC._get_graph_hash(outputs)
+            key = XLAC._get_graph_hash(outputs)
             XLAC._xla_warm_up_cache(outputs, [])
+        for i in split:
+            XLAC._set_buffer_donation(operands[i], False)
+        return key, [position[handle] for handle in XLAC._get_tensors_handle(taken)]
 
 
 def seed_lazy_operations(seed: int) -> None:
@@ -67,7 +89,7 @@ def compute(tensors: Tensors) -> None:
 
 
 def wait_for_device() -> None:
-    xm.wait_device_ops(xm.xla_real_devices([str(device())]))
+    xm.wait_device_ops([] if xr.is_spmd() else xm.xla_real_devices([str(device())]))
 
 
 def _let_other_cores_run() -> None:

@@ -11,28 +11,35 @@ import torch_xla.debug.metrics as met
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
-from torch_xla._internal import pjrt
+from torch_xla._internal import pjrt, tpu
 
-from xlatrain.launching.job import RUNTIME_DID_NOT_START
+from xlatrain.launching.job import RUNTIME_DID_NOT_START, Hardware
+from xlatrain.xla.transfer import XLAC
 
 _initialize = pjrt.initialize_multiprocess
 
 
 @dataclass(frozen=True)
 class Place:
+    """Among all that run `map_fn`: one for each core, or under SPMD one for each host."""
+
     ordinal: int
-    host_ordinal: int
+    count: int
     cores: int
     device: str
 
 
-def spawn(map_fn: Callable[[int], None], one_of_many: bool) -> None:
-    """Run `map_fn` on every core of this host, or on just one.
+def spawn(map_fn: Callable[[int], None], hardware: Hardware) -> None:
+    """Run `map_fn` on every core of this host, on just one, or under SPMD once for all.
 
     Forking is safe in a process that has not opened a device, and saves importing torch again.
     """
-    pjrt.initialize_multiprocess = _initialize_or_exit
-    xmp.spawn(map_fn, nprocs=1 if one_of_many else None, start_method="fork")
+    if hardware.is_spmd:
+        xr.use_spmd()
+        map_fn(xr.process_index())
+    else:
+        pjrt.initialize_multiprocess = _initialize_or_exit
+        xmp.spawn(map_fn, nprocs=1 if hardware.one_of_many else None, start_method="fork")
 
 
 def _initialize_or_exit(local_rank: int, local_world_size: int) -> None:
@@ -46,7 +53,20 @@ def _initialize_or_exit(local_rank: int, local_world_size: int) -> None:
 
 def place() -> Place:
     device = xr.device_type().lower()
-    return Place(xr.global_ordinal(), xr.local_ordinal(), xr.world_size(), device)
+    if xr.is_spmd():
+        cores = xr.global_runtime_device_count()
+        return Place(xr.process_index(), xr.process_count(), cores, device)
+    return Place(xr.global_ordinal(), xr.world_size(), xr.world_size(), device)
+
+
+def cores_of_process() -> list[int]:
+    """Their ordinals, in the order in which sharded tensors list their pieces."""
+    return [int(name.split(":")[1]) for name in XLAC._xla_get_runtime_devices()]
+
+
+def host_address() -> str:
+    """How a pod's other hosts reach this one. Only on a TPU: it asks the metadata server."""
+    return tpu.get_worker_ips()[tpu.worker_id()]
 
 
 def set_matmul_precision(precision: str) -> None:

@@ -1,0 +1,138 @@
+"""A pod of two hosts, each played by a command of its own with two CPU cores."""
+
+import signal
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from itertools import count
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from harness import COMMAND, records, summary, xlatrain
+from running import RECIPE, logged_step, running, saved_steps
+
+from xlatrain.launching.hardware import choose_hardware
+from xlatrain.launching.job import Hardware
+from xlatrain.recipe.loading import make_recipe
+from xlatrain.tpu.chips import Chip
+
+_starts = count()
+SCRIPT = """
+import os, sys, torch, reference
+from xlatrain import Trainer
+
+host = sys.argv[1]
+def data():
+    with open(f"loaded-{host}", "a") as file:
+        file.write("x")
+    return reference.blobs(100), reference.blobs(37, seed=1)
+
+seen = []
+trainer = Trainer(
+    model=reference.small_net(), data=data, optimizer={"name": "sgd", "lr": 0.1}, max_steps=8,
+    cores=4, batch_size=8, log_every=2, output_dir="run", callbacks=seen.append,
+)
+result = trainer.fit()
+loads = os.path.getsize(f"loaded-{host}")
+outputs = trainer.predict(reference.blobs(37, seed=1)[0])
+found = result.model.state_dict(), result.metrics, len(result.history), len(seen), loads, outputs
+torch.save(found, f"result-{host}")
+"""
+
+
+@contextmanager
+def pod(command_of):
+    """Host 1 starts first: the master need not."""
+    meeting = Path(f"meeting-{next(_starts)}").absolute()
+    with ExitStack() as stack:
+        hosts = []
+        for host in (1, 0):
+            command = ["env", f"XLATRAIN_REHEARSE_POD={host}/2:{meeting}", *command_of(host)]
+            hosts.insert(0, stack.enter_context(running(command=command)))
+        yield hosts
+
+
+def endless(*overrides):
+    return pod(lambda _: [*COMMAND, "recipe.yaml", "cores=4", *overrides])
+
+
+def test_every_host_gets_the_result_of_plain_pytorch_and_one_writes():
+    Path("script.py").write_text(SCRIPT)
+    with pod(lambda host: [sys.executable, "script.py", str(host)]) as hosts:
+        outputs = [host.ends(0) for host in hosts]
+    assert ["on 4 CPU XLA cores of 2 hosts" in output for output in outputs] == [True, False]
+
+    expected, _ = reference.train(
+        reference.small_net(), reference.blobs(100), 8, 32, lambda p: torch.optim.SGD(p, 0.1)
+    )
+    x, y = reference.blobs(37, seed=1)
+    steps = [record["step"] for record in records("run")]
+    assert steps == [2, 3, 4, 6, 8]
+    for host in (0, 1):
+        weights, metrics, history, callbacks, loads, predicted = torch.load(f"result-{host}")
+        torch.testing.assert_close(weights, expected.state_dict(), atol=1e-5, rtol=0)
+        torch.testing.assert_close(predicted, expected(x).detach(), atol=1e-5, rtol=0)
+        assert metrics["val_loss"] == pytest.approx(
+            reference.cross_entropy(expected, (x, y)).item()
+        )
+        assert (metrics["val_examples"], history, loads) == (37, len(steps), 1)
+        assert callbacks == (len(steps) if host == 0 else 0)
+
+
+def test_a_signal_to_one_host_saves_all_and_an_error_on_one_ends_all():
+    with endless() as (master, other):
+        master.wait_for_step(3)
+        other.caller.send_signal(signal.SIGTERM)
+        outputs = [host.ends(128 + signal.SIGTERM) for host in (master, other)]
+    step = summary("run")["steps"]
+    assert step == logged_step() == max(saved_steps())
+    assert all(f"Saved step {step}." in output for output in outputs)
+
+    with endless() as (master, other):
+        master.wait_for(lambda: f"Resuming from step {step}." in master.output)
+        master.wait_for_step(step + 2)
+        other.worker().kill()
+        assert "was killed" in other.ends(1)
+        assert "Its host's output says why" in master.ends(1)
+    assert summary("run")["status"] == "failed"
+
+
+def test_a_folder_that_not_all_hosts_see_is_refused():
+    with pod(lambda h: [*COMMAND, "recipe.yaml", "cores=2", f"output_dir=disk-{h}"]) as hosts:
+        for host in hosts:
+            assert "1 of the pod's 2 hosts cannot see" in host.ends(2)
+    assert not Path("disk-1").exists()
+
+
+def test_a_pod_with_no_folder_is_refused(monkeypatch):
+    monkeypatch.setenv("XLATRAIN_REHEARSE_POD", "0/2:meeting")
+    Path("recipe.yaml").write_text(RECIPE)
+    assert "a pod of 2 hosts" in xlatrain("recipe.yaml", "output_dir=null", status=2)
+
+
+def hardware(**keys):
+    return choose_hardware(make_recipe(model="mlp", data="digits", **keys), [Chip("v5e", 1)] * 4)
+
+
+def test_hosts_are_counted_from_the_environment(monkeypatch):
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "a,b,c,d")
+    assert hardware() == hardware(cores=16) == Hardware("tpu", 16, hosts=4)
+    assert hardware(parallel="fsdp") == Hardware("tpu", 16, hosts=4, is_spmd=True)
+
+
+def test_hosts_are_counted_from_the_metadata_server(monkeypatch):
+    class Metadata(BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_right = self.path.endswith("/instance/attributes/worker-network-endpoints")
+            self.send_response(200 if is_right and self.headers["Metadata-Flavor"] else 404)
+            self.end_headers()
+            self.wfile.write(b"unknown:unknown:10.0.0.2,unknown:unknown:10.0.0.3")
+
+    with HTTPServer(("127.0.0.1", 0), Metadata) as server:
+        monkeypatch.setenv("GCE_METADATA_HOST", f"127.0.0.1:{server.server_port}")
+        monkeypatch.delenv("TPU_SKIP_MDS_QUERY")
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        assert hardware() == Hardware("tpu", 8, hosts=2)

@@ -1,0 +1,76 @@
+"""Cores arranged in a grid, whose axes split tensors."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xlatrain.errors import InputError
+
+# The axis that splits the batch.
+DATA = "data"
+# For each dimension of a tensor, the axis that splits it.
+Spec = tuple[str | None, ...]
+
+
+def mesh_axes(wanted: Mapping[str, int], cores: int, hosts: int = 1) -> dict[str, int]:
+    """The recipe's `mesh` with `data` first, so that the other axes join neighbouring cores."""
+    others = {axis: size for axis, size in wanted.items() if axis != DATA}
+    axes = {DATA: wanted.get(DATA, max(cores // math.prod(others.values()), 1)), **others}
+    if math.prod(axes.values()) != cores:
+        sizes = " x ".join(f"{axis} {size}" for axis, size in axes.items())
+        raise InputError(
+            f"mesh is {sizes}, but the run has {cores} core{'s' * (cores > 1)}. Make the sizes "
+            "multiply to that, or set cores."
+        )
+    if axes[DATA] % hosts and hosts % axes[DATA]:
+        raise InputError(
+            f"mesh.data is {axes[DATA]}, which {hosts} hosts cannot share evenly. Make one a "
+            "multiple of the other."
+        )
+    return axes
+
+
+@dataclass(frozen=True)
+class Mesh:
+    axes: tuple[tuple[str, int], ...]
+    # XLA's ordinals of each host's cores. They fill the grid in this order.
+    hosts: tuple[tuple[int, ...], ...]
+    host: int = 0
+
+    @classmethod
+    def of(cls, wanted: Mapping[str, int], hosts: Sequence[Sequence[int]], host: int = 0) -> "Mesh":
+        axes = mesh_axes(wanted, sum(map(len, hosts)), len(hosts))
+        return cls(tuple(axes.items()), tuple(map(tuple, hosts)), host)
+
+    @property
+    def cores(self) -> int:
+        return math.prod(size for _, size in self.axes)
+
+    def size(self, axis: str | None) -> int:
+        return 1 if axis is None else dict(self.axes)[axis]
+
+    @property
+    def data_share(self) -> tuple[int, int]:
+        """Which part of each batch this host's cores need, and how many parts there are."""
+        parts = min(len(self.hosts), self.size(DATA))
+        return self.host * parts // len(self.hosts), parts
+
+    def tiles(self, spec: Spec) -> "np.ndarray[Any, Any]":
+        """The cores by the piece that they hold. Along the last axis are those with the same."""
+        names = [axis for axis, _ in self.axes]
+        grid = np.array(self.hosts).reshape([size for _, size in self.axes])
+        order = [*filter(None, spec), *(axis for axis in names if axis not in spec)]
+        return grid.transpose([names.index(a) for a in order]).reshape(*map(self.size, spec), -1)
+
+    def piece_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
+        """Where a dimension does not divide, XLA pads the last pieces."""
+        return tuple(-(-n // self.size(axis)) for n, axis in zip(shape, spec, strict=True))
+
+    def corners(self, shape: Sequence[int], spec: Spec) -> list[tuple[int, ...]]:
+        """Where the piece of each of this host's cores starts."""
+        tiles, piece = self.tiles(spec), self.piece_shape(shape, spec)
+        places = (np.argwhere(tiles == core)[0][:-1] for core in self.hosts[self.host])
+        return [tuple((place * piece).tolist()) for place in places]
