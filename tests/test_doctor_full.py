@@ -19,7 +19,7 @@ from xlatrain.doctor.running import Rig
 def test_a_sound_machine_passes_on_8_cores():
     report = json.loads(xlatrain("doctor", "--full", "--json"))
     checks = {check["topic"]: check for check in report["checks"]}
-    for topic in "all-reduce", "agreement", "resume", "speed":
+    for topic in "all-reduce", "agreement", "fsdp", "resume", "speed":
         assert checks[topic]["status"] == "ok"
         assert "8 CPU cores" in checks[topic]["text"]
     assert not list(Path().iterdir())

@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +18,7 @@ from xlatrain.doctor.settings import examine_settings
 from xlatrain.doctor.trial import try_all_reduce
 from xlatrain.errors import RunError
 from xlatrain.tpu.chips import Chip
+from xlatrain.tpu.pod import count_hosts
 
 Trial = Callable[[Rig], Verdict]
 
@@ -33,6 +35,10 @@ def examine_host(chips: list[Chip], full: bool) -> Iterator[Check]:
         return
     # On the CPU, as many as a TPU host has, or the fewest that have an all-reduce.
     cores = sum(chip.cores for chip in chips) or (8 if full else 2)
+    if chips and (hosts := count_hosts()) > 1:
+        text = f"This is one of {hosts} hosts, whose cores start only together. Trying just one."
+        yield Check("pod", "warning", text)
+        cores = 1
     with TemporaryDirectory(prefix="xlatrain-doctor-") as folder:
         rig = Rig(device, cores, Path(folder))
         yield (first := _attempt("all-reduce", try_all_reduce, rig))
@@ -48,7 +54,12 @@ def _longer_trials() -> dict[str, Trial]:
     from xlatrain.doctor.resuming import try_resuming
     from xlatrain.doctor.speed import try_speed
 
-    return {"agreement": try_agreement, "resume": try_resuming, "speed": try_speed}
+    return {
+        "agreement": try_agreement,
+        "fsdp": partial(try_agreement, parallel="fsdp"),
+        "resume": try_resuming,
+        "speed": try_speed,
+    }
 
 
 def _attempt(topic: str, trial: Trial, rig: Rig) -> Check:
