@@ -48,6 +48,7 @@ def test_shipped_recipes_are_valid_also_with_every_default_filled_in(editor, pat
         "timeout: false",
         "eval: null",
         "cores: auto",
+        "{parallel: spmd, mesh: {model: 2}, sharding: {'*.weight': [model, null], '*': model}}",
     ],
 )
 def test_short_forms_are_accepted_by_both(editor, line):
@@ -72,6 +73,7 @@ def test_short_forms_are_accepted_by_both(editor, line):
         "batch_size: many",
         "precision: fp16",
         "seed: null",
+        "{parallel: spmd, mesh: {model: 0}}",
     ],
 )
 def test_mistakes_are_refused_by_both(editor, line):
