@@ -14,6 +14,7 @@ CORE_TESTS := \
 	tests/test_training.py::test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them \
 	tests/test_steps_per_execution.py \
 	tests/test_unsafe_steps.py \
+	"tests/test_sharding.py::test_each_mode_matches_plain_pytorch_and_holds_its_share[fsdp]" \
 	tests/test_resuming.py::test_resuming_mid_epoch_is_bit_identical_and_skips_what_was_read \
 	tests/test_resuming.py::test_a_stored_run_of_format_1_resumes \
 	tests/test_faults_signals.py::test_ctrl_c_saves_and_the_printed_command_resumes_until_sigterm \

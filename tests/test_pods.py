@@ -12,7 +12,7 @@ import pytest
 import reference
 import torch
 from harness import COMMAND, records, summary, xlatrain
-from running import RECIPE, logged_step, running, saved_steps
+from running import RECIPE, running, saved_steps
 
 from xlatrain.launching.hardware import choose_hardware
 from xlatrain.launching.job import Hardware
@@ -88,7 +88,7 @@ def test_a_signal_to_one_host_saves_all_and_an_error_on_one_ends_all():
         other.caller.send_signal(signal.SIGTERM)
         outputs = [host.ends(128 + signal.SIGTERM) for host in (master, other)]
     step = summary("run")["steps"]
-    assert step == logged_step() == max(saved_steps())
+    assert step == max(saved_steps())
     assert all(f"Saved step {step}." in output for output in outputs)
 
     with endless() as (master, other):

@@ -44,7 +44,8 @@ def test_each_mode_matches_plain_pytorch_and_holds_its_share(mode):
     assert result.metrics["val_loss"] == pytest.approx(validation_loss(expected, VAL), abs=1e-4)
 
     facts = summary(result.run_dir)
-    assert (facts["replayed"], facts["cores"]) == (True, 8)
+    # Training, evaluation, and its short last batch. Reading a split tensor would add one.
+    assert (facts["replayed"], facts["cores"], facts["compiles"]) == (True, 8, 3)
     # Weights and Adam's two moments. Under fsdp the vectors, a thirtieth of this model, are whole.
     share = facts["state_bytes"] / (3 * 4 * facts["parameters"])
     assert share == pytest.approx(
@@ -148,5 +149,5 @@ batch_size: 2
         Path("whole/model.safetensors").read_bytes() == Path("parts/model.safetensors").read_bytes()
     )
     assert summary("whole")["compiles"] == summary("parts")["compiles"]
-    loss = f"val_loss {summary('whole')['metrics']['val_loss']:.4g}"
-    assert loss in xlatrain("eval", "whole", "init_from=parts/checkpoints/step-000000030")
+    scores = json.loads(xlatrain("eval", "whole", "init_from=parts/checkpoints/step-000000030"))
+    assert scores["val_loss"] == summary("whole")["metrics"]["val_loss"]

@@ -1,6 +1,20 @@
 """Train PyTorch models on every core of a TPU."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from xlatrain.errors import InputError, RunError
-from xlatrain.trainer import Result, Trainer
 
 __all__ = ["InputError", "Result", "RunError", "Trainer"]
+
+if TYPE_CHECKING:
+    from xlatrain.trainer import Result, Trainer
+else:
+    # Imported at first use, so that `xlatrain --help` does not wait for them.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'xlatrain' has no attribute {name!r}")
+        return getattr(import_module("xlatrain.trainer"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

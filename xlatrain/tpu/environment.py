@@ -47,7 +47,7 @@ def check_packages(device: str) -> None:
             f'Run: pip install "torch=={series}.*" torchvision'
         )
     if device == "tpu":
-        _require_libtpu(xla)
+        _require_libtpu()
 
 
 def check_settings(environment: Mapping[str, str] = os.environ) -> None:
@@ -59,7 +59,7 @@ def check_settings(environment: Mapping[str, str] = os.environ) -> None:
             )
 
 
-def _require_libtpu(xla_version: str) -> None:
+def _require_libtpu() -> None:
     """Looks where torch_xla does, and in the same order."""
     if chosen := os.getenv("TPU_LIBRARY_PATH"):
         if "/" in chosen and not Path(chosen).is_file():
@@ -69,7 +69,7 @@ def _require_libtpu(xla_version: str) -> None:
     if not (Path(str(bundled)).is_file() or importlib.util.find_spec("libtpu")):
         raise InputError(
             "This machine has a TPU, but not libtpu, which drives it. "
-            f'Run: pip install "torch_xla[tpu]=={xla_version.partition("+")[0]}"'
+            'Run: pip install "xlatrain[tpu]"'
         )
 
 

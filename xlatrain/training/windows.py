@@ -59,9 +59,9 @@ def to_device(
             is_part = feed.share.cores > 1
             send = partial(placement.upload_batches, size=chunk.batch_size, is_part=is_part)
             # ParallelLoader can split only a tensor's first axis among hosts.
-            parts = send(chunk.parts, 2) if placement.mesh else chunk.parts
-            skeleton, tensors = flatten((parts, chunk.extras))
-            yield tensors, (skeleton, DeviceChunk(chunk, send))
+            split = send(chunk.parts, 2) if placement.mesh else []
+            skeleton, tensors = flatten(([] if split else chunk.parts, chunk.extras))
+            yield tensors, (skeleton, split, DeviceChunk(chunk, send))
 
     loader = prefetch(flattened())
     while True:
@@ -69,8 +69,9 @@ def to_device(
             item = next(loader, None)
         if item is None:
             return
-        tensors, (skeleton, chunk) = item
-        chunk.parts, chunk.extras = skeleton.fill(tensors)
+        tensors, (skeleton, split, chunk) = item
+        parts, chunk.extras = skeleton.fill(tensors)
+        chunk.parts = split or parts
         yield chunk
 
 

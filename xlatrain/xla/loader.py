@@ -29,7 +29,7 @@ class _Sealed:
 def prefetch(source: Iterable[tuple[Tensors, Note]]) -> Iterator[tuple[Tensors, Note]]:
     """Read `source` and upload its tensors in the background, a few items ahead.
 
-    Those that are on the device already pass as they are.
+    One that is on the device already goes in the note: ParallelLoader would copy it to the host.
     """
 
     def guarded() -> Iterator[tuple[Tensors, _Sealed]]:
