@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,19 @@ ENTRY %main (p: f32[]) -> f32[] {
     for cycles in (150_000, 15_000_000):
         seconds = time_program(listing.replace("CYCLES", str(cycles)), V5E, []).seconds
         assert seconds == pytest.approx(gather + max(cycles / 1.5e9, permute))
+
+
+def test_a_loop_that_counts_in_twos_runs_half_as_often():
+    counter = "%i = s32[] get-tuple-element(%p), index=1\n  ROOT %c"
+    twos = """%two = s32[] constant(2)
+  %next = s32[] add(%i, %two), backend_config={"estimated_cycles":"0"}
+  %f = f32[8]{0} fusion(%p), backend_config={"estimated_cycles":"150"}
+  ROOT %t = (f32[8], s32[]) tuple(%f, %next)"""
+    listing = re.sub(r"ROOT %f = .*", twos, LISTING.replace("ROOT %c", counter, 1))
+    saved = (
+        time_program(LISTING, V5E, [10, 3]).seconds - time_program(listing, V5E, [10, 3]).seconds
+    )
+    assert saved == pytest.approx(10 * (5 - 3) * 0.1e-6)
 
 
 def test_time_adds_up_over_nested_loops():

@@ -1,7 +1,9 @@
 """The command line."""
 
 import argparse
+import os
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -26,7 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Interrupted as interrupted:
         return 128 + interrupted.signal_number
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # The output went to `head`, say.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
 
 
 def _parse(words: list[str]) -> argparse.Namespace:

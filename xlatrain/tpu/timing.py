@@ -1,6 +1,7 @@
 """How long a compiled program would run, from the compiler's estimate for each operation."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from xlatrain.tpu.listing import ENTRY, Instruction, Listing, parse_listing
@@ -147,4 +148,19 @@ class _Timer:
         """Of a loop that counts up to a constant."""
         condition = self.listing[str(loop.attribute(r"condition=%([\w.-]+)"))]
         limits = [i.arguments for i in condition.values() if i.operation == "constant"]
-        return int(limits[0]) if len(limits) == 1 and limits[0].isdigit() else None
+        if len(limits) != 1 or not limits[0].isdigit():
+            return None
+        places = filter(None, (i.attribute(r"index=(\d+)") for i in condition.values()))
+        body = self.listing[str(loop.attribute(r"body=%([\w.-]+)"))]
+        return -(-int(limits[0]) // _stride(body, next(places, None)))
+
+
+def _stride(body: dict[str, Instruction], counter_place: str | None) -> int:
+    """The compiler unrolls the loops that overlap a product with its transfers, and counts by 2."""
+    total = 0
+    with suppress(LookupError, TypeError, ValueError):
+        value = body[[*body.values()][-1].operands[int(counter_place)]]  # type: ignore[arg-type]
+        while value.operation == "add":
+            total += int(body[value.operands[1]].arguments)
+            value = body[value.operands[0]]
+    return max(total, 1)
