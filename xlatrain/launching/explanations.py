@@ -26,7 +26,7 @@ def describe_exception(error: BaseException, before_any_core: bool = False) -> d
         finding = text[text.index("RESOURCE_EXHAUSTED") :].splitlines()[0]
         return _failure(
             "The step does not fit in the device's memory. Lower batch_size and raise accumulate, "
-            f"or set precision: bf16. XLA says: {finding[:400]}"
+            f"or set precision: bf16, remat or parallel: fsdp. XLA says: {finding[:400]}"
         )
     if before_any_core:
         return _failure(describe_failed_start(f"{type(error).__name__}: {text}"), is_input=True)
