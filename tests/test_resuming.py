@@ -15,7 +15,7 @@ from reference import assert_same_weights, blobs, small_net, train
 
 from xlatrain import InputError, Trainer
 
-STORED_RUN = Path(__file__).parent / "stored" / "format-1"
+STORED = Path(__file__).parent / "stored"
 RECIPE = """
 model: {name: cnn, args: {widths: [4], dropout: 0.3}}
 data: {name: image_folder, root: images, image_size: 8, crop: 0.2, flip: true,
@@ -147,11 +147,12 @@ def test_a_stream_resumes_from_a_checkpoint_that_time_asked_for():
     assert summary("run")["resumed_from_step"] == 7
 
 
-def test_a_stored_run_of_format_1_resumes():
-    """Never regenerate the folder: it stands for every run that users have kept."""
-    shutil.copytree(STORED_RUN / "run", "run")
+@pytest.mark.parametrize("name", ["format-1", "format-1-sharded"])
+def test_a_stored_run_of_format_1_resumes(name):
+    """Never regenerate a folder: it stands for every run that users have kept."""
+    shutil.copytree(STORED / name / "run", "run")
     printed = xlatrain("run/recipe.yaml", "output_dir=run")
 
     assert "Resuming from step 8" in printed
     assert [record["step"] for record in records("run")] == [5, 10, 12]
-    torch.testing.assert_close(weights("run"), weights(STORED_RUN), atol=1e-5, rtol=0)
+    torch.testing.assert_close(weights("run"), weights(STORED / name), atol=1e-5, rtol=0)
