@@ -127,7 +127,7 @@ def _start_launcher(launch: Launch, environment: dict[str, str]) -> subprocess.P
     # Appended: were it site-packages and first, it could hide the standard library.
     start = (
         f"import sys; sys.path.append({package_parent!r}); "
-        "from xlatrain.launching.launcher import main; main()"
+        "from xlatrain.launcher import main; main()"
     )
     try:
         launcher = subprocess.Popen(
