@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from xlatrain.errors import InputError
-from xlatrain.models.patterns import matching
 from xlatrain.optim.adafactor import Adafactor
 from xlatrain.recipe.lookup import is_builtin, resolve
+from xlatrain.recipe.patterns import matching
 from xlatrain.recipe.schema import Optimizer
 
 _BUILT_IN: dict[str, Any] = {

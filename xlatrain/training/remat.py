@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from xlatrain.models.patterns import matching
+from xlatrain.recipe.patterns import matching
 from xlatrain.trees import Tensors, Tree, flatten
 from xlatrain.xla.graph import barrier
 

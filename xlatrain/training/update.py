@@ -9,13 +9,13 @@ from torch import nn
 
 from xlatrain.capture.python_state import PythonState
 from xlatrain.data.randomness import seeded
-from xlatrain.models.patterns import matching
 from xlatrain.optim import averaging
 from xlatrain.optim.building import build_optimizer
 from xlatrain.optim.priming import initial_state
 from xlatrain.optim.schedules import Steps, Values, build_schedule
 from xlatrain.optim.tensor_settings import TensorSettings
 from xlatrain.recipe.lookup import is_builtin
+from xlatrain.recipe.patterns import matching
 from xlatrain.recipe.schema import Recipe
 from xlatrain.training.core import once_per_process
 from xlatrain.training.layout import Groups, Named
