@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from xlatrain.data.encoding import Encoder
 from xlatrain.data.files import Report
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.splits import Splits
 from xlatrain.data.textfiles import find_files, is_plain, read_records
 from xlatrain.data.tokens import IGNORED, Bucket, Example, Tokens, pack
 from xlatrain.errors import InputError
-from xlatrain.hf.encoding import Encoder
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.hf.models import CAUSAL_LM, CLASSIFIER, SEQ2SEQ, padding_id, read_config, task_of
 from xlatrain.models.building import users_model

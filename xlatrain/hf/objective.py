@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Loss, Recipe
-from xlatrain.training.scores import Scores
 
 
 class OwnLoss:
@@ -20,7 +19,7 @@ class OwnLoss:
         self.smoothing = loss.label_smoothing
         self.is_replaced = bool(loss.name != Loss().name or loss.args or recipe.data.mixup)
 
-    def __call__(self, model: Any, batch: dict[str, Any]) -> Scores:
+    def __call__(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         if self.is_replaced:
             raise InputError(
                 "A Hugging Face model computes its own loss, so loss.name, loss.args and "
@@ -53,7 +52,7 @@ class _CrossEntropy(TorchFunctionMode):
     def __init__(self, smoothing: float) -> None:
         super().__init__()
         self.smoothing = smoothing
-        self.scores: Scores = {}
+        self.scores: dict[str, Any] = {}
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
