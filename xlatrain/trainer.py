@@ -56,7 +56,6 @@ class Trainer:
         """
         from xlatrain.capture.devices import refuse_moved
         from xlatrain.models.building import refuse_gradient_hooks
-        from xlatrain.models.loading import trained_model
 
         recipe = self._recipe
         refuse_moved({"model": recipe.model.name, "data": recipe.data.name})
@@ -66,7 +65,7 @@ class Trainer:
                 recipe, self._name, lambda where: f"To resume, fit again with output_dir={where!r}."
             )
         folder = trained.folder
-        model = trained_model(recipe, trained.summary["model_facts"], folder.location)
+        model = _trained_model(recipe, trained.summary["model_facts"], folder.location)
         run_dir = Path(folder.location) if folder.is_local else folder.location
         return Result(model, trained.summary["metrics"], trained.records, run_dir)
 
@@ -87,6 +86,18 @@ class Trainer:
         if not outputs:
             raise InputError("predict was given no examples.")
         return tree_map(lambda *p: torch.cat(p) if torch.is_tensor(p[0]) else p[0], *outputs)
+
+
+def _trained_model(recipe: Recipe, facts: dict[str, Any], location: str) -> "nn.Module":
+    """The recipe's model with a run's final weights. The caller's generators stay as they were."""
+    from xlatrain.data.randomness import keeping_generators, seeded
+    from xlatrain.models.building import build_model
+    from xlatrain.models.loading import start_from
+
+    with keeping_generators(), seeded(recipe.seed):
+        model = build_model(recipe.model, **facts)
+    start_from(model, location, print, new_head=False)
+    return model.eval()
 
 
 @contextmanager

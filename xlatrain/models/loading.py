@@ -1,14 +1,10 @@
 """Putting saved weights into a model."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
-from xlatrain.data.randomness import keeping_generators, seeded
 from xlatrain.errors import InputError
-from xlatrain.models.building import build_model
-from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.weights import load_weights
 
 
@@ -42,11 +38,3 @@ def start_from(
     if fresh:
         notice(f"{head} has another shape in {location}, so it starts from new weights.")
     model.load_state_dict({n: t for n, t in saved.items() if n not in fresh}, strict=False)
-
-
-def trained_model(recipe: Recipe, facts: dict[str, Any], location: str) -> nn.Module:
-    """The recipe's model with a run's final weights. The caller's generators stay as they were."""
-    with keeping_generators(), seeded(recipe.seed):
-        model = build_model(recipe.model, **facts)
-    start_from(model, location, print, new_head=False)
-    return model.eval()

@@ -133,7 +133,7 @@ class Checkpoints:
             if core.is_master:
                 classes = replica.data.classes
                 metadata = {"classes": json.dumps(classes)} if classes else {}
-                write_extras(replica.host, replica.data, self._folder)
+                write_extras(replica.host, replica.data.tokenizer, classes, self._folder)
                 save_weights(self._folder, WEIGHTS, state_dict_of(replica.host, values), metadata)
 
     def _tell_of_python_state(self, saved: list[Any]) -> None:
