@@ -19,6 +19,7 @@ from torch.utils._pytree import (
 from xlatrain import pickling
 
 Tensors = list[torch.Tensor]
+Named = dict[str, torch.Tensor]
 Tree = Any
 
 

@@ -7,8 +7,7 @@ import torch
 
 from xlatrain.optim.schedules import Steps, Values
 from xlatrain.recipe.schema import Optimizer
-
-Named = dict[str, torch.Tensor]
+from xlatrain.trees import Named
 
 AVERAGE, SLOW = "average", "slow"
 

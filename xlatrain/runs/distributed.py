@@ -20,8 +20,8 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from xlatrain.sharding.pieces import Pieces
+from xlatrain.trees import Named
 
-Named = dict[str, torch.Tensor]
 # For each sharded tensor: its `shape`, `dtype` and `piece_shape`.
 Index = dict[str, dict[str, Any]]
 

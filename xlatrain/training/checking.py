@@ -19,7 +19,7 @@ from xlatrain.optim.building import build_optimizer
 from xlatrain.training.core import Core
 from xlatrain.training.forward import Forward
 from xlatrain.training.fused import of_model, of_optimizer
-from xlatrain.training.layout import Groups, Layout, Named
+from xlatrain.training.layout import Groups, Layout
 from xlatrain.training.model import tensors_of
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import Replica
@@ -27,7 +27,7 @@ from xlatrain.training.scores import refuse_strays, weigh
 from xlatrain.training.step import Step
 from xlatrain.training.update import Update
 from xlatrain.training.windows import to_device
-from xlatrain.trees import Form, Tree
+from xlatrain.trees import Form, Named, Tree
 from xlatrain.xla.transfer import download, upload
 
 

@@ -20,11 +20,12 @@ from xlatrain.sharding.pieces import Pieces, join
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.history import Diverged, History
-from xlatrain.training.layout import Groups, Named, State
+from xlatrain.training.layout import Groups, State
 from xlatrain.training.model import state_dict_of
 from xlatrain.training.progress import Position
 from xlatrain.training.replica import Replica
 from xlatrain.training.update import Update
+from xlatrain.trees import Named
 
 _PATHS = ("output_dir", "import_paths")
 

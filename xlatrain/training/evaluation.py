@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import torch
 
 from xlatrain.optim.averaging import averaged
-from xlatrain.training.layout import Named, State
+from xlatrain.training.layout import State
 from xlatrain.training.model import tensors_of
 from xlatrain.training.replica import Replica
 from xlatrain.training.scores import add_up, means
 from xlatrain.training.sweep import Stopped, Sweep
-from xlatrain.trees import map_tensors
+from xlatrain.trees import Named, map_tensors
 from xlatrain.xla.program import Program
 
 T = TypeVar("T")

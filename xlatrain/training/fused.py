@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from xlatrain.training.layout import Groups, Layout, Named, State
-from xlatrain.trees import Tree, map_tensors
+from xlatrain.training.layout import Groups, Layout, State
+from xlatrain.trees import Named, Tree, map_tensors
 from xlatrain.xla.collectives import optimizer_step
 from xlatrain.xla.graph import Graph
 from xlatrain.xla.loops import scan

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from xlatrain.errors import InputError
-from xlatrain.training.placement import Named, Placement
-from xlatrain.trees import Tensors
+from xlatrain.training.placement import Placement
+from xlatrain.trees import Named, Tensors
 from xlatrain.xla.transfer import download, upload
 
 # Tensors by name, in groups: "weights", "buffers" and the optimizer's "slots".

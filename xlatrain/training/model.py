@@ -11,7 +11,8 @@ from torch import nn
 from xlatrain.errors import InputError
 from xlatrain.models.building import copy_model
 from xlatrain.training.layout import Groups
-from xlatrain.training.placement import Named, Placement
+from xlatrain.training.placement import Placement
+from xlatrain.trees import Named
 from xlatrain.xla.transfer import placeholder, upload
 
 HALVES = (torch.bfloat16, torch.float16)

@@ -12,11 +12,9 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.sharding.mesh import DATA, Mesh, Spec
 from xlatrain.sharding.pieces import Pieces
 from xlatrain.sharding.rules import fully_sharded, specs_by_rule
-from xlatrain.trees import Tree, map_tensors
+from xlatrain.trees import Named, Tree, map_tensors
 from xlatrain.xla import sharding
 from xlatrain.xla.transfer import download, upload
-
-Named = dict[str, torch.Tensor]
 
 
 class Placement:

@@ -18,12 +18,12 @@ from xlatrain.training.fused import (
     of_optimizer,
     to_reduce,
 )
-from xlatrain.training.layout import Named, State
+from xlatrain.training.layout import State
 from xlatrain.training.replica import Replica
 from xlatrain.training.stage import Stage
 from xlatrain.training.update import Update
 from xlatrain.training.windows import DeviceChunk, window
-from xlatrain.trees import Form, Tree, form_of, map_tensors
+from xlatrain.trees import Form, Named, Tree, form_of, map_tensors
 from xlatrain.xla.collectives import optimizer_step
 from xlatrain.xla.loops import is_slow_in_a_loop
 from xlatrain.xla.program import Program

@@ -18,8 +18,9 @@ from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.patterns import matching
 from xlatrain.recipe.schema import Recipe
 from xlatrain.training.core import once_per_process
-from xlatrain.training.layout import Groups, Named
+from xlatrain.training.layout import Groups
 from xlatrain.training.model import DeviceModel, tensors_of
+from xlatrain.trees import Named
 from xlatrain.xla.transfer import placeholder
 
 
