@@ -26,13 +26,13 @@ from xlatrain.tpu.compiler import Source
 from xlatrain.training.forward import Forward
 from xlatrain.training.fused import FusedSteps, gradient_shapes, of_model, of_optimizer
 from xlatrain.training.layout import Layout
-from xlatrain.training.model import DeviceModel, tensors_of
+from xlatrain.training.model import DeviceModel
 from xlatrain.training.placement import Placement
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import input_shape, steps_per_execution
 from xlatrain.training.stage import Part
 from xlatrain.training.sweep import sweep_batches
-from xlatrain.training.update import Update
+from xlatrain.training.update import Update, initial_groups
 from xlatrain.trees import Tree, flatten, map_tensors
 from xlatrain.xla import runtime
 from xlatrain.xla.export import export, lower_as_on_a_tpu
@@ -77,8 +77,8 @@ class _Tracer:
         self.total_steps = timetable.total_steps if self.size_is_known else recipe.max_steps
         model = DeviceModel(self.host, self.placement)
         self.forward = Forward(recipe, model, data, self.feed.examples)
-        self.update = Update(recipe, self.host, model, timetable.total_steps, self.steps_per_epoch)
-        fresh = tensors_of(self.host) | {"slots": self.update.initial_slots}
+        self.update = Update(recipe, self.host, model, timetable)
+        fresh = initial_groups(self.host, self.update)
         self.layout, self.groups = Layout(fresh, self.placement), map_tensors(placeholder, fresh)
         self.state = self.layout.pack(self.groups)
         for named in self.layout.by_name(self.state).values():

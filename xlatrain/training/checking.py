@@ -20,12 +20,11 @@ from xlatrain.training.core import Core
 from xlatrain.training.forward import Forward
 from xlatrain.training.fused import of_model, of_optimizer
 from xlatrain.training.layout import Groups, Layout
-from xlatrain.training.model import tensors_of
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import Replica
 from xlatrain.training.scores import refuse_strays, weigh
 from xlatrain.training.step import Step
-from xlatrain.training.update import Update
+from xlatrain.training.update import Update, initial_groups
 from xlatrain.training.windows import to_device
 from xlatrain.trees import Form, Named, Tree
 from xlatrain.xla.transfer import download, upload
@@ -38,8 +37,7 @@ def check(core: Core, job: Job) -> dict[str, Any]:
     """
     replica = Replica(core, job, job.recipe.init_from)
     timetable = Timetable(job.recipe, replica.examples, job.batch_size)
-    lengths = timetable.total_steps, timetable.steps_per_epoch
-    update = Update(job.recipe, replica.host, replica.model, *lengths)
+    update = Update(job.recipe, replica.host, replica.model, timetable)
     plain = _Plain(replica, update)
     untouched = Snapshot(replica.forward.python_state), Snapshot(update.python_state)
 
@@ -54,7 +52,7 @@ def check(core: Core, job: Job) -> dict[str, Any]:
 
 
 def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[dict[str, Any]]]:
-    groups = tensors_of(replica.host) | {"slots": update.initial_slots}
+    groups = initial_groups(replica.host, update)
     replica.layout = layout = Layout(groups, replica.placement)
     state = layout.upload(groups)
     feed = replica.feed(replica.data.train)

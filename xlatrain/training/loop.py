@@ -14,13 +14,12 @@ from xlatrain.training.history import Diverged, Execution
 from xlatrain.training.layout import Layout, State
 from xlatrain.training.log import Log
 from xlatrain.training.meeting import share_folder
-from xlatrain.training.model import tensors_of
 from xlatrain.training.profiling import Profiler
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import Replica
 from xlatrain.training.step import Step
 from xlatrain.training.sweep import Stopped
-from xlatrain.training.update import Update
+from xlatrain.training.update import Update, initial_groups
 from xlatrain.training.windows import DeviceChunk, pace, to_device
 from xlatrain.trees import Form
 from xlatrain.xla import runtime
@@ -65,10 +64,10 @@ class Run:
         with core.long_phase("loading"):
             batch = job.batch_size * core.hardware.cores * recipe.accumulate
             self.timetable = Timetable(recipe, replica.examples, batch)
-            total, per_epoch = self.timetable.total_steps, self.timetable.steps_per_epoch
+            total = self.timetable.total_steps
             self.feed = replica.feed(replica.data.train, for_training=True)
-            update = Update(recipe, replica.host, replica.model, total, per_epoch)
-            fresh = tensors_of(replica.host) | {"slots": update.initial_slots}
+            update = Update(recipe, replica.host, replica.model, self.timetable)
+            fresh = initial_groups(replica.host, update)
             replica.layout = Layout(fresh, replica.placement)
             self.step = Step(replica, update, self.feed.table)
             self.evaluator = Evaluator(replica, bool(recipe.optimizer.swa or recipe.optimizer.ema))

@@ -20,20 +20,17 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.training.core import once_per_process
 from xlatrain.training.layout import Groups
 from xlatrain.training.model import DeviceModel, tensors_of
+from xlatrain.training.progress import Timetable
 from xlatrain.trees import Named
 from xlatrain.xla.transfer import placeholder
 
 
 class Update:
     def __init__(
-        self,
-        recipe: Recipe,
-        host: nn.Module,
-        model: DeviceModel,
-        total_steps: int | None,
-        steps_per_epoch: int | None,
+        self, recipe: Recipe, host: nn.Module, model: DeviceModel, timetable: Timetable
     ) -> None:
         section = recipe.optimizer
+        total_steps, steps_per_epoch = timetable.total_steps, timetable.steps_per_epoch
         self._model, self._clip_norm = model, section.clip_norm
         host_weights: Named = dict(host.named_parameters())
         with seeded(recipe.seed):
@@ -148,6 +145,11 @@ class Update:
         for slot, (owner, _) in self._places.items():
             if owner == name and slots[slot].shape == gradient.shape:
                 slots[slot] = torch.where(used, slots[slot], old["slots"][slot])
+
+
+def initial_groups(host: nn.Module, update: Update) -> Groups:
+    """A run's state before its first step, on the host."""
+    return tensors_of(host) | {"slots": update.initial_slots}
 
 
 def _rowwise(host: nn.Module, patterns: list[str]) -> list[str]:
