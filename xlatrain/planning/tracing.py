@@ -23,8 +23,16 @@ from xlatrain.recipe.lookup import extend_import_path
 from xlatrain.recipe.schema import Recipe
 from xlatrain.sharding.mesh import Mesh, Spec
 from xlatrain.tpu.compiler import Source
+from xlatrain.training.extras import step_extras
 from xlatrain.training.forward import Forward
-from xlatrain.training.fused import FusedSteps, gradient_shapes, of_model, of_optimizer
+from xlatrain.training.fused import (
+    FusedSteps,
+    gradient_shapes,
+    of_model,
+    of_optimizer,
+    reduce_dtype_of,
+    to_reduce,
+)
 from xlatrain.training.layout import Layout
 from xlatrain.training.model import DeviceModel
 from xlatrain.training.placement import Placement
@@ -96,18 +104,12 @@ class _Tracer:
         rows = len(batches["indices"])
         gradients = self._model_graph("The step", self.forward.gradients, batches, table)
 
-        dtype = torch.bfloat16 if recipe.reduce_dtype == "bf16" else None
-        means = map_tensors(lambda g: g.to(dtype or g.dtype), gradient_shapes(gradients))
-        scheduled = torch.from_numpy(self.update.scheduled(np.zeros(rows, np.int64))).float()
-        arguments = of_optimizer(groups), means, torch.tensor(1.0), scheduled[0]
+        dtype = reduce_dtype_of(recipe)
+        means = to_reduce(gradient_shapes(gradients), {}, dtype)["gradients"]
+        extras = step_extras(recipe, self.update, np.arange(rows), replica=0)
+        arguments = of_optimizer(groups), means, torch.tensor(1.0), extras["scheduled"][0]
         update = self._graph("The optimizer", self.update, arguments, self.update.python_state)
 
-        extras = {
-            "step": _NUMBER.expand(rows),
-            "seeds": _NUMBER.expand(rows, recipe.accumulate),
-            "shared_seed": _NUMBER.expand(rows),
-            "scheduled": scheduled,
-        }
         steps = FusedSteps(gradients, update, self.layout, dtype, recipe.unroll)
         state = self.state
         validation = self._feed(self.data.val) if self.data.val else None

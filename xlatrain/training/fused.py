@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from xlatrain.recipe.schema import Recipe
 from xlatrain.training.layout import Groups, Layout, State
 from xlatrain.trees import Named, Tree, map_tensors
 from xlatrain.xla.collectives import optimizer_step
@@ -56,6 +57,11 @@ class FusedSteps:
 def gradient_shapes(gradients: Graph) -> Named:
     """A placeholder for each parameter that the step uses."""
     return gradients.result_placeholders()[1]["gradients"]
+
+
+def reduce_dtype_of(recipe: Recipe) -> torch.dtype | None:
+    """None leaves each gradient in its own type."""
+    return torch.bfloat16 if recipe.reduce_dtype == "bf16" else None
 
 
 def to_reduce(gradients: Named, sums: Named, dtype: torch.dtype | None) -> Tree:

@@ -9,13 +9,14 @@ from torch.utils._pytree import tree_map
 
 from xlatrain.capture.checks import Unsafe
 from xlatrain.data.chunks import Chunk, pad_rows
-from xlatrain.data.randomness import Purpose, derive
+from xlatrain.training.extras import round_seed, shared_seed, step_extras
 from xlatrain.training.fused import (
     FusedSteps,
     add,
     gradient_shapes,
     of_model,
     of_optimizer,
+    reduce_dtype_of,
     to_reduce,
 )
 from xlatrain.training.layout import State
@@ -47,7 +48,7 @@ class Step:
     def __init__(self, replica: Replica, update: Update, table: Tree) -> None:
         self._recipe, self._core, self._layout = replica.recipe, replica.core, replica.layout
         self._update, self._table = update, table
-        self._reduce_dtype = torch.bfloat16 if self._recipe.reduce_dtype == "bf16" else None
+        self._reduce_dtype = reduce_dtype_of(self._recipe)
         self._trainable = {n: w for n, w in replica.host.named_parameters() if w.requires_grad}
         self.gradients = replica.stage("The training step", replica.forward.gradients, leads=True)
         self.update = Stage(
@@ -68,15 +69,8 @@ class Step:
         return self.gradients.is_traced or self.update.is_traced
 
     def with_extras(self, chunk: Chunk, first: int) -> Chunk:
-        """Add what each step needs besides its data, so that none of it is a constant."""
         steps = np.arange(first, first + chunk.steps)
-        rounds = range(self._recipe.accumulate)
-        extras = {
-            "step": torch.from_numpy(steps),
-            "seeds": torch.tensor([[self._seed(s, r) for r in rounds] for s in steps.tolist()]),
-            "shared_seed": torch.tensor([self._shared_seed(s) for s in steps.tolist()]),
-            "scheduled": torch.from_numpy(self._update.scheduled(steps)).float(),
-        }
+        extras = step_extras(self._recipe, self._update, steps, self._core.replica)
         rows = len(chunk.parts[0]["indices"])
         return replace(chunk, extras=map_tensors(lambda column: pad_rows(column, rows), extras))
 
@@ -135,7 +129,7 @@ class Step:
         strays: list[Tree] = []
         counter = upload(torch.tensor(step))
         for i, (form, batch) in enumerate(zip(chunk.batch_forms, chunk.batches(row), strict=True)):
-            seed = self._seed(step, i)
+            seed = round_seed(self._recipe, step, self._core.replica, i)
             changed, result = self.gradients(
                 form, seed, of_model(state), batch, self._table, counter
             )
@@ -161,7 +155,7 @@ class Step:
 
         scheduled = self._update.scheduled(np.array([step]))[0]
         arguments = mean["gradients"], mean["weight"], upload(torch.from_numpy(scheduled).float())
-        seed = self._shared_seed(step)
+        seed = shared_seed(self._recipe, step)
         changed, _ = self.update(
             tuple(used), seed, of_optimizer(state), *arguments, on_host=scheduled
         )
@@ -192,13 +186,6 @@ class Step:
         zeros = {name: torch.zeros_like(t) for name, t in wanted.items() if name not in found}
         zeros = self._layout.placement.upload(zeros)
         return {name: found[name] if name in found else zeros[name] for name in wanted}
-
-    def _seed(self, step: int, round_: int) -> int:
-        return derive(self._recipe.seed, Purpose.STEP, step, self._core.replica, round_)
-
-    def _shared_seed(self, step: int) -> int:
-        """An optimizer that adds noise must add the same on every core."""
-        return derive(self._recipe.seed, Purpose.STEP, step, -1)
 
 
 def _add_results(first: Tree, second: Tree) -> Tree:
