@@ -20,7 +20,7 @@ from xlatrain.reporting.state import RunState
 from xlatrain.reporting.wording import describe_metrics
 from xlatrain.reporting.writer import Writer
 from xlatrain.runs.checkpoints import CheckpointStore
-from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.folder import RECIPE, RunFolder
 from xlatrain.tpu.chips import find_chips
 
 
@@ -138,5 +138,5 @@ def _run_folder(recipe: Recipe, name: str) -> Iterator[RunFolder]:
     try:
         yield folder
     finally:
-        if not recipe.output_dir and not folder.exists("recipe.yaml"):
+        if not recipe.output_dir and not folder.exists(RECIPE):
             folder.remove("")  # Made for a run that never started.

@@ -20,10 +20,9 @@ def add_to(commands: Commands) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    from xlatrain.reporting.files import REPORT
     from xlatrain.reporting.pages import render_report
     from xlatrain.reporting.reading import read_run
-    from xlatrain.runs.folder import RunFolder
+    from xlatrain.runs.folder import REPORT, RunFolder
 
     runs = [read_run(location) for location in arguments.run_dirs]
     default = f"{runs[0].location}/{REPORT}" if len(runs) == 1 else "comparison.html"

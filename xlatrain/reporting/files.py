@@ -8,10 +8,8 @@ from xlatrain.launching.processes import Event
 from xlatrain.reporting.pages import render_report
 from xlatrain.reporting.state import RunState
 from xlatrain.reporting.tensorboard import TensorBoardLog
-from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.folder import RECIPE, REPORT, SUMMARY, RunFolder
 from xlatrain.runs.metrics_log import MetricsLog
-
-SUMMARY, RECIPE, REPORT = "summary.json", "recipe.yaml", "report.html"
 
 
 class RunFiles:

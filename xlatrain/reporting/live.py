@@ -7,10 +7,9 @@ from dataclasses import asdict
 
 from xlatrain.errors import RunError
 from xlatrain.reporting.state import RunState
-from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.folder import LIVE, RunFolder
 from xlatrain.runs.lease import Holder
 
-LIVE = "live.json"
 _RENEW_SECONDS = 5.0
 
 

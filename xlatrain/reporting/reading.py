@@ -5,12 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 from xlatrain.errors import InputError
-from xlatrain.reporting.files import RECIPE, SUMMARY
-from xlatrain.reporting.live import LIVE
 from xlatrain.reporting.state import RunState
-from xlatrain.runs.folder import FORMAT, MARKER, RunFolder, refuse_newer
+from xlatrain.runs.folder import (
+    FORMAT,
+    LIVE,
+    MARKER,
+    METRICS,
+    RECIPE,
+    SUMMARY,
+    RunFolder,
+    refuse_newer,
+)
 from xlatrain.runs.lease import Holder
-from xlatrain.runs.metrics_log import METRICS
 
 
 def read_run(location: str, with_history: bool = True) -> RunState:

@@ -5,8 +5,8 @@ from typing import Any
 
 from xlatrain.launching.processes import Event
 from xlatrain.reporting.findings import find
+from xlatrain.runs.folder import FORMAT
 
-_FORMAT = 1
 _MOST_NOTES = 50
 _OF_STEPS = ("replayed", "warm_seconds", "training_compiles", "fallbacks", "step_flops", "notes")
 
@@ -33,7 +33,7 @@ class RunState:
         match event["kind"]:
             case "started":
                 self.summary = {
-                    "format": _FORMAT,
+                    "format": FORMAT,
                     "steps": event["facts"]["resumed_from_step"],
                     "examples_per_second": None,
                     "compiles": None,

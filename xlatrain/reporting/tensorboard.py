@@ -8,9 +8,8 @@ from typing import Any
 
 from xlatrain.errors import RunError
 from xlatrain.reporting.wording import is_metric
-from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.folder import TENSORBOARD, RunFolder
 
-_FOLDER = "tensorboard"
 _UPLOAD_SECONDS = 30.0
 
 
@@ -19,14 +18,14 @@ class TensorBoardLog:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._name = f"{_FOLDER}/events.out.tfevents.{int(time.time())}.xlatrain"
+        self._name = f"{TENSORBOARD}/events.out.tfevents.{int(time.time())}.xlatrain"
         # For a store, which cannot append.
         self._whole = bytearray()
         self._next_upload = 0.0
 
     def reset(self, records: list[dict[str, Any]]) -> None:
         """Start from a checkpoint's history, without the steps that a killed run took after it."""
-        for name in self._folder.files(_FOLDER):
+        for name in self._folder.files(TENSORBOARD):
             if name.endswith(".xlatrain"):
                 self._folder.remove(name)
         self._whole.clear()

@@ -9,9 +9,8 @@ from xlatrain.reporting.files import RunFiles
 from xlatrain.reporting.live import published
 from xlatrain.reporting.state import RunState
 from xlatrain.runs.checkpoints import CheckpointStore
-from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.folder import METRICS, WEIGHTS, RunFolder
 from xlatrain.runs.lock import hold
-from xlatrain.runs.weights import WEIGHTS
 
 
 class Writer:
@@ -35,7 +34,7 @@ class Writer:
                     f"{folder.location} holds a trained model but no checkpoint to resume. "
                     "Choose another output_dir, and set init_from to start from its weights."
                 )
-            if folder.exists("metrics.jsonl"):
+            if folder.exists(METRICS):
                 self._say(f"The run in {folder.location} saved nothing; starting it again.")
         self._stack.enter_context(published(folder, self._run))
         self._files = RunFiles(folder, self._run, self._say)

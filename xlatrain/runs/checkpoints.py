@@ -12,13 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs import stored
-from xlatrain.runs.folder import Progress, RunFolder, unwatched
+from xlatrain.runs.folder import CHECKPOINTS, Progress, RunFolder, unwatched
 from xlatrain.runs.stored import Damaged, Manifest, Team
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-CHECKPOINTS = "checkpoints"
 
 
 @dataclass

@@ -20,16 +20,25 @@ from xlatrain.runs import durable, strict_json
 
 FORMAT = 1
 MARKER = "run.json"
+RECIPE = "recipe.yaml"
+METRICS = "metrics.jsonl"
+SUMMARY = "summary.json"
+WEIGHTS = "model.safetensors"
+REPORT = "report.html"
+LIVE = "live.json"
+TENSORBOARD = "tensorboard"
+PROFILE = "profile"
+CHECKPOINTS = "checkpoints"
 RUN_FILES = (
-    "recipe.yaml",
-    "metrics.jsonl",
-    "summary.json",
-    "model.safetensors",
-    "report.html",
-    "live.json",
-    "tensorboard",
-    "profile",
-    "checkpoints",
+    RECIPE,
+    METRICS,
+    SUMMARY,
+    WEIGHTS,
+    REPORT,
+    LIVE,
+    TENSORBOARD,
+    PROFILE,
+    CHECKPOINTS,
     # For Hugging Face's `from_pretrained`.
     "config.json",
     "generation_config.json",

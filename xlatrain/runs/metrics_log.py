@@ -7,9 +7,8 @@ from typing import Any
 
 from xlatrain.errors import RunError
 from xlatrain.runs import strict_json
-from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.folder import METRICS, RunFolder
 
-METRICS = "metrics.jsonl"
 UPLOAD_SECONDS = 5.0
 
 

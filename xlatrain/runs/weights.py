@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs import stored
-from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.folder import CHECKPOINTS, WEIGHTS, RunFolder
 from xlatrain.runs.tensorfile import write_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-WEIGHTS = "model.safetensors"
 MODEL_PREFIX = "model/"
 _PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin")
 
@@ -55,10 +54,10 @@ def _from_folder(folder: RunFolder) -> dict[str, Tensor]:
         if weights := stored.read_tensors(folder, "", manifest, MODEL_PREFIX):
             return weights
         raise InputError(f"The checkpoint {folder.location} holds no model weights.")
-    if folder.children("checkpoints"):
+    if folder.children(CHECKPOINTS):
         raise InputError(
             f"The run in {folder.location} has no {WEIGHTS} yet. Finish it, or name one of the "
-            f"folders in {folder.locate('checkpoints')}."
+            f"folders in {folder.locate(CHECKPOINTS)}."
         )
     raise InputError(
         f"Found no weights at {folder.location}. Name a .safetensors file, a run's folder or a "

@@ -12,10 +12,11 @@ from xlatrain.errors import InputError
 from xlatrain.launching.job import Job
 from xlatrain.models.exporting import write_extras
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
+from xlatrain.runs.folder import WEIGHTS
 from xlatrain.runs.resuming import compare
 from xlatrain.runs.saver import BackgroundSaver
 from xlatrain.runs.stored import Team
-from xlatrain.runs.weights import WEIGHTS, save_weights
+from xlatrain.runs.weights import save_weights
 from xlatrain.sharding.pieces import Pieces, join
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.folder import PROFILE, RunFolder
 from xlatrain.training.core import Core
 from xlatrain.xla import runtime
 from xlatrain.xla.program import wait_for_device
@@ -38,5 +38,5 @@ class Profiler:
         with self._core.long_phase("profiling"), self._scratch as scratch:
             wait_for_device()
             runtime.stop_profile()
-            self._folder.put(Path(scratch), "profile")
-        self._core.print(f"Wrote a profile to {self._folder.locate('profile')}; open it in XProf.")
+            self._folder.put(Path(scratch), PROFILE)
+        self._core.print(f"Wrote a profile to {self._folder.locate(PROFILE)}; open it in XProf.")
