@@ -1,19 +1,17 @@
 """Applies a user's own transform to each image of a built-in data set, on the host."""
 
 import inspect
-import pickle
-import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
 from xlatrain.data.files import Report
 from xlatrain.data.images import ImageFiles, converted, decode, picture, pixels, square
+from xlatrain.data.randomness import generator_states
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
@@ -67,9 +65,9 @@ def with_transform(splits: Splits, reference: Any, size: int | None, notice: Rep
     if splits.val is None:
         return replace(splits, train=train)
     val = replace(train, source=splits.val, keywords={"training": False} if knows_split else {})
-    before = _generator_states()
+    before = generator_states()
     val[0]
-    if _generator_states() != before:
+    if generator_states() != before:
         notice(
             "data.transform draws random numbers for validation images too. Give it a "
             "`training` parameter, and augment only when that is true."
@@ -90,7 +88,3 @@ def _as_tensor(image: Any) -> torch.Tensor:
         "data.transform must return a PIL image, a float tensor, or a uint8 tensor of shape "
         f"(1 or 3, height, width), not this {type(image).__name__}."
     )
-
-
-def _generator_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

@@ -1,12 +1,12 @@
 """Which changes to a recipe still continue the same run."""
 
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel
 
 from xlatrain.errors import InputError
-from xlatrain.recipe.schema import Recipe
+from xlatrain.recipe.schema import Recipe, section_in
 
 # These say how or where a run goes, not what it computes.
 FREE_KEYS = frozenset(
@@ -83,7 +83,8 @@ def _with_defaults(value: Any, annotation: Any) -> Any:
         return [_with_defaults(item, annotation) for item in value]
     if not isinstance(value, dict):
         return value
-    fields = next((section.model_fields for section in _sections(annotation)), {})
+    section = section_in(annotation)
+    fields = section.model_fields if section else {}
     defaults = {
         key: field.get_default(call_default_factory=True)
         for key, field in fields.items()
@@ -93,13 +94,6 @@ def _with_defaults(value: Any, annotation: Any) -> Any:
         key: _with_defaults(item, fields[key].annotation if key in fields else None)
         for key, item in (defaults | value).items()
     }
-
-
-def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
-    for argument in get_args(annotation):
-        yield from _sections(argument)
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
 
 
 def _changes(old: Any, new: Any, key: str) -> Iterator[str]:
