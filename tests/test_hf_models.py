@@ -15,7 +15,8 @@ from xlatrain.errors import InputError
 from xlatrain.hf.objective import OwnLoss
 from xlatrain.hf.sample import write_sample
 from xlatrain.models.building import build_model
-from xlatrain.recipe.loading import load_recipe, make_recipe, to_yaml
+from xlatrain.recipe.loading import load_recipe, make_recipe
+from xlatrain.recipe.writing import to_yaml
 
 
 def build(classes=None, **section):

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xlatrain.errors import InputError
-from xlatrain.recipe.loading import load_recipe, make_recipe, to_plain, to_yaml
+from xlatrain.recipe.loading import load_recipe, make_recipe
+from xlatrain.recipe.writing import to_plain, to_yaml
 
 BASE = "model: mlp\ndata: digits\n"
 CLEAN = "# café\nmodel: mlp\ndata:\n  name: digits\n  root: données\nepochs: 3\n"

@@ -9,7 +9,8 @@ from harness import RECIPES, xlatrain
 from jsonschema import Draft202012Validator
 
 from xlatrain import InputError, Trainer
-from xlatrain.recipe.loading import load_recipe, to_yaml
+from xlatrain.recipe.loading import load_recipe
+from xlatrain.recipe.writing import to_yaml
 
 BASE = {"model": "mlp", "data": "digits"}
 

@@ -10,8 +10,9 @@ import pytest
 
 from xlatrain.errors import InputError
 from xlatrain.recipe import names
-from xlatrain.recipe.loading import from_plain, load_recipe, make_recipe, to_plain, to_yaml
+from xlatrain.recipe.loading import from_plain, load_recipe, make_recipe
 from xlatrain.recipe.schema import Optimizer
+from xlatrain.recipe.writing import to_plain, to_yaml
 
 BASE = {"model": "mlp", "data": "digits"}
 

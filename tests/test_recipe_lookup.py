@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from xlatrain.errors import InputError
-from xlatrain.recipe.loading import load_recipe, to_yaml
+from xlatrain.recipe.loading import load_recipe
 from xlatrain.recipe.lookup import extend_import_path, resolve
+from xlatrain.recipe.writing import to_yaml
 
 FILES = {
     "project/r.yaml": "model: own_nets.small:Net.width\ndata: own_data:size",

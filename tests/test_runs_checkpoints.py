@@ -44,6 +44,13 @@ def steps_in(folder):
     return sorted({int(name.split("/")[1][5:]) for name in folder.files("checkpoints")})
 
 
+def best_step(folder):
+    """The step that the newest checkpoint names as the best, which must be whole."""
+    store = CheckpointStore(folder, 1)
+    step = stored.read_manifest(folder, directory(store.latest(pytest.fail).step))["best_step"]
+    return step and store.require(step).step
+
+
 def damage(folder, step, kind):
     manifest, shard = folder.files(directory(step))
     name, spoil = {
@@ -81,7 +88,7 @@ def test_awkward_tensors_and_meta_come_back_exactly(folder, monkeypatch):
 
     store = CheckpointStore(folder, 1)
     loaded = store.latest(pytest.fail)
-    assert store.has_any() and store.best() is None
+    assert store.has_any() and best_step(folder) is None
     assert (loaded.step, loaded.meta) == (500, meta)
     torch.testing.assert_close(loaded.tensors, tensors, rtol=0, atol=0)
     assert len(folder.files("checkpoints/step-000000500")) > 2
@@ -89,11 +96,11 @@ def test_awkward_tensors_and_meta_come_back_exactly(folder, monkeypatch):
 
 def test_the_last_few_and_the_best_are_kept_across_processes(folder):
     saved(folder, 1, 2, 3, keep=2, best=[1, 2])
-    store = saved(folder, 4, 5, keep=2)
-    assert steps_in(folder) == [2, 4, 5] and store.best().step == 2
+    saved(folder, 4, 5, keep=2)
+    assert steps_in(folder) == [2, 4, 5] and best_step(folder) == 2
     saved(folder, 6, keep=2, best=[6])
     saved(folder, 6, keep=2)
-    assert steps_in(folder) == [5, 6] and store.best().step == 6
+    assert steps_in(folder) == [5, 6] and best_step(folder) == 6
     assert len(folder.files(directory(6))) == 2
 
 
@@ -105,8 +112,8 @@ def test_damage_falls_back_and_never_pushes_out_a_good_one(folder, kind):
     assert CheckpointStore(folder, 2).latest(warnings.append).meta == {"seen": 1}
     (warning,) = warnings
     assert "step-000000002 is damaged" in warning and "step 1" in warning
-    store = saved(folder, 3, keep=2)
-    assert steps_in(folder) == [1, 3] and store.best().step == 1
+    saved(folder, 3, keep=2)
+    assert steps_in(folder) == [1, 3] and best_step(folder) == 1
 
 
 def test_an_unfinished_one_is_skipped_quietly_and_cleaned_up(folder):
@@ -167,7 +174,7 @@ def test_every_moment_of_a_save_is_safe_to_be_killed_in(disk, tmp_path, monkeypa
         killed = RunFolder(str(moment))
         resumed = CheckpointStore(killed, 1)
         latest = resumed.latest(pytest.fail)
-        outcomes.append((latest.step, len(latest.tensors["model/w"]), resumed.best().step))
+        outcomes.append((latest.step, len(latest.tensors["model/w"]), best_step(killed)))
         resumed.save(at(4), best=True)
         assert len(killed.files("checkpoints")) == 2
     assert [outcome for outcome, _ in itertools.groupby(outcomes)] == [(2, 4, 1), (step, 9, step)]
@@ -223,7 +230,7 @@ def test_the_saver_returns_at_once_and_saves_one_at_a_time(folder):
     saver.submit(at(2), best=False)
     assert folder.exists(f"{directory(1)}/manifest.json")
     saver.wait()
-    assert (store.best().step, store.latest(pytest.fail).step) == (1, 2)
+    assert (best_step(folder), store.latest(pytest.fail).step) == (1, 2)
 
 
 def test_the_saver_raises_a_failure_once(disk):

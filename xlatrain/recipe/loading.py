@@ -11,9 +11,6 @@ from xlatrain.recipe.reading import MAX_BYTES, MAX_DEPTH, KeyPath, read_file, re
 from xlatrain.recipe.schema import Recipe
 from xlatrain.recipe.validation import validated
 from xlatrain.recipe.values import shown
-from xlatrain.recipe.writing import to_plain, to_yaml
-
-__all__ = ["from_plain", "load_recipe", "make_recipe", "read_plain", "to_plain", "to_yaml"]
 
 
 def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = (), **keys: Any) -> Recipe:

@@ -78,13 +78,6 @@ class CheckpointStore:
             "resumes from. Is output_dir being changed? Run the command again."
         )
 
-    def best(self) -> Checkpoint | None:
-        """The best checkpoint; None if none was marked, or if that one is no longer whole."""
-        step = self._best_step(self._steps())
-        with suppress(Damaged):
-            return None if step is None else self._load(step)
-        return None
-
     def save(
         self, checkpoint: Checkpoint, best: bool = False, progress: Progress = unwatched
     ) -> None:
@@ -147,7 +140,7 @@ class CheckpointStore:
             if step in self._verified:
                 yield step
 
-    def _best_step(self, steps: Iterable[int], progress: Progress = unwatched) -> int | None:
+    def _best_step(self, steps: Iterable[int], progress: Progress) -> int | None:
         return next((self._verified[step] for step in self._whole(steps, progress)), None)
 
     def _sweep(self, steps: Iterable[int]) -> None:
