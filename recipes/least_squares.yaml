@@ -2,7 +2,7 @@
 model: {name: "problems:Coefficients", args: {size: 10000}}
 data: {name: "problems:least_squares", args: {rows: 20480, size: 10000}}
 objective: problems:squared_error
-optimizer: {name: sgd, lr: 0.04, momentum: 0.9}
+optimizer: {name: sgd, lr: 0.015, momentum: 0.9}
 schedule: cosine
 max_steps: 1000
 global_batch_size: 1024

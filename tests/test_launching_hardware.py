@@ -79,16 +79,23 @@ def test_the_global_batch_is_shared_out_or_refused():
 def test_kaggles_presets_for_one_process_are_dropped():
     topology = {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1"}
     presets = {"TPU_PROCESS_ADDRESSES": "local", "CLOUD_TPU_TASK_ID": "0", "PJRT_DEVICE": "CPU"}
-    expected = topology | {"PJRT_DEVICE": "TPU", "TPU_WORKER_ID": "0"}
+    expected = topology | {"PJRT_DEVICE": "TPU", "TPU_WORKER_ID": "0", "PYTHONHASHSEED": "0"}
     assert worker_environment("tpu", 8, topology | presets) == expected
     assert worker_environment("tpu", 8, presets | {"TPU_WORKER_ID": "3"})["TPU_WORKER_ID"] == "3"
+
+
+def test_spmd_adds_its_compiler_flag_to_the_users_own():
+    own = {"LIBTPU_INIT_ARGS": "--mine=1"}
+    flags = worker_environment("tpu", 8, own, is_spmd=True)["LIBTPU_INIT_ARGS"]
+    assert flags == "--mine=1 --xla_tpu_spmd_rng_bit_generator_unsafe=true"
+    assert worker_environment("tpu", 8, own)["LIBTPU_INIT_ARGS"] == "--mine=1"
 
 
 def test_settings_left_by_earlier_use_of_xla_do_not_reach_the_cores():
     left = {"XLA_USE_SPMD": "1", "PJRT_LOCAL_PROCESS_RANK": "2", "CPU_NUM_DEVICES": "4"}
     environment = worker_environment("cpu", 8, left | {"PJRT_DEVICE": "TPU"})
     assert int(environment.pop("XLA_THREAD_POOL_SIZE")) >= 8
-    assert environment == {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8"}
+    assert environment == {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8", "PYTHONHASHSEED": "0"}
 
 
 def install(**versions):
@@ -112,7 +119,7 @@ def test_a_missing_libtpu_is_named_and_either_kind_will_do(libtpu, monkeypatch):
     with monkeypatch.context() as only_these_packages:
         only_these_packages.setattr(sys, "path", [install(torch="2.8.1", torch_xla="2.8.0")])
         check_installation("cpu")
-        with pytest.raises(InputError, match=r'not libtpu.*"torch_xla\[tpu\]==2.8.0"'):
+        with pytest.raises(InputError, match=r'not libtpu.*"xlatrain\[tpu\]"'):
             check_installation("tpu")
         write_files("site", {libtpu: b""})
         importlib.invalidate_caches()

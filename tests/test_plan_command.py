@@ -19,7 +19,8 @@ def net(width=2):
     return nn.Sequential(nn.Linear(16, width), nn.Tanh(), nn.Linear(width, 2))
 
 def giant():
-    return nn.Sequential(nn.Linear(16, 2**17), nn.Linear(2**17, 2**17), nn.Linear(2**17, 2))
+    layers = nn.Linear(16, 2**17), nn.Linear(2**17, 2**17), nn.Linear(2**17, 2)
+    return nn.Sequential(*layers).bfloat16()  # A run would widen it.
 
 def peeking(model, batch):
     loss = model(batch[0]).mean()

@@ -8,7 +8,7 @@ import pytest
 
 from xlatrain.planning.isolation import call_isolated
 from xlatrain.recipe.loading import make_recipe
-from xlatrain.tpu.compiler import ENVIRONMENT, compile_for
+from xlatrain.tpu.compiler import ENVIRONMENT, compile_for, flags_for
 from xlatrain.tpu.listing import parse_listing
 from xlatrain.tpu.specs import parse_slice
 from xlatrain.tpu.timing import time_program
@@ -66,7 +66,7 @@ def compile_all(traces):
 
 def isolated(function, *arguments):
     settings = {"PJRT_DEVICE": "CPU", "PYTHONPATH": str(Path(__file__).parent)}
-    environment = os.environ | ENVIRONMENT | settings
+    environment = os.environ | ENVIRONMENT | flags_for(parse_slice("v4-8")) | settings
     return call_isolated(f"{__name__}:{function.__name__}", arguments, environment, lambda: None)
 
 
@@ -109,6 +109,8 @@ def test_a_sharded_program_takes_and_gives_only_pieces(traces, listings):
     assert "num_partitions=8" in header
     # The linear layer's 3 x 256, over 2 and over 4; Adam has two more of each, in and out.
     assert (header.count("f32[2,64]"), header.count("f32[3,256]")) == (6, 0)
+    # The dropout mask of the global batch, 64 x 4 x 4 x 4, is drawn by no core.
+    assert "u32[64," not in listings["sharded"]
     assert traces["sharded", 8].optimizer_bytes < traces["looped", 8].optimizer_bytes / 5
 
 

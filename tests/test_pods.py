@@ -32,8 +32,8 @@ def data():
 
 seen = []
 trainer = Trainer(
-    model=reference.small_net(), data=data, optimizer={"name": "sgd", "lr": 0.1}, max_steps=8,
-    cores=4, batch_size=8, log_every=2, output_dir="run", callbacks=seen.append,
+    model=reference.small_net(seed=int(host)), data=data, optimizer={"name": "sgd", "lr": 0.1},
+    max_steps=8, cores=4, batch_size=8, log_every=2, output_dir="run", callbacks=seen.append,
 )
 result = trainer.fit()
 loads = os.path.getsize(f"loaded-{host}")
@@ -60,6 +60,7 @@ def endless(*overrides):
 
 
 def test_every_host_gets_the_result_of_plain_pytorch_and_one_writes():
+    """Each host draws other first weights, and the master's count."""
     Path("script.py").write_text(SCRIPT)
     with pod(lambda host: [sys.executable, "script.py", str(host)]) as hosts:
         outputs = [host.ends(0) for host in hosts]
@@ -105,6 +106,24 @@ def test_a_folder_that_not_all_hosts_see_is_refused():
         for host in hosts:
             assert "1 of the pod's 2 hosts cannot see" in host.ends(2)
     assert not Path("disk-1").exists()
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("data=reference.blobs(64, seed=host)", "different training data"),
+        pytest.param(
+            "data=reference.blobs(64), seed=host", "differ in seed", marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_hosts_whose_inputs_differ_are_refused(keys, message):
+    script = (
+        "import sys, reference, xlatrain; host = int(sys.argv[1]); "
+        f"xlatrain.Trainer(model='mlp', batch_size=4, output_dir='run', {keys}).fit()"
+    )
+    with pod(lambda host: [sys.executable, "-c", script, str(host)]) as hosts:
+        assert all(message in host.ends(1) for host in hosts)
 
 
 def test_a_pod_with_no_folder_is_refused(monkeypatch):

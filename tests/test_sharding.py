@@ -86,6 +86,28 @@ def test_a_traced_step_is_sharded_too_and_batch_norm_sees_the_global_batch():
     )
 
 
+def with_gradient_penalty(model, batch):
+    x = batch[0].detach().requires_grad_()
+    scores = model(x)
+    (slope,) = torch.autograd.grad(scores[:, 0].sum(), x, create_graph=True)
+    return (
+        nn.functional.cross_entropy(scores, batch[1]) + (slope.square().sum(1) - 1).square().mean()
+    )
+
+
+def test_gradients_of_gradients_pass_through_fsdp_and_remat():
+    model = reference.small_net(
+        nn.Tanh(), nn.Sequential(nn.Linear(16, 13), nn.Tanh(), nn.Linear(13, 16))
+    )
+    data, keys = reference.blobs(128), {"parallel": "fsdp", "remat": ["0", "2"], "capture": True}
+    keys |= {"optimizer": {"name": "sgd", "lr": 0.1}, "max_steps": 4, "batch_size": 8, "cores": 4}
+    result = Trainer(model=model, data=data, objective=with_gradient_penalty, **keys).fit()
+    expected, _ = reference.train(
+        model, data, 4, 32, lambda p: torch.optim.SGD(p, 0.1), objective=with_gradient_penalty
+    )
+    reference.assert_same_weights(result.model, expected, 1e-5)
+
+
 class Noisy(nn.Module):
     """Randomness, statistics, a keyword, a change in place and two outputs."""
 

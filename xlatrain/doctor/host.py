@@ -45,7 +45,9 @@ def examine_host(chips: list[Chip], full: bool) -> Iterator[Check]:
         if full and first.status == "error":
             yield Check("full", "warning", "Not tried, because of the error above.")
         elif full:
-            yield from (_attempt(topic, trial, rig) for topic, trial in _longer_trials().items())
+            for topic, trial in _longer_trials().items():
+                if topic != "fsdp" or cores > 1:
+                    yield _attempt(topic, trial, rig)
 
 
 def _longer_trials() -> dict[str, Trial]:

@@ -38,11 +38,11 @@ def supervise(job: Job, hardware: Hardware, on_event: Callable[[Event], None]) -
     """Run `job` to its end and return its last event. No process of it outlives this call."""
     check_installation(hardware.device)
     payload = _serialize(job)
+    device, cores = hardware.device, hardware.cores_on_host
+    environment = worker_environment(device, cores, is_spmd=hardware.is_spmd)
     signals: list[int] = []
     with _collecting(signals):
-        processes = Processes(
-            payload, hardware, worker_environment(hardware.device, hardware.cores_on_host)
-        )
+        processes = Processes(payload, hardware, environment)
         del payload
         watch = _Watch(processes, job.recipe.timeout, on_event, signals)
         try:

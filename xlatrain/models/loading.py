@@ -19,7 +19,8 @@ def start_from(
     unknown = [name for name in saved if name not in own]
     resized = [name for name in saved if name in own and saved[name].shape != own[name].shape]
 
-    head = list(dict(model.named_parameters()))[-1].rpartition(".")[0] if new_head else None
+    last = next(reversed(dict(model.named_parameters())), "")
+    head = last.rpartition(".")[0] if new_head else None
     fresh = [name for name in resized if head and name.rpartition(".")[0] == head]
     problems = [
         *(f"{name} is missing" for name in missing),

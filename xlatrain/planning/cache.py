@@ -11,14 +11,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from xlatrain.runs.durable import replacing
-from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, Source
+from xlatrain.tpu.compiler import Compiled, Source, flags_for
 from xlatrain.tpu.environment import installed_version
 from xlatrain.tpu.specs import Slice
 
 
 def cached(tpu: Slice, source: Source, compile_now: Callable[[], Compiled]) -> Compiled:
     versions = [installed_version(package) for package in ("xlatrain", "jaxlib", "libtpu")]
-    setting = repr((tpu.name, source.donated, source.shardings, versions, ENVIRONMENT))
+    setting = repr((tpu.name, source.donated, source.shardings, versions, flags_for(tpu)))
     home = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
     digest = hashlib.sha256(setting.encode() + source.hlo).hexdigest()
     file = home / "xlatrain" / "plans" / f"{digest}.json.gz"

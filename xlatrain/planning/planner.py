@@ -18,7 +18,7 @@ from xlatrain.planning.plans import Plan, add_evaluation, make_plan
 from xlatrain.planning.search import largest_batch
 from xlatrain.planning.traced import Traced
 from xlatrain.recipe.schema import Recipe
-from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, Source
+from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, Source, flags_for
 from xlatrain.tpu.environment import check_installation, installed_version, worker_environment
 from xlatrain.tpu.specs import Slice
 
@@ -79,7 +79,8 @@ def _compile(tpu: Slice, source: Source, what: str) -> Compiled:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "XLA_"))}
         with _progress(f"Compiling {what} for {tpu.name}, which may take minutes") as tick:
             function = "xlatrain.tpu.compiler:compile_for"
-            return call_isolated(function, (tpu, source), inherited | ENVIRONMENT, tick)
+            environment = inherited | ENVIRONMENT | flags_for(tpu)
+            return call_isolated(function, (tpu, source), environment, tick)
 
     return cached(tpu, source, compile_now)
 

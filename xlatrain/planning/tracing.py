@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from xlatrain.capture.checks import Unsafe, capture
+from xlatrain.capture.devices import DeviceGuard
 from xlatrain.capture.python_state import PythonState
 from xlatrain.data.batches import Fetcher
 from xlatrain.data.chunks import Chunk
@@ -34,7 +35,7 @@ from xlatrain.training.fused import (
     to_reduce,
 )
 from xlatrain.training.layout import Layout
-from xlatrain.training.model import DeviceModel
+from xlatrain.training.model import DeviceModel, widen_weights
 from xlatrain.training.placement import Placement
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import input_shape, steps_per_execution
@@ -75,9 +76,11 @@ class _Tracer:
         # Under SPMD, how each of a program's arguments is split, by its `id`.
         self.mesh, self.specs, self._kept = mesh, dict[int, Spec](), list[Tree]()
         self.batch_size = batch_size_per_core(recipe, cores)
-        data, self.size_is_known = stand_in(recipe, self.notes.append)
+        with DeviceGuard(tracing=False):
+            data, self.size_is_known = stand_in(recipe, self.notes.append)
         self.data, shape = data, input_shape(recipe, data)
         self.host = build_weightless(recipe, input_shape=shape, num_classes=data.num_classes)
+        widen_weights(self.host, self.notes.append)
         self.placement = Placement(recipe, self.host, mesh)
         self.feed = self._feed(data.train, recipe.accumulate)
         timetable = Timetable(recipe, self.feed.examples, self.feed.share.global_batch_size)

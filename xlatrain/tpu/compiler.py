@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xlatrain.errors import RunError
+from xlatrain.tpu.environment import SPLIT_RANDOM_NUMBERS
 from xlatrain.tpu.specs import Slice
 
 ENVIRONMENT = {
@@ -16,10 +17,15 @@ ENVIRONMENT = {
     # No chip is opened, so other plans and a live run may go on.
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "TPU_LOG_DIR": "disabled",
-    # The compiler's flags that torch_xla sets on a TPU host.
-    "LIBTPU_INIT_ARGS": "--xla_latency_hiding_scheduler_rerun=1 "
-    "--xla_tpu_enable_flash_attention=false",
 }
+# The compiler's flags that torch_xla's `_setup_libtpu_flags` sets on a TPU host, and ours.
+_FLAGS = (
+    "--xla_latency_hiding_scheduler_rerun=1",
+    "--xla_tpu_prefer_async_allgather_to_allreduce=true",
+    "--xla_tpu_enable_flash_attention=false",
+    SPLIT_RANDOM_NUMBERS,
+)
+_V5_FLAGS = ("--xla_enable_async_all_gather=true", "--xla_enable_async_collective_permute=true")
 # Past this many bytes in one array, the compiler fails a check of its own.
 _LARGEST_ARRAY = 2**37
 _SIZE = r"([\d.]+)([BKMGT])"
@@ -42,6 +48,12 @@ class Compiled:
     memory_bytes: int
     # The optimized HLO, with the compiler's estimates; None if the program does not fit.
     listing: str | None
+
+
+def flags_for(tpu: Slice) -> dict[str, str]:
+    """To add to `ENVIRONMENT`."""
+    flags = (*_FLAGS, *(_V5_FLAGS if tpu.spec.generation.startswith("v5") else ()))
+    return {"LIBTPU_INIT_ARGS": " ".join(flags)}
 
 
 def compile_for(tpu: Slice, source: Source) -> Compiled:

@@ -21,6 +21,8 @@ _OURS_TO_DECIDE = (
     "PJRT_LOCAL_PROCESS_COUNT",
     "TPU_PROCESS_PORT",
 )
+# Or under SPMD every core would draw the random numbers of the whole global batch.
+SPLIT_RANDOM_NUMBERS = "--xla_tpu_spmd_rng_bit_generator_unsafe=true"
 
 
 def installed_version(package: str) -> str | None:
@@ -74,11 +76,13 @@ def _require_libtpu() -> None:
 
 
 def worker_environment(
-    device: str, cores: int, inherited: Mapping[str, str] = os.environ
+    device: str, cores: int, inherited: Mapping[str, str] = os.environ, is_spmd: bool = False
 ) -> dict[str, str]:
     environment = {k: v for k, v in inherited.items() if k not in _OURS_TO_DECIDE}
     # Naming the device turns torch_xla's quiet fall back to the CPU into an error.
     environment["PJRT_DEVICE"] = device.upper()
+    # A set of words must come in one order on every host, and again when a run is resumed.
+    environment.setdefault("PYTHONHASHSEED", "0")
     if device == "cpu":
         environment["CPU_NUM_DEVICES"] = str(cores)
         # Each core's part of an all-reduce blocks one thread of this pool.
@@ -88,4 +92,7 @@ def worker_environment(
     if task := environment.pop("CLOUD_TPU_TASK_ID", None):
         environment.setdefault("TPU_WORKER_ID", task)
     environment.pop("TPU_PROCESS_ADDRESSES", None)
+    flags = environment.get("LIBTPU_INIT_ARGS", "")
+    if is_spmd and SPLIT_RANDOM_NUMBERS.partition("=")[0] not in flags:
+        environment["LIBTPU_INIT_ARGS"] = f"{flags} {SPLIT_RANDOM_NUMBERS}".lstrip()
     return environment

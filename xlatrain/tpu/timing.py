@@ -17,7 +17,6 @@ _WAYS = {
     "all-reduce": 2,
     "all-reduce-done": 2,
     "all-gather": 1,
-    "all-gather-done": 1,
     "reduce-scatter": 1,
     "all-to-all": 1,
 }
@@ -124,6 +123,9 @@ class _Timer:
             # These come in pairs, one each way around a ring of neighbours.
             seconds = size / self.tpu.spec.link_bandwidth + _HOP_SECONDS
             return Timing(background_seconds=seconds / 2)
+        if operation == "all-gather-done":
+            start = body[instruction.operands[0]]
+            return Timing(background_seconds=self._both_ways(start, size) / 2)
         if instruction.name.startswith("async-collective-start"):
             return Timing()
         fused = instruction.attribute(r"calls=%([\w.-]+)") or ""

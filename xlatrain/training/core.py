@@ -3,7 +3,7 @@
 import io
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from xlatrain.launching.exchange import Exchange
@@ -88,6 +88,12 @@ class Core:
         self.link.send("phase", core=self.seat.host_ordinal, name=name)
         yield
         self.link.send("phase", core=self.seat.host_ordinal, name=None)
+
+    def waiting_for_hosts(self) -> AbstractContextManager[None]:
+        """Another host may be in a long phase, of which this one's watchdog hears nothing."""
+        return (
+            self.patiently("waiting for other hosts") if self.hardware.hosts > 1 else nullcontext()
+        )
 
 
 class _Log(io.StringIO):

@@ -37,7 +37,7 @@ def run_core(ordinal: int, launch: Launch) -> None:
         job = once_per_process("job", lambda: _read_job(launch))
         runtime.set_matmul_precision(job.recipe.matmul_precision)
         outcome = _TASKS[job.task](core, job)
-        with core.patiently("finishing"):
+        with core.waiting_for_hosts():
             core.exchange(None)
         core.tell("done", **outcome)
     except BaseException as error:

@@ -121,7 +121,8 @@ class Evaluator:
             mine: T | None = work()
         except Stopped:
             mine = None
-        results = self._core.from_replicas(mine)
+        with self._core.waiting_for_hosts():
+            results = self._core.from_replicas(mine)
         if any(result is None for result in results):
             raise Stopped
         return results  # type: ignore[return-value]

@@ -108,7 +108,10 @@ class Forward:
         module = self._model.module
         module.train(training)
         splitting = self._placement.splitting_activations(module, len(batch["indices"]))
-        with self._model.bound(groups), splitting:
+        # Autograd's threads number their nodes apart, so gradients of gradients would be added
+        # up in another order at each trace.
+        on_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with on_this_thread, self._model.bound(groups), splitting:
             versions = {name: weight._version for name, weight in self._model.weights.items()}
             yield
             for name, weight in self._model.weights.items():

@@ -1,7 +1,7 @@
 """The user's model as a shell on the device, into which a step's tensors are bound."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -77,6 +77,12 @@ def _shell(weight: nn.Parameter) -> nn.Parameter:
     for hook in (weight._post_accumulate_grad_hooks or {}).values():
         shell.register_post_accumulate_grad_hook(hook)
     return shell
+
+
+def widen_weights(host: nn.Module, notice: Callable[[str], None]) -> None:
+    if any(weight.dtype in HALVES for weight in host.parameters()):
+        notice("The model's weights are trained in fp32. For speed, set precision: bf16.")
+        host.float()
 
 
 def own_copy(function: Any) -> Any:

@@ -36,9 +36,8 @@ class Placement:
         return any(self.spec(name, like))
 
     def batch_spec(self, tensor: torch.Tensor, axis: int, size: int) -> Spec:
-        """A batch that does not divide, as evaluation's last, is left whole on every core."""
-        assert self.mesh is not None
-        is_split = tensor.shape[axis : axis + 1] == (size,) and size % self.mesh.size(DATA) == 0
+        """XLA pads a batch that does not divide, such as evaluation's last."""
+        is_split = tensor.shape[axis : axis + 1] == (size,)
         return tuple(DATA if is_split and i == axis else None for i in range(tensor.ndim))
 
     def bytes_on_core(self, tensor: torch.Tensor, spec: Spec) -> int:
@@ -122,7 +121,8 @@ class _Pin(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return sharding.pin(gradients[0], *context.split), None, None
+        # Through `apply`, so that a gradient penalty can differentiate this in turn.
+        return _Pin.apply(gradients[0], *context.split), None, None
 
 
 def _whole(tensor: torch.Tensor) -> Spec:

@@ -12,17 +12,17 @@ _WARM_AFTER, _EXECUTIONS = 2, 3
 
 
 class Profiler:
-    """On the master alone; the trace covers every core of its process."""
+    """Every core calls it, and the master records; the trace covers every core of its process."""
 
     def __init__(self, core: Core, folder: RunFolder, wanted: bool) -> None:
         self._core, self._folder = core, folder
-        self._wanted = wanted and core.is_master
+        self._wanted = wanted
         self._seen = 0
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def after_execution(self) -> None:
         self._seen += 1
-        if self._wanted and self._seen == _WARM_AFTER:
+        if self._wanted and self._core.is_master and self._seen == _WARM_AFTER:
             self._scratch = tempfile.TemporaryDirectory()
             runtime.start_profile(self._scratch.name)
         elif self._seen == _WARM_AFTER + _EXECUTIONS:
@@ -32,6 +32,12 @@ class Profiler:
         if not self._wanted:
             return
         self._wanted = False
+        if self._core.is_master:
+            self._write()
+        with self._core.waiting_for_hosts():
+            self._core.exchange(None)
+
+    def _write(self) -> None:
         if self._scratch is None:
             self._core.notice("The run was too short to profile: it never got warm.")
             return

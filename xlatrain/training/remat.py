@@ -122,6 +122,8 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():  # These will be differentiated, which a barrier would stop.
+            return None, *gradients
         skeleton, given = flatten(gradients)
         return None, *skeleton.fill(context.call.wait_for(given))
 

@@ -25,8 +25,9 @@ from xlatrain.sharding.mesh import Mesh
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.forward import Forward
 from xlatrain.training.layout import Layout
-from xlatrain.training.model import HALVES, DeviceModel
+from xlatrain.training.model import DeviceModel, widen_weights
 from xlatrain.training.placement import Placement
+from xlatrain.training.sameness import require_same_data, require_same_recipe, take_masters_weights
 from xlatrain.training.stage import Part, Stage
 from xlatrain.trees import Tree
 from xlatrain.xla.collectives import rendezvous
@@ -47,10 +48,15 @@ class Replica:
 
         # One core a host downloads the data and any pretrained weights. The rest then find them.
         with core.long_phase("loading"):
+            if is_pod := core.hardware.hosts > 1:
+                require_same_recipe(core, job.plain_recipe)
             if core.leads_host:
                 load()
             rendezvous("downloaded")
             self.data, self.model_facts, self.host = load()
+            if is_pod:
+                require_same_data(core, self.data, self.recipe.seed)
+                take_masters_weights(core, self.host)
             self.placement = Placement(self.recipe, self.host, _mesh(core, self.recipe))
             self.model = DeviceModel(self.host, self.placement)
             train = self.data.train
@@ -112,9 +118,7 @@ def _load(
     }
     with seeded(recipe.seed), DeviceGuard(tracing=False):
         model = build_model(recipe.model, **facts)
-    if any(weight.dtype in HALVES for weight in model.parameters()):
-        core.notice("The model's weights are trained in fp32. For speed, set precision: bf16.")
-        model.float()
+    widen_weights(model, core.notice)
     if weights_from is not None:
         start_from(model, weights_from, core.notice, new_head=job.task == "train")
     return data, facts, model

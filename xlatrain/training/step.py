@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map
 
 from xlatrain.capture.checks import Unsafe
 from xlatrain.data.chunks import Chunk, pad_rows
+from xlatrain.errors import InputError
 from xlatrain.training.extras import round_seed, shared_seed, step_extras
 from xlatrain.training.fused import (
     FusedSteps,
@@ -33,6 +34,10 @@ from xlatrain.xla.transfer import download, upload
 _CORES_DIFFER = (
     "The cores trace different steps, so each runs its own, one at a time, which is slower. Look "
     "for code in the step that depends on the core."
+)
+_HOSTS_DIFFER = (
+    "The hosts trace different steps, and under spmd and fsdp they must run one program. Look for "
+    "code in the step that depends on the host."
 )
 _SLOW_CONVOLUTIONS = (
     "On the CPU device, convolutions are several times slower inside the loops of "
@@ -85,6 +90,8 @@ class Step:
             with self._core.long_phase("compiling"):
                 keys = self._core.exchange(program and program.graph.fingerprint)
             self._fused[key] = program if len(set(keys)) == 1 else None
+            if self._core.hardware.is_spmd and len(set(keys)) > 1:
+                raise InputError(_HOSTS_DIFFER)
             if None not in keys and len(set(keys)) > 1:
                 self._core.notice(_CORES_DIFFER)
         return self._fused[key]

@@ -65,8 +65,10 @@ def cores_of_process() -> list[int]:
 
 
 def host_address() -> str:
-    """How a pod's other hosts reach this one. Only on a TPU: it asks the metadata server."""
-    return tpu.get_worker_ips()[tpu.worker_id()]
+    """How a pod's other hosts reach this one. Only on a TPU: it may ask the metadata server."""
+    # From the environment, `tpu.worker_id` would by now give this process's number in the pod.
+    worker = os.environ["TPU_WORKER_ID"] if os.getenv("TPU_SKIP_MDS_QUERY") else tpu.worker_id()
+    return tpu.get_worker_ips()[int(worker)]
 
 
 def set_matmul_precision(precision: str) -> None:
