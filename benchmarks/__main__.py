@@ -26,7 +26,7 @@ def main() -> None:
     if problem := _problem(options, list(rows.values())):
         parser.error(problem)
 
-    repeats = options.repeats or (1 if options.quick else 3)
+    repeats = options.repeats or (1 if options.quick else 5)
     report = {"machine": table.machine(), "repeats": repeats, "quick": options.quick}
     started, results, failure = time.monotonic(), {}, None
     try:
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, names = parser.add_argument, ", ".join(all_rows(_DEBIAN_FOLDER, quick=False))
     add("rows", nargs="*", metavar="ROW", help=f"any of {names} (default: all)")
-    add("--repeats", type=int, metavar="N", help="samples of each entry (default: 3)")
+    add("--repeats", type=int, metavar="N", help="samples of each entry (default: 5)")
     add("--quick", action="store_true", help="one short repeat, to see that the rows run")
     add("--json", type=Path, metavar="FILE", help="also write the results, with every sample")
     add("--data", type=Path, default=_DEBIAN_FOLDER, metavar="DIR", help="Fashion-MNIST's folder")

@@ -2,13 +2,17 @@
 
 import numpy as np
 import torch
-from hypothesis import given, settings
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reference import global_batches
+from torch.utils._pytree import tree_leaves
 
+from xlatrain.capture.convolution import conv2d
 from xlatrain.data.sampling import evaluation_indices, training_indices
 from xlatrain.optim.schedules import Setting, build_schedule
 from xlatrain.recipe.loading import make_recipe
+from xlatrain.trees import flatten
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
@@ -67,3 +71,30 @@ def test_a_schedule_rises_to_its_peak_and_then_falls(name, total, warmup):
     assert (np.diff(rates[warmup:]) < 0).all()
     if 0 < warmup <= total:
         assert rates[warmup - 1] == 0.5
+
+
+@quick
+@given(st.integers(1, 4), st.integers(2, 5), st.integers(1, 2), st.integers(0, 3), st.booleans())
+def test_a_convolution_as_a_product_equals_pytorchs(side, kernel, stride, padding, has_bias):
+    assume(side + 2 * padding >= kernel)
+    torch.manual_seed(0)
+    tensors = [torch.randn(2, 3, side, side + 1), torch.randn(4, 3, kernel, kernel + 1)]
+    tensors += [torch.randn(4)] * has_bias
+    ours, theirs = (
+        function(*tensors, stride=(stride, 1), padding=padding) for function in (conv2d, F.conv2d)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+@quick
+@given(
+    st.recursive(
+        st.integers(0, 9).map(torch.tensor) | st.none() | st.text(max_size=2),
+        lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text(), inner),
+        max_leaves=12,
+    )
+)
+def test_a_tree_is_split_in_order_and_put_together_again(tree):
+    skeleton, tensors = flatten(tree)
+    assert tensors == [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    assert skeleton.fill(tensors) == tree

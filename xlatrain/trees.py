@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -24,16 +25,28 @@ Tree = Any
 
 
 @dataclass(frozen=True)
+class _Row:
+    """A list of so many tensors. Walking the state's hundreds one by one was half of a replay."""
+
+    length: int
+
+
+@dataclass(frozen=True)
 class Skeleton:
-    """A tree with `...` where its tensors were."""
+    """A tree with `...` where its tensors were, or a `_Row` for a list of them."""
 
     spec: TreeSpec
     leaves: tuple[Any, ...]
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> Tree:
         remaining = iter(tensors)
-        leaves = [next(remaining) if leaf is ... else leaf for leaf in self.leaves]
-        return tree_unflatten(leaves, self.spec)
+
+        def filled(leaf: Any) -> Any:
+            if isinstance(leaf, _Row):
+                return list(islice(remaining, leaf.length))
+            return next(remaining) if leaf is ... else leaf
+
+        return tree_unflatten(list(map(filled, self.leaves)), self.spec)
 
     @cached_property
     def text(self) -> str:
@@ -50,9 +63,20 @@ def _unpickle(payload: bytes) -> Skeleton:
 
 
 def flatten(tree: Tree) -> tuple[Skeleton, Tensors]:
-    leaves, spec = tree_flatten(tree)
-    rest = tuple(... if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
-    return Skeleton(spec, rest), [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    leaves, spec = tree_flatten(tree, is_leaf=_is_row)
+    tensors: Tensors = []
+    for i, leaf in enumerate(leaves):
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+            leaves[i] = ...
+        elif type(leaf) is list:
+            tensors += leaf
+            leaves[i] = _Row(len(leaf))
+    return Skeleton(spec, tuple(leaves)), tensors
+
+
+def _is_row(node: Any) -> bool:
+    return type(node) is list and all(isinstance(item, torch.Tensor) for item in node)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Tree) -> Tree:

@@ -12,8 +12,10 @@ from torch.distributions import Distribution
 from torch.nn.modules import transformer
 
 from xlatrain.capture import special
+from xlatrain.capture.convolution import conv2d
 from xlatrain.capture.devices import DeviceGuard
 from xlatrain.errors import InputError
+from xlatrain.xla.runtime import lowers_for_cpu
 
 # What an index picks, and how many of those there are.
 Range = tuple[str, int]
@@ -42,6 +44,8 @@ class Mender(DeviceGuard):
             elif function is F.scaled_dot_product_attention and torch.is_autocast_enabled("xla"):
                 # XLA's autocast leaves it out, and rotary positions make q and k wider than v.
                 args = (*(tensor.bfloat16() for tensor in args[:3]), *args[3:])
+            elif function is F.conv2d and lowers_for_cpu():
+                function = conv2d
             function = _REPLACEMENTS.get(function, function)
         return function(*args, **kwargs)
 

@@ -103,9 +103,8 @@ class Step:
 
     def runs_singly(self, chunk: DeviceChunk) -> bool:
         """Whether `steps_per_execution: auto` takes a captured chunk's steps one at a time."""
-        graph = self.gradients.graphs[chunk.batch_forms[0]]
         is_ours_to_choose = self._recipe.steps_per_execution == "auto" and not self._recipe.unroll
-        return is_ours_to_choose and is_slow_in_a_loop(graph)
+        return is_ours_to_choose and is_slow_in_a_loop(self.gradients.graphs[chunk.batch_forms[0]])
 
     def _compile(self, state: State, chunk: DeviceChunk, unroll: bool) -> Program | None:
         def first_batch() -> Tree:

@@ -9,6 +9,7 @@ import torch_xla.runtime as xr
 from xlatrain.tpu.compiler import Source
 from xlatrain.trees import Tree, flatten
 from xlatrain.xla.graph import call_in_order, trace_shapes
+from xlatrain.xla.runtime import PLANNING
 from xlatrain.xla.transfer import XLAC, placeholder, upload
 
 
@@ -21,6 +22,7 @@ def lower_as_on_a_tpu(replicas: int) -> None:
     xr.use_spmd()
     upload(torch.zeros(1))  # The runtime starts here, on the CPU.
     os.putenv("PJRT_DEVICE", "TPU")  # Not os.environ, which would send Python to look for chips.
+    os.environ[PLANNING] = "1"
     xr._WORLD_SIZE = replicas
 
 

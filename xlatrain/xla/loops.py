@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 import torch_xla.core.xla_builder as xb
-import torch_xla.runtime as xr
 
 from xlatrain.trees import Tree, flatten, map_tensors
 from xlatrain.xla.graph import Graph, call, trace_shapes
+from xlatrain.xla.runtime import lowers_for_cpu
 from xlatrain.xla.transfer import device, placeholder
 
 Body = Callable[[Tree, Tree], tuple[Tree, Tree]]
@@ -15,7 +15,7 @@ Body = Callable[[Tree, Tree], tuple[Tree, Tree]]
 
 def is_slow_in_a_loop(graph: Graph) -> bool:
     """XLA:CPU gives its fast convolutions only to those that are outside any loop."""
-    return graph.has_convolution and xr.device_type() == "CPU"
+    return graph.has_convolution and lowers_for_cpu()
 
 
 def scan(

@@ -16,6 +16,8 @@ from torch_xla._internal import pjrt, tpu
 from xlatrain.launching.job import RUNTIME_DID_NOT_START, Hardware
 from xlatrain.xla.transfer import XLAC
 
+PLANNING = "XLATRAIN_LOWERS_FOR_TPU"
+
 _initialize = pjrt.initialize_multiprocess
 
 
@@ -57,6 +59,11 @@ def place() -> Place:
         cores = xr.global_runtime_device_count()
         return Place(xr.process_index(), xr.process_count(), cores, device)
     return Place(xr.global_ordinal(), xr.world_size(), xr.world_size(), device)
+
+
+def lowers_for_cpu() -> bool:
+    """Not in a plan, which traces on the CPU for a TPU."""
+    return xr.device_type() == "CPU" and not os.getenv(PLANNING)
 
 
 def cores_of_process() -> list[int]:
