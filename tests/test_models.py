@@ -153,3 +153,12 @@ def test_patterns():
 def test_refusals(name, keys, message):
     with pytest.raises(InputError, match=message):
         build(name, **keys)
+
+
+def test_a_users_model_gets_the_classes_that_it_requires_and_wrong_arguments_are_named():
+    def head(num_classes, width=4):
+        return nn.Linear(width, num_classes)
+
+    assert build(head, classes=7, args={"width": 5}).weight.shape == (7, 5)
+    with pytest.raises(InputError, match=r"head\(num_classes, width=4\).*'widht'"):
+        build(head, args={"widht": 5})

@@ -98,6 +98,18 @@ def test_another_recipe_is_refused_and_the_run_is_untouched(whole):
     assert contents() == before
 
 
+@pytest.mark.xdist_group("resuming")
+@pytest.mark.parametrize(
+    "words", [("eval", "copy"), ("recipe.yaml", "output_dir=copy")], ids=" ".join
+)
+def test_class_folders_that_would_be_numbered_anew_are_refused(whole, words):
+    shutil.copytree(whole, ".", dirs_exist_ok=True)
+    Path("whole").rename("copy")
+    for split in Path("images").iterdir():
+        (split / "cat").rename(split / "kitten")
+    assert "number 0 is 'cat'" in xlatrain(*words, "data.root=images", status=2)
+
+
 def test_a_run_in_an_object_store_is_extended_on_another_core_count(capsys):
     model, data = small_net(), blobs(330)
     keys = {"model": model, "data": data, "optimizer": {"lr": 0.02}, "global_batch_size": 32}

@@ -86,6 +86,18 @@ def test_a_traced_step_is_sharded_too_and_batch_norm_sees_the_global_batch():
     )
 
 
+def test_images_that_are_not_kept_on_the_device_are_split_too():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(8 * 2 * 3, 3))
+    data = torch.randn(70, 3, 4, 5), torch.arange(70) % 3
+    keys = {"optimizer": {"name": "sgd", "lr": 0.1}, "max_steps": 4, "batch_size": 2, "cores": 8}
+    source = {"name": (data, data), "on_device": False}
+    result = Trainer(model=model, data=source, parallel="fsdp", accumulate=2, **keys).fit()
+    expected, _ = reference.train(model, data, 4, 32, lambda p: torch.optim.SGD(p, 0.1))
+    reference.assert_same_weights(result.model, expected)
+    assert result.metrics["val_loss"] == pytest.approx(validation_loss(expected, data), abs=1e-5)
+
+
 def with_gradient_penalty(model, batch):
     x = batch[0].detach().requires_grad_()
     scores = model(x)

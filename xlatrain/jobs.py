@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from xlatrain.errors import InputError, RunError
@@ -12,7 +13,7 @@ from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
 from xlatrain.launching.job import Hardware, Job, Task
 from xlatrain.launching.processes import Event
 from xlatrain.launching.supervisor import Interrupted, supervise
-from xlatrain.recipe.lookup import extend_import_path, resolve
+from xlatrain.recipe.lookup import extend_import_path, is_builtin, resolve
 from xlatrain.recipe.schema import Recipe
 from xlatrain.recipe.writing import to_plain, to_yaml
 from xlatrain.reporting.console import Console
@@ -45,7 +46,7 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
     with ExitStack() as stack:
         console = stack.enter_context(closing(Console()))
         folder = stack.enter_context(_run_folder(recipe, name))
-        recipe = recipe.model_copy(update={"output_dir": folder.location})
+        recipe = _runnable_anywhere(recipe, folder)
         run = RunState(folder.location, to_yaml(recipe))
         writer = stack.enter_context(closing(Writer(folder, run, console.print)))
         if hardware.hosts == 1:  # On a pod, the cores tell which host has the master.
@@ -96,7 +97,11 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
 def evaluate(recipe: Recipe, summary: dict[str, Any]) -> dict[str, float]:
     """Score the weights that `recipe.init_from` names. `summary` is that of their run."""
     hardware = choose_hardware(recipe, find_chips())
-    facts = {"model_facts": summary.get("model_facts"), "trained_steps": summary.get("steps", 0)}
+    facts = {
+        "model_facts": summary.get("model_facts"),
+        "trained_steps": summary.get("steps", 0),
+        "trained_classes": summary.get("classes"),
+    }
     with closing(Console()) as console:
         return supervise(_job("evaluate", recipe, hardware, **facts), hardware, console)["metrics"]
 
@@ -128,6 +133,14 @@ def _job(task: Task, recipe: Recipe, hardware: Hardware, **more: Any) -> Job:
     plain = to_plain(recipe) | {"global_batch_size": total}
     # Callbacks run in this process, and may hold things that cannot be sent to another.
     return Job(task, recipe.model_copy(update={"callbacks": []}), plain, batch_size, **more)
+
+
+def _runnable_anywhere(recipe: Recipe, folder: RunFolder) -> Recipe:
+    """The run keeps its recipe, and may be scored or resumed from another working folder."""
+    data = recipe.data
+    if is_builtin(data.name) and "://" not in data.root:
+        data = data.model_copy(update={"root": str(Path(data.root).absolute())})
+    return recipe.model_copy(update={"output_dir": folder.location, "data": data})
 
 
 def _callback(target: Any, args: dict[str, Any]) -> Callable[[dict[str, Any]], Any]:

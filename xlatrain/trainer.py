@@ -30,6 +30,8 @@ class Result:
     """The records of metrics.jsonl."""
     run_dir: Path | str
     """The run's folder: a path, or the URL that `output_dir` gave."""
+    classes: list[str] | None = field(default=None, repr=False)
+    """The name of each output, if the data names its classes."""
 
 
 class Trainer:
@@ -67,19 +69,26 @@ class Trainer:
         folder = trained.folder
         model = _trained_model(recipe, trained.summary["model_facts"], folder.location)
         run_dir = Path(folder.location) if folder.is_local else folder.location
-        return Result(model, trained.summary["metrics"], trained.records, run_dir)
+        return Result(
+            model, trained.summary["metrics"], trained.records, run_dir, trained.summary["classes"]
+        )
 
     def predict(self, inputs: Any) -> Any:
         """The outputs of the model that `fit` trained, computed on all cores, in order.
 
-        `inputs` is any data that `data` takes, in the form of the training data. Targets may be
-        left out.
+        `inputs` are tensors, arrays or a Dataset, in the form of the training data. Targets may
+        be left out.
         """
         import torch
         from torch.utils._pytree import tree_map
 
         if self._trained is None:
             raise InputError("predict needs a trained model. Call fit first.")
+        if isinstance(inputs, os.PathLike) or (isinstance(inputs, str) and ":" not in inputs):
+            raise InputError(
+                "predict takes tensors, arrays or a Dataset, and no path. Give images as a uint8 "
+                "tensor shaped (count, channels, height, width)."
+            )
         recipe = self._recipe.model_copy(update={"init_from": self._trained.folder.location})
         with _signals_as_python_raises_them():
             outputs = jobs.predict(recipe, inputs)

@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,9 +120,11 @@ def _by_class(split: Path, progress: Report, notice: Report) -> dict[str, list[b
         else:
             notice(f"{folder} has no images, so it is skipped.")
     if skipped:
+        kinds = Counter(Path(path).suffix.lower() or "no extension" for path in skipped)
+        counts = ", ".join(f"{kind}: {count:,}" for kind, count in kinds.most_common(5))
         notice(
             f"Skipped {len(skipped):,} file(s) that are not images in a class folder, "
-            f"such as {skipped[0]}."
+            f"such as {skipped[0]} ({counts})."
         )
     return classes
 

@@ -5,6 +5,7 @@ import traceback
 from typing import Any
 
 from xlatrain.errors import InputError, RunError
+from xlatrain.origins import is_framework
 
 CALLER_DIED = (
     "\nxlatrain: the process that started this run was killed, so its cores have been stopped. "
@@ -30,7 +31,18 @@ def describe_exception(error: BaseException, before_any_core: bool = False) -> d
         )
     if before_any_core:
         return _failure(describe_failed_start(f"{type(error).__name__}: {text}"), is_input=True)
-    return _failure("".join(traceback.format_exception(error)).rstrip())
+    return _failure(_traceback(error))
+
+
+def _traceback(error: BaseException) -> str:
+    """From the user's first frame, if there is one, and without those that watch a trace."""
+    report = traceback.TracebackException.from_exception(error)
+    theirs = (i for i, frame in enumerate(report.stack) if not is_framework(frame.filename))
+    if (first := next(theirs, None)) is not None:
+        report.stack[:] = [
+            f for f in report.stack[first:] if "/xlatrain/capture/" not in f.filename
+        ]
+    return "".join(report.format()).rstrip()
 
 
 def describe_failed_start(cause: str) -> str:

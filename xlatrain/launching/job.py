@@ -50,6 +50,7 @@ class Job:
     # What the training data told `build_model`, when the job's own data cannot tell it.
     model_facts: dict[str, Any] | None = None
     trained_steps: int = 0
+    trained_classes: list[str] | None = None
     # The examples to predict for.
     inputs: Any = None
     # How many steps to check.

@@ -33,7 +33,7 @@ def build_model(
             "model.pretrained is for torchvision's models. Use init_from to load other weights."
         )
     if not is_builtin(section.name):
-        model = users_model(section)
+        model = users_model(section, num_classes)
         if model is resolve(section.name):
             refuse_gradient_hooks(model)
             model = copy_model(model)
@@ -108,7 +108,7 @@ def _small(section: Model, input_shape: tuple[int, ...] | None, num_classes: int
         raise InputError(f"{key}: {problem['msg']}, not {problem['input']!r}.") from None
 
 
-def users_model(section: Model) -> nn.Module:
+def users_model(section: Model, classes_in_data: int | None = None) -> nn.Module:
     """The user's own object, not a copy, or what their factory makes."""
     source = resolve(section.name)
     if isinstance(source, nn.Module):
@@ -116,10 +116,31 @@ def users_model(section: Model) -> nn.Module:
             raise InputError("model.args cannot apply to a model that is already built.")
         return source
     classes = {} if section.num_classes is None else {"num_classes": section.num_classes}
-    model = source(**section.args | classes) if callable(source) else source
+    model = source
+    if callable(source):
+        model = source(**_arguments_for(source, section.args | classes, classes_in_data))
     if not isinstance(model, nn.Module):
         raise InputError(f"model.name must give a torch.nn.Module, not {type(model).__name__}.")
     return model
+
+
+def _arguments_for(
+    factory: Callable[..., Any], args: dict[str, Any], classes: int | None
+) -> dict[str, Any]:
+    """One that cannot do without `num_classes` gets the data's."""
+    try:
+        signature = inspect.signature(factory, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return args
+    wanted = signature.parameters.get("num_classes")
+    if classes and wanted and wanted.default is wanted.empty:
+        args = {"num_classes": classes} | args
+    try:
+        signature.bind(**args)
+    except TypeError as error:
+        name = getattr(factory, "__name__", "the model")
+        raise InputError(f"model.args do not fit {name}{signature}: {error}.") from None
+    return args
 
 
 def refuse_gradient_hooks(model: object) -> None:

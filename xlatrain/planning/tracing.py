@@ -22,6 +22,7 @@ from xlatrain.planning.traced import Evaluation, Traced
 from xlatrain.planning.weightless import build_weightless
 from xlatrain.recipe.lookup import extend_import_path
 from xlatrain.recipe.schema import Recipe
+from xlatrain.sharding.folding import fold
 from xlatrain.sharding.mesh import Mesh, Spec
 from xlatrain.tpu.compiler import Source
 from xlatrain.training.extras import step_extras
@@ -174,7 +175,8 @@ class _Tracer:
             self.specs[id(whole)] = self.placement.batch_spec(whole, 2, shape[2])
             return whole
 
-        self._kept.append(batches := map_tensors(as_given, chunk.parts[0]))
+        part = fold(chunk.parts[0], 2, chunk.batch_size) if self.mesh else chunk.parts[0]
+        self._kept.append(batches := map_tensors(as_given, part))
         return batches
 
     def _export(

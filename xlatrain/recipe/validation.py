@@ -53,6 +53,8 @@ def _message(problem: ErrorDetails, draft: Draft) -> str:
 
 def _key_hint(path: KeyPath) -> str:
     parent, written = without_indices(path[:-1]), str(path[-1])
+    if written.lower().startswith("resume"):
+        return " To resume a run, start it again with the same output_dir."
     word = _KNOWN_AS.get(written.lower(), written)
     keys = [key for key, _ in all_keys()]
     siblings = [key[-1] for key in keys if key[:-1] == parent]

@@ -47,6 +47,7 @@ class Console:
                 self._show_phase(event["name"])
             case "started":
                 self._total = event["facts"]["total_steps"]
+                self._close_bar()
             case "stepped":
                 self._advance(event["step"])
 

@@ -33,7 +33,9 @@ def describe_duration(seconds: float) -> str:
 def describe_bytes(count: float) -> str:
     if count >= 2**30:
         return f"{count / 2**30:,.1f} GiB"
-    return f"{count / 2**20:.0f} MiB" if count >= 2**20 else f"{count / 2**10:.0f} KiB"
+    if count >= 2**20:
+        return f"{count / 2**20:.{int(count < 10 * 2**20)}f} MiB"
+    return f"{count / 2**10:.0f} KiB"
 
 
 def describe_speed(record: dict[str, Any]) -> list[str]:

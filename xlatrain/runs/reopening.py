@@ -14,6 +14,8 @@ _FOR_TRAINING = ("optimizer", "schedule", "callbacks")
 
 def reopen(location: str, overrides: Sequence[str]) -> tuple[Recipe, dict[str, Any]]:
     """The recipe's `init_from` names the run's own model, unless an override names another."""
+    if location.lower().endswith((".yaml", ".yml")):
+        raise InputError(f"{location} is a recipe. Name the run's folder, its output_dir.")
     folder = RunFolder(location)
     if not folder.exists(RECIPE):
         raise InputError(f"{folder.location} is not a run's folder: it has no recipe.yaml.")

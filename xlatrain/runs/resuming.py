@@ -1,6 +1,7 @@
 """Which changes to a recipe still continue the same run."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from pydantic import BaseModel
@@ -73,6 +74,19 @@ def compare(
     if given["schedule"]["name"] not in SCHEDULES_WITHOUT_LENGTH:
         note += " The learning-rate schedule was recomputed for the new length."
     return [note]
+
+
+def require_same_classes(trained: list[str] | None, found: list[str] | None) -> None:
+    """Labels are places in this list, so another list would give them other meanings."""
+    if trained and found and trained != found:
+        place, old, new = next(
+            (i, a, b) for i, (a, b) in enumerate(zip_longest(trained, found)) if a != b
+        )
+        raise InputError(
+            f"The model was trained on {len(trained)} classes, of which number {place} is {old!r}, "
+            f"but the data has {len(found)}, and there {new!r}. Give the class folders the same "
+            "names as in training."
+        )
 
 
 def _with_defaults(value: Any, annotation: Any) -> Any:

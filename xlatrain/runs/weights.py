@@ -54,10 +54,10 @@ def _from_folder(folder: RunFolder) -> dict[str, Tensor]:
         if weights := stored.read_tensors(folder, "", manifest, MODEL_PREFIX):
             return weights
         raise InputError(f"The checkpoint {folder.location} holds no model weights.")
-    if folder.children(CHECKPOINTS):
+    if saved := folder.children(CHECKPOINTS):
         raise InputError(
-            f"The run in {folder.location} has no {WEIGHTS} yet. Finish it, or name one of the "
-            f"folders in {folder.locate(CHECKPOINTS)}."
+            f"The run in {folder.location} has no {WEIGHTS} yet. Finish it, or name a checkpoint: "
+            f"init_from={folder.locate(CHECKPOINTS)}/{saved[-1]}"
         )
     raise InputError(
         f"Found no weights at {folder.location}. Name a .safetensors file, a run's folder or a "

@@ -13,7 +13,7 @@ from xlatrain.launching.job import Job
 from xlatrain.models.exporting import write_extras
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import WEIGHTS
-from xlatrain.runs.resuming import compare
+from xlatrain.runs.resuming import compare, require_same_classes
 from xlatrain.runs.saver import BackgroundSaver
 from xlatrain.runs.stored import Team
 from xlatrain.runs.weights import save_weights
@@ -66,6 +66,7 @@ class Checkpoints:
             "recipe": {k: v for k, v in job.plain_recipe.items() if k not in _PATHS},
             "total_steps": total_steps or 0,
             "train_examples": replica.examples,
+            "classes": replica.data.classes,
         }
         self._model_python = Changes(replica.forward.python_state)
         self._optimizer_python = Changes(update.python_state)
@@ -197,6 +198,7 @@ class Checkpoints:
                 f"output_dir holds a run with other settings: {'; '.join(changed[:5])}. Change "
                 "them back, or choose another output_dir."
             )
+        require_same_classes(meta.get("classes"), now["classes"])
         if meta["train_examples"] != now["train_examples"]:
             raise InputError(
                 f"output_dir holds a run on {meta['train_examples']} training examples, but the "

@@ -15,6 +15,7 @@ from xlatrain.data.table import take
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Recipe
+from xlatrain.sharding.folding import unfold
 from xlatrain.training.layout import Groups
 from xlatrain.training.model import HALVES, DeviceModel, own_copy
 from xlatrain.training.objectives import build_objective
@@ -124,7 +125,7 @@ class Forward:
 
     @contextmanager
     def _tracing(self, batch: Tree, table: Tree) -> Iterator[tuple[Tree, Mender]]:
-        examples = batch["examples"] if table is None else take(table, batch["indices"])
+        examples = unfold(batch["examples"]) if table is None else take(table, batch["indices"])
         examples = map_tensors(_widened, examples)
         with mended() as mender:
             for transform in self.transforms:

@@ -12,6 +12,7 @@ from xlatrain.data.randomness import seeded
 from xlatrain.errors import InputError
 from xlatrain.launching.job import Job
 from xlatrain.recipe.schema import Data
+from xlatrain.runs.resuming import require_same_classes
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.layout import Layout, State
@@ -23,6 +24,7 @@ from xlatrain.trees import flatten
 
 def evaluate(core: Core, job: Job) -> dict[str, Any]:
     replica, model = _load(core, job)
+    require_same_classes(job.trained_classes, replica.data.classes)
     if replica.data.val is None:
         raise InputError("The data has no validation split to score.")
     return {"metrics": Evaluator(replica).score(model, job.trained_steps)}

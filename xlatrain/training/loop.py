@@ -88,6 +88,8 @@ class Run:
         at = self.at
         if at.step:
             self.pause()  # The earlier process may have stopped with an evaluation due.
+            if self.is_finished():
+                self.core.print("The run had already ended. More epochs or max_steps extend it.")
         while not self.is_finished():
             at.begin_epoch()
             # A DistributedSampler's order for this epoch, through a ParallelLoader.
@@ -128,6 +130,7 @@ class Run:
             raise Stopped
         if any(proposal.finish for proposal in proposals):
             self._told_to_finish = True
+            self.core.print(f"A callback stopped the run at step {at.step}.")
             return 0
         if any(proposal.save for proposal in proposals):
             self.save()

@@ -9,6 +9,7 @@ from torch import nn
 
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Recipe
+from xlatrain.sharding.folding import MOST_DIMENSIONS, fold
 from xlatrain.sharding.mesh import DATA, Mesh, Spec
 from xlatrain.sharding.pieces import Pieces
 from xlatrain.sharding.rules import fully_sharded, specs_by_rule
@@ -77,7 +78,7 @@ class Placement:
             spec = self.batch_spec(torch.empty(shape, device="meta"), axis, size * parts)
             return sharding.upload_sharded(tensor, mesh, spec, shape, start)
 
-        return map_tensors(send, tree)
+        return map_tensors(send, fold(tree, axis, size))
 
     def pin(self, named: Named) -> Named:
         """In a trace. Left to itself, the compiler might split each program's results anew."""
@@ -97,7 +98,8 @@ class Placement:
 
         def pin(tensor: torch.Tensor) -> torch.Tensor:
             spec = self.batch_spec(tensor, 0, batch_size)
-            return _Pin.apply(tensor, self.mesh, spec) if any(spec) else tensor
+            can_split = any(spec) and tensor.ndim <= MOST_DIMENSIONS
+            return _Pin.apply(tensor, self.mesh, spec) if can_split else tensor
 
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
             if isinstance(output, torch.Tensor):
@@ -142,5 +144,6 @@ def _specs(recipe: Recipe, host: nn.Module, mesh: Mesh) -> dict[str, Spec]:
         spec = ruled.get(id(weight), _whole(weight))
         if recipe.parallel == "fsdp":
             spec = fully_sharded(weight.shape, spec, mesh)
-        specs[name] = tuple(axis if mesh.size(axis) > 1 else None for axis in spec)
-    return {name: spec for name, spec in specs.items() if any(spec) and weights[name].numel()}
+        if weight.numel() and weight.ndim <= MOST_DIMENSIONS:
+            specs[name] = tuple(axis if mesh.size(axis) > 1 else None for axis in spec)
+    return {name: spec for name, spec in specs.items() if any(spec)}
