@@ -76,7 +76,7 @@ def flatten(tree: Tree) -> tuple[Skeleton, Tensors]:
 
 
 def _is_row(node: Any) -> bool:
-    return type(node) is list and all(isinstance(item, torch.Tensor) for item in node)
+    return type(node) is list and set(map(type, node)) <= {torch.Tensor}
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Tree) -> Tree:

@@ -22,6 +22,7 @@ _EVALUATION_EPOCH = -1
 # About five chunks are under way at once: being stacked, queued, uploaded and used.
 _CHUNK_BYTES = 16 * 2**20
 _MOST_STEPS_IN_MEMORY, _MOST_STEPS_LOADED, _STREAM_STEPS = 512, 64, 8
+_INDEX_STEPS = 128
 _FILLING_SECONDS = 1.0
 
 
@@ -67,7 +68,12 @@ class Feed:
         wanted = self._automatic_capacity() if self.is_paced else int(steps_per_execution)
         if self.examples is not None:
             wanted = min(wanted, -(-self.examples // share.global_batch_size))
-        self.capacity = max(wanted, 1)
+        self.capacity = self._rows = max(wanted, 1)
+
+    def send_indices_ahead(self) -> None:
+        """Let a chunk of mere indices serve many executions: an upload costs as much as one."""
+        if self.table is not None:
+            self._rows = self.capacity * max(_INDEX_STEPS // self.capacity, 1)
 
     def epoch(self, epoch: int, skip: int, most: int | None) -> Iterator[Chunk]:
         """Shuffled training steps, from step `skip` of the epoch on, and `most` at the most."""
@@ -125,7 +131,7 @@ class Feed:
 
     def _slices(self, block: torch.Tensor) -> Iterator[Chunk]:
         size = block.shape[-1]
-        capacity = self.capacity if size == self.share.batch_size else 1
+        capacity = self._rows if size == self.share.batch_size else 1
         for start in range(0, len(block), capacity):
             rows = block[start : start + capacity]
             indices = pad_rows(rows, capacity)

@@ -31,7 +31,7 @@ class _Mark:
 
 class Gauges:
     def __init__(self, core: Core, step: int) -> None:
-        self._core = core
+        self._core, self._process = core, psutil.Process()
         self._peak_flops = _peak_flops(core.hardware.device)
         self._flops_by_form: dict[Hashable, int] = {}
         self._counted_steps = self._counted_flops = 0
@@ -72,7 +72,7 @@ class Gauges:
             reading["flops_per_second"] = round(rate)
             if self._peak_flops:
                 reading["peak_flops_share"] = rate / self._peak_flops / self._core.hardware.cores
-        reading["host_memory_bytes"] = psutil.Process().memory_info().rss
+        reading["host_memory_bytes"] = self._process.memory_info().rss
         reading["host_free_bytes"] = psutil.virtual_memory().available
         return reading | device_memory()
 

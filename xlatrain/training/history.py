@@ -72,12 +72,11 @@ class History:
             strays = results["strays"]
             for found in strays if isinstance(strays, list) else [strays]:
                 refuse_strays(found)
-            sums = {name: column.tolist() for name, column in results["sums"].items()}
             rows = execution.rows
-            for row in (
-                [sums] if rows is None else ({n: c[i] for n, c in sums.items()} for i in rows)
-            ):
-                self._count(row)
+            filled = None if rows is None else slice(rows.start, rows.stop)
+            sums = {name: column[filled].tolist() for name, column in results["sums"].items()}
+            for pairs in zip(*sums.values(), strict=True):
+                self._count(dict(zip(sums, pairs, strict=True)))
                 is_held = hold_last and self.steps_read == executions[-1].last_step
                 if self.steps_read % self._log_every == 0 and not is_held:
                     records.append(self.close_record(execution.epoch))

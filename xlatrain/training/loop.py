@@ -66,6 +66,8 @@ class Run:
             self.timetable = Timetable(recipe, replica.examples, batch)
             total = self.timetable.total_steps
             self.feed = replica.feed(replica.data.train, for_training=True)
+            if not (self.feed.is_paced or recipe.unroll):
+                self.feed.send_indices_ahead()
             update = Update(recipe, replica.host, replica.model, self.timetable)
             fresh = initial_groups(replica.host, update)
             replica.layout = Layout(fresh, replica.placement)
@@ -162,7 +164,7 @@ class Run:
 
     def propose(self, chunk: DeviceChunk, row: int) -> Proposal:
         due = self.timetable.steps_until_due(self.at, self.job.has_callbacks)
-        steps = int(min(chunk.steps - row, due))
+        steps = int(min(chunk.steps - row, due, self.feed.capacity))
         if self.feed.is_paced:
             step, seconds = self._began
             done = self.history.steps_read - step

@@ -102,7 +102,9 @@ class Step:
         return program(state, chunk.parts[0], chunk.extras, self._table, window(start, stop))
 
     def runs_singly(self, chunk: DeviceChunk) -> bool:
-        """Whether `steps_per_execution: auto` takes a captured chunk's steps one at a time."""
+        """Whether a captured chunk's steps are taken one at a time, with no loop."""
+        if self._recipe.steps_per_execution == 1:
+            return True
         is_ours_to_choose = self._recipe.steps_per_execution == "auto" and not self._recipe.unroll
         return is_ours_to_choose and is_slow_in_a_loop(self.gradients.graphs[chunk.batch_forms[0]])
 

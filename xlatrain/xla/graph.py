@@ -33,10 +33,13 @@ class Graph:
     def __call__(self, *arguments: Tree, seed: torch.Tensor | None = None) -> Tree:
         return self.results.fill(call(self.computation, self.operands(arguments, seed)))
 
-    def operands(self, arguments: Tree, seed: torch.Tensor | None = None) -> Tensors:
+    def operands(
+        self, arguments: Tree, seed: torch.Tensor | None = None, known: int = 0
+    ) -> Tensors:
+        """The first `known` tensors are sure to have the right shapes."""
         skeleton, inputs = flatten(arguments)
         # XLA checks only a buffer's size in bytes, and would run a transposed batch.
-        if skeleton != self.arguments or shapes(inputs) != self.input_shapes:
+        if skeleton != self.arguments or shapes(inputs[known:]) != self.input_shapes[known:]:
             raise RuntimeError(
                 "a traced function was given arguments unlike those it was traced on"
             )

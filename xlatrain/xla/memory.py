@@ -4,6 +4,7 @@ import math
 import re
 
 import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
 
 from xlatrain.trees import Tensors
 from xlatrain.xla.transfer import XLAC, device
@@ -22,6 +23,8 @@ def bytes_on_core(tensors: Tensors) -> int:
 
 def device_memory() -> dict[str, int]:
     """Empty on a device that keeps no count, as the CPU and SPMD's virtual one do not."""
+    if xr.device_type() == "CPU" or xr.is_spmd():
+        return {}
     try:
         found = xm.get_memory_info(device())
     except RuntimeError:

@@ -34,7 +34,8 @@ class Program:
         self._executable(self.graph.operands(examples))
 
     def __call__(self, *arguments: Tree) -> Tree:
-        operands = self.graph.operands(arguments)
+        # What is donated is the run's state, whose every shape `Layout.pack` has checked.
+        operands = self.graph.operands(arguments, known=self._donated)
         try:
             outputs = self._run(operands)
         except RuntimeError as error:
