@@ -30,7 +30,8 @@ def main() -> None:
     launch: Launch = pickle.load(sys.stdin.buffer)
     sys.path[:] = launch.import_path
     _set_what_workers_inherit()
-    threading.Thread(target=_watch, args=(launch, caller, terminal), daemon=True).start()
+    workers: set[BaseProcess] = set()
+    threading.Thread(target=_watch, args=(launch, workers, caller, terminal), daemon=True).start()
     try:
         # torch's million objects are never garbage, and searching them slows every start and step.
         gc.disable()
@@ -41,7 +42,8 @@ def main() -> None:
         gc.enable()
         runtime.spawn(partial(run_core, launch=launch), launch.hardware)
     except BrokenExecutor:
-        time.sleep(3)  # `_watch` can tell how the worker died, unless it never saw it alive.
+        # `_watch` can tell how the worker died, unless it never saw it alive.
+        time.sleep(30 if workers else 3)
         _report(launch, describe_exception(RunError("A core's process died as it started.")))
     except BaseException as error:
         _report(launch, describe_exception(error, before_any_core=True))
@@ -57,23 +59,25 @@ def _set_what_workers_inherit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _watch(launch: Launch, caller: int, terminal: int) -> None:
+def _watch(launch: Launch, workers: set[BaseProcess], caller: int, terminal: int) -> None:
     """`xmp.spawn` would wait for ever on the cores that outlive a dead one."""
-    workers: set[BaseProcess] = set()
     while os.getppid() == caller:
         # A lone core and SPMD run in this process, whose children are then loaders and users'.
         if not (launch.hardware.one_of_many or launch.hardware.is_spmd):
             with suppress(RuntimeError):  # A worker was added while they were being listed.
                 workers.update(multiprocessing.active_children())
         for worker in [worker for worker in workers if worker.exitcode is not None]:
-            _report(launch, {"kind": "died", "code": worker.exitcode})
-            workers.remove(worker)
+            # The pool is closing its descriptors just now, so a failure is tried again.
+            if _report(launch, {"kind": "died", "code": worker.exitcode}):
+                workers.remove(worker)
         time.sleep(0.1)
     with suppress(OSError):
         os.write(terminal, CALLER_DIED.encode())
     end_all_processes()
 
 
-def _report(launch: Launch, event: dict[str, object]) -> None:
+def _report(launch: Launch, event: dict[str, object]) -> bool:
     with suppress(OSError, EOFError), Client(launch.address, authkey=launch.key) as connection:
         connection.send(event)
+        return True
+    return False
