@@ -251,7 +251,10 @@ def test_bf16_computes_in_bf16_and_keeps_the_rest_in_fp32(capsys):
     assert summary(result.run_dir)["replayed"]
 
 
-def test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them():
+def test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them(monkeypatch):
+    # An earlier test's libraries may have imported torch_xla here, which swaps in its own.
+    monkeypatch.setattr(nn, "GRU", nn.modules.rnn.GRU)
+
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
