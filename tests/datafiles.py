@@ -11,6 +11,7 @@ import tarfile
 import threading
 import time
 import zipfile
+import zlib
 from collections import Counter
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -126,11 +127,14 @@ def zip_bytes(files):
 
 
 @contextmanager
-def serve(folder, faults=(), seconds=0.0):
+def serve(folder, faults=(), seconds=0.0, ranges=None):
     """Serve `folder`. The server has `url`, and `requests`, a Counter of file names.
 
     The first requests meet `faults` in turn: an HTTP status, "cut", "cut unannounced" (with no
     Content-Length) or "silent". Each body takes `seconds` to send.
+
+    With `ranges="honest"` it sends ETags and answers Range requests. A "careless" one ignores
+    If-Range. `sent` counts the bodies' bytes.
     """
     faults, closing = list(faults), threading.Event()
 
@@ -148,12 +152,21 @@ def serve(folder, faults=(), seconds=0.0):
                     self.send_body(Path(folder, name).read_bytes(), fault)
 
         def send_body(self, body, fault):
-            self.send_response(200)
+            tag = f'"{zlib.crc32(body)}"'
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            is_part = start and (ranges == "careless" or self.headers["If-Range"] == tag)
+            self.send_response(206 if is_part else 200)
+            if ranges:
+                self.send_header("ETag", tag)
+            if is_part:
+                self.send_header("Content-Range", f"bytes {start}-{len(body) - 1}/{len(body)}")
+                body = body[start:]
             if fault != "cut unannounced":
                 self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             for piece in np.array_split(np.frombuffer(body, np.uint8), 20)[: 10 if fault else 20]:
                 time.sleep(seconds / 20)
+                server.sent += len(piece)
                 self.wfile.write(piece.tobytes())
 
         def log_message(self, *_):
@@ -161,7 +174,7 @@ def serve(folder, faults=(), seconds=0.0):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.requests = Counter()
+        server.requests, server.sent = Counter(), 0
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -1,6 +1,7 @@
 """Downloads and archives, against loopback servers."""
 
 import hashlib
+import random
 import subprocess
 import sys
 import tarfile
@@ -70,6 +71,29 @@ def test_a_failed_download_leaves_nothing_and_can_be_run_again(tmp_path, faults,
         assert server.requests[CIFAR] == len(faults)
         assert not leftovers(tmp_path)
         assert len(load(tmp_path, "cifar10", server.url).val) == 10
+
+
+def test_a_download_goes_on_from_where_it_was_cut_however_often(tmp_path):
+    contents, target = random.Random(0).randbytes(2**22), tmp_path / "file"
+    site = write_files(tmp_path / "site", {"file": contents})
+    with serve(site, ["cut"] * 3 + [503] + ["cut"] * 3, ranges="honest") as server:
+        download.download(f"{server.url}/file", target, len, hashlib.md5(contents).hexdigest())
+    assert target.read_bytes() == contents
+    assert server.requests == {"file": 8}
+    assert server.sent < 1.05 * len(contents)
+
+
+@pytest.mark.parametrize("ranges", ["honest", "careless", None])
+def test_two_versions_of_a_file_are_never_joined(tmp_path, ranges):
+    site, target = write_files(tmp_path / "site", {"file": b"a" * 2**16}), tmp_path / "file"
+
+    def replace_it_after_the_cut(report):
+        if "again" in report:
+            (site / "file").write_bytes(b"b" * 2**16)
+
+    with serve(site, ["cut"], ranges=ranges) as server:
+        download.download(f"{server.url}/file", target, replace_it_after_the_cut)
+    assert target.read_bytes() == b"b" * 2**16
 
 
 def test_a_slow_download_keeps_reporting(tmp_path):
