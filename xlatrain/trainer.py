@@ -77,17 +77,22 @@ class Trainer:
         """The outputs of the model that `fit` trained, computed on all cores, in order.
 
         `inputs` are tensors, arrays or a Dataset, in the form of the training data. Targets may
-        be left out.
+        be left out. After training on built-in images or an image folder, they may also be a list
+        of paths or PIL images.
         """
         import torch
+        from PIL import Image
         from torch.utils._pytree import tree_map
 
         if self._trained is None:
             raise InputError("predict needs a trained model. Call fit first.")
-        if isinstance(inputs, os.PathLike) or (isinstance(inputs, str) and ":" not in inputs):
+        is_text = isinstance(inputs, str) and ":" not in inputs
+        is_other = isinstance(inputs, os.PathLike | Image.Image | Iterator)
+        if is_text or (is_other and not isinstance(inputs, torch.utils.data.Dataset)):
             raise InputError(
-                "predict takes tensors, arrays or a Dataset, and no path. Give images as a uint8 "
-                "tensor shaped (count, channels, height, width)."
+                "predict takes tensors, arrays, a Dataset or a list, and no "
+                f"{type(inputs).__name__}. For a folder of images, give "
+                "sorted(Path(folder).glob('*.jpg')), so that you know which row is which."
             )
         recipe = self._recipe.model_copy(update={"init_from": self._trained.folder.location})
         with _signals_as_python_raises_them():

@@ -39,6 +39,9 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
         image = decode(self.path(index), at_least=self.side)
         return pixels(square(image, self.side)), int(self.labels[index])
 
+    def original(self, index: int) -> tuple[Image.Image, int]:
+        return decode(self.path(index)), int(self.labels[index])
+
     def path(self, index: int) -> Path:
         return self.folder / os.fsdecode(self.names[index])
 

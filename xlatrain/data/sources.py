@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from xlatrain.data.files import Report
 from xlatrain.data.folders import DEFAULT_SIZE, load_folder
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.objects import load_objects, with_collate
+from xlatrain.data.pictures import Pictures
 from xlatrain.data.prepare import PrepareImages
 from xlatrain.data.splits import Splits
 from xlatrain.data.text import load_text
@@ -66,6 +68,8 @@ def load_data(
 def with_image_options(splits: Splits, section: Data, notice: Report) -> Splits:
     """A built-in data set's images, as `section` wants them transformed and prepared."""
     size = section.image_size or (DEFAULT_SIZE if section.name == "image_folder" else None)
+    channels, side, _ = splits.train[0][0].shape
+    splits = replace(splits, read_pictures=partial(Pictures, channels=channels, side=side))
     if section.transform is not None:
         splits = with_transform(splits, section.transform, size, notice)
     image = splits.train[0][0]

@@ -47,5 +47,7 @@ class Splits:
     # One example as the model receives it, after `prepare`; None where it is not known.
     input_shape: tuple[int, ...] | None = None
     num_classes: int | None = None
+    # For built-in images: makes new pictures into a data set like `val`.
+    read_pictures: Callable[[Any], Dataset[Any]] | None = None
     # Hugging Face's, to be saved with the model.
     tokenizer: Any = None

@@ -10,7 +10,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from xlatrain.data.files import Report
-from xlatrain.data.images import ImageFiles, converted, decode, picture, pixels, square
+from xlatrain.data.images import ImageFiles, converted, picture, pixels, square
 from xlatrain.data.randomness import generator_states
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
@@ -25,13 +25,15 @@ class Transformed(Dataset[tuple[torch.Tensor, int]]):
     # What the first training example came out as; None while that is being found out.
     dtype: torch.dtype | None = None
     side: int | None = None
+    # Files are given at their own size, and anything else as it is stored.
+    from_originals: bool = False
 
     def __len__(self) -> int:
         return len(self.source)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        if isinstance(self.source, ImageFiles):
-            original, label = decode(self.source.path(index)), self.source.labels[index]
+        if self.from_originals:
+            original, label = self.source.original(index)
         else:
             stored, label = self.source[index]
             original = picture(stored)
@@ -56,15 +58,23 @@ def with_transform(splits: Splits, reference: Any, size: int | None, notice: Rep
     knows_split = (
         "training" in inspect.signature(getattr(transform, "forward", transform)).parameters
     )
-    train = Transformed(splits.train, transform, {"training": True} if knows_split else {})
+    train = Transformed(
+        splits.train,
+        transform,
+        {"training": True} if knows_split else {},
+        from_originals=isinstance(splits.train, ImageFiles),
+    )
     first = train[0][0]
     side = None
     if size and first.dtype == torch.uint8:  # Enlarging is left to the device.
         side = min(size, max(min(first.shape[1:]), splits.train[0][0].shape[-1]))
     train = replace(train, dtype=first.dtype, side=side)
-    if splits.val is None:
-        return replace(splits, train=train)
     val = replace(train, source=splits.val, keywords={"training": False} if knows_split else {})
+    read = splits.read_pictures
+    assert read is not None
+    splits = replace(splits, train=train, read_pictures=lambda new: replace(val, source=read(new)))
+    if splits.val is None:
+        return splits
     before = generator_states()
     val[0]
     if generator_states() != before:
@@ -72,7 +82,7 @@ def with_transform(splits: Splits, reference: Any, size: int | None, notice: Rep
             "data.transform draws random numbers for validation images too. Give it a "
             "`training` parameter, and augment only when that is true."
         )
-    return replace(splits, train=train, val=val)
+    return replace(splits, val=val)
 
 
 def _as_tensor(image: Any) -> torch.Tensor:

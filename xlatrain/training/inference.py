@@ -7,11 +7,10 @@ import torch
 from torch.utils.data import IterableDataset
 
 from xlatrain import pickling
-from xlatrain.data.objects import load_objects
+from xlatrain.data.predicting import load_inputs
 from xlatrain.data.randomness import seeded
 from xlatrain.errors import InputError
 from xlatrain.launching.job import Job
-from xlatrain.recipe.schema import Data
 from xlatrain.runs.resuming import require_same_classes
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator
@@ -33,9 +32,9 @@ def evaluate(core: Core, job: Job) -> dict[str, Any]:
 def predict(core: Core, job: Job) -> dict[str, Any]:
     """Each caller is sent every batch, numbered in the data's order."""
     replica, model = _load(core, job)
-    section = Data(name=job.inputs, collate_fn=job.recipe.data.collate_fn)
+    load = partial(load_inputs, job.inputs, job.recipe.data, replica.data, core.notice)
     with seeded(job.recipe.seed):
-        inputs = once_per_process("predicting", lambda: load_objects(section, core.notice))
+        inputs = once_per_process("predicting", load)
     part = partial(replica.forward.outputs, arguments=_argument_count(replica))
     sweep = Sweep(replica, "Prediction", part, replica.feed(inputs.train, collate=inputs.collate))
     is_spread = core.hardware.hosts > 1 and core.replicas > 1
