@@ -156,6 +156,17 @@ def test_a_corrupt_image_is_named(tmp_path, cache, kept):
     assert not list(tmp_path.rglob("*.uint8"))
 
 
+@pytest.mark.parametrize(("count", "named"), [(3, 3), (100, 100), (130, 100)])
+def test_caching_names_the_corrupt_images_together(tmp_path, count, named):
+    bad = {f"train/dog/bad-{number}.png": b"no picture" for number in range(count)}
+    write_files(tmp_path, image_files() | bad)
+    with pytest.raises(InputError) as caught:
+        load(tmp_path, image_size=8, cache=True)
+    assert sum(name in str(caught.value) for name in bad) == named
+    assert ("More images" in str(caught.value)) == (count > named)
+    assert not list(tmp_path.rglob("*.uint8"))
+
+
 def test_the_cache_is_reused_until_a_file_changes(tmp_path):
     def caches():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("train-*.uint8")}

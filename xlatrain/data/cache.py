@@ -12,10 +12,12 @@ from xlatrain.data.columns import from_columns
 from xlatrain.data.files import Report, ensure
 from xlatrain.data.images import ImageFiles
 from xlatrain.data.splits import Arrays
+from xlatrain.errors import InputError
 
 # Raise this when decoding changes, so that older caches are not used.
 DECODER_VERSION = 1
 IMAGES_AT_ONCE = 256
+MOST_NAMED = 100
 
 
 def cached(images: ImageFiles, root: Path, split: str, progress: Report) -> Arrays:
@@ -26,7 +28,14 @@ def cached(images: ImageFiles, root: Path, split: str, progress: Report) -> Arra
     if not path.exists() and not os.access(path.parent if path.parent.exists() else root, os.W_OK):
         path = _users_cache(root) / name
 
+    def decoded(row: int) -> bytes | InputError:
+        try:
+            return images[row][0].numpy().tobytes()
+        except InputError as error:
+            return error
+
     def decode_all(partial: Path) -> None:
+        failures: list[str] = []
         for stale in path.parent.glob(f"{family}-*.uint8"):
             stale.unlink(missing_ok=True)
         # Written and not mapped: a full disk is then an error, and not a SIGBUS.
@@ -34,8 +43,16 @@ def cached(images: ImageFiles, root: Path, split: str, progress: Report) -> Arra
             for start in range(0, len(images), IMAGES_AT_ONCE):
                 progress(f"Decoding {images.folder}: {start:,} of {len(images):,} images")
                 rows = range(len(images))[start : start + IMAGES_AT_ONCE]
-                for image, _ in threads.map(images.__getitem__, rows):
-                    file.write(image.numpy().tobytes())
+                for image in threads.map(decoded, rows):
+                    if isinstance(image, InputError):
+                        failures.append(str(image))
+                    elif not failures:
+                        file.write(image)
+                if len(failures) > MOST_NAMED:
+                    failures[MOST_NAMED:] = ["More images cannot be read."]
+                    break
+        if failures:
+            raise InputError("\n".join(failures))
 
     with suppress(OSError):
         if path.stat().st_size != np.prod(shape):
