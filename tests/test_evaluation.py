@@ -31,6 +31,9 @@ def net(classes=3):
 
 def data(held_out):
     return blobs(640), blobs(held_out, seed=1)
+
+def unseen(held_out):
+    return blobs(held_out, seed=1)
 """
 
 
@@ -69,6 +72,13 @@ def test_1003_examples_on_8_cores_score_as_in_plain_pytorch(run):
 def test_eval_scores_a_saved_run_on_fewer_examples_than_cores(run):
     printed = xlatrain("eval", run, "data.args.held_out=5", "batch_size=2")
     assert json.loads(printed.splitlines()[-1]) == plain_scores(run, 5)
+
+
+@pytest.mark.xdist_group("evaluation")
+def test_eval_whole_scores_all_of_data_that_has_no_validation_split(run):
+    keys = "data.name=parts:unseen", "data.val_fraction=0.1", "cores=1"
+    printed = xlatrain("eval", run, *keys, "--whole")
+    assert json.loads(printed.splitlines()[-1]) == plain_scores(run, 1003)
 
 
 @pytest.mark.xdist_group("evaluation")

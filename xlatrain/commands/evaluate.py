@@ -9,12 +9,22 @@ def add_to(commands: Commands) -> None:
     parser = commands.add_parser("eval", help="score a run's saved model")
     parser.add_argument("run_dir", metavar="RUN_DIR")
     add_overrides(parser)
+    parser.add_argument(
+        "--whole",
+        action="store_true",
+        help="score all of data that has no validation split, such as a folder of test images",
+    )
     parser.set_defaults(run=run)
 
 
 def run(arguments: Namespace) -> None:
     from xlatrain import jobs
+    from xlatrain.recipe.schema import WHOLE
     from xlatrain.runs import strict_json
     from xlatrain.runs.reopening import reopen
 
-    print(strict_json.dumps(jobs.evaluate(*reopen(arguments.run_dir, arguments.overrides))))
+    recipe, summary = reopen(arguments.run_dir, arguments.overrides)
+    if arguments.whole:
+        data = recipe.data.model_copy(update={"val_fraction": WHOLE})
+        recipe = recipe.model_copy(update={"data": data})
+    print(strict_json.dumps(jobs.evaluate(recipe, summary)))

@@ -7,12 +7,15 @@ from torch.utils.data import IterableDataset, Subset
 
 from xlatrain.data.splits import Arrays, Splits
 from xlatrain.errors import InputError
+from xlatrain.recipe.schema import WHOLE
 
 
 def hold_out(splits: Splits, fraction: float | None, seed: int) -> Splits:
     if not fraction:
         return splits
     data = splits.train
+    if fraction == WHOLE:
+        return replace(splits, val=data) if splits.val is None else splits
     if splits.val is not None:
         raise InputError("data.val_fraction: this data has its own validation split. Remove it.")
     if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):

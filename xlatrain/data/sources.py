@@ -22,7 +22,7 @@ from xlatrain.data.transformed import with_transform
 from xlatrain.errors import InputError
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
-from xlatrain.recipe.schema import Data, Model, Normalize
+from xlatrain.recipe.schema import WHOLE, Data, Model, Normalize
 
 # Every built-in set of images, with the usual statistics of its pixels on a scale of 0 to 1.
 STATISTICS = {
@@ -94,7 +94,7 @@ def _read(section: Data, seed: int, progress: Report, notice: Report) -> Splits:
         if section.val_fraction is None:
             return hold_out(load_digits(), 0.2, seed=0)
         return hold_out(load_digits(), section.val_fraction, seed)
-    if section.val_fraction:  # Refused before the download, not after it.
+    if section.val_fraction not in (None, 0, WHOLE):  # Refused before the download, not after it.
         raise InputError(f"data.val_fraction: {name} has its own validation split. Remove it.")
     load = mnist.load_mnist if name in mnist.EDITIONS else cifar.load_cifar
     return load(name, Path(section.root).expanduser(), section.url, progress)

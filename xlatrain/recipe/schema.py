@@ -107,6 +107,10 @@ class Model(Named):
     freeze: Patterns = key([], "Glob patterns over the names of parameters that stay fixed.")
 
 
+# The data.val_fraction of `xlatrain eval --whole`. No recipe may give it: nothing is left to train.
+WHOLE = 1.0
+
+
 class Normalize(Section):
     mean: Annotated[list[Real], NUMBERS] = key(..., "Subtracted: one value, or one a channel.")
     std: Annotated[list[Positive], NUMBERS] = key(..., "The divisor: one value, or one a channel.")

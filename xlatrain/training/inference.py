@@ -11,6 +11,7 @@ from xlatrain.data.predicting import load_inputs
 from xlatrain.data.randomness import seeded
 from xlatrain.errors import InputError
 from xlatrain.launching.job import Job
+from xlatrain.recipe.schema import WHOLE
 from xlatrain.runs.resuming import require_same_classes
 from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator
@@ -25,7 +26,12 @@ def evaluate(core: Core, job: Job) -> dict[str, Any]:
     replica, model = _load(core, job)
     require_same_classes(job.trained_classes, replica.data.classes)
     if replica.data.val is None:
-        raise InputError("The data has no validation split to score.")
+        raise InputError("The data has no validation split. To score all of it, add --whole.")
+    if 0 < (share := job.recipe.data.val_fraction or 0) < WHOLE:
+        core.notice(
+            f"Scoring only the share that data.val_fraction={share:g} holds out. For data that "
+            "the run did not train on, add --whole."
+        )
     return {"metrics": Evaluator(replica).score(model, job.trained_steps)}
 
 
