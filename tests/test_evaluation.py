@@ -1,11 +1,12 @@
 """Validation counts each example once, and a saved model can be used again."""
 
 import json
+import subprocess
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import summary, weights, xlatrain
+from harness import COMMAND, summary, weights, xlatrain
 from reference import blobs, small_net
 from torch import nn
 from torch.utils.data import IterableDataset
@@ -72,6 +73,15 @@ def test_1003_examples_on_8_cores_score_as_in_plain_pytorch(run):
 def test_eval_scores_a_saved_run_on_fewer_examples_than_cores(run):
     printed = xlatrain("eval", run, "data.args.held_out=5", "batch_size=2")
     assert json.loads(printed.splitlines()[-1]) == plain_scores(run, 5)
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("evaluation")
+def test_eval_says_that_it_scores_a_share_and_keeps_that_out_of_a_pipe(run):
+    keys = "data.name=parts:unseen", "data.val_fraction=0.1", "cores=1"
+    done = subprocess.run([*COMMAND, "eval", run, *keys], capture_output=True, text=True)
+    assert json.loads(done.stdout)["val_examples"] == 100
+    assert "--whole" in done.stderr
 
 
 @pytest.mark.xdist_group("evaluation")

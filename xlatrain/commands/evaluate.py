@@ -1,6 +1,8 @@
 """`xlatrain eval RUN_DIR`."""
 
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 
 from xlatrain.commands._arguments import Commands, add_overrides
 
@@ -27,4 +29,6 @@ def run(arguments: Namespace) -> None:
     if arguments.whole:
         data = recipe.data.model_copy(update={"val_fraction": WHOLE})
         recipe = recipe.model_copy(update={"data": data})
-    print(strict_json.dumps(jobs.evaluate(recipe, summary)))
+    with redirect_stdout(sys.stderr):  # So that the scores can be piped.
+        scores = jobs.evaluate(recipe, summary)
+    print(strict_json.dumps(scores))
