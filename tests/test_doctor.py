@@ -39,6 +39,7 @@ def break_imports(error):
     return str(Path("site").absolute())
 
 
+@pytest.mark.slow
 def test_a_sound_machine_ends_with_a_real_all_reduce():
     report = doctor(0)
     assert report["chips"] == []

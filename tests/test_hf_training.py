@@ -115,6 +115,7 @@ class TestT5:
         assert "tokens/s" in t5.printed
 
 
+@pytest.mark.slow
 def test_a_gpt2_object_learns_only_its_answers_with_accumulation():
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config(hf_cases.GPT2)).save_pretrained("start")
@@ -143,6 +144,7 @@ def test_a_gpt2_object_learns_only_its_answers_with_accumulation():
     assert loaded(**batch).logits.equal(result.model(**batch).logits)
 
 
+@pytest.mark.slow
 def test_a_classifier_from_a_config_learns_in_bf16_and_names_its_classes():
     texts = sentences(160, 5, seed=1)
     labels = ["spam", "ham"] * 80
@@ -165,6 +167,7 @@ def test_a_classifier_from_a_config_learns_in_bf16_and_names_its_classes():
     assert [found["label"] for found in classify(["w4 w9 w8", "w3 w9 w8"])] == ["spam", "ham"]
 
 
+@pytest.mark.slow
 def test_a_masked_model_trains_on_dicts_of_tensors_with_label_smoothing():
     torch.manual_seed(0)
     still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

@@ -25,9 +25,9 @@ def text_of(cell):
 
 
 @pytest.mark.parametrize(
-    ("name", "cores"),
-    [("colab", 1), pytest.param("kaggle", 8, marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
+    ("name", "cores"), [("colab", 1), pytest.param("kaggle", 8, marks=pytest.mark.timeout(900))]
 )
+@pytest.mark.slow
 def test_a_shipped_notebook_runs_from_top_to_bottom(name, cores):
     write_cifar("data", train=160, val=20)
     write_image_folder("images", train=48)

@@ -77,6 +77,7 @@ def test_a_plan_needs_no_download_and_is_compiled_only_once():
     assert "estimated" in table
 
 
+@pytest.mark.slow
 def test_a_model_larger_than_this_machines_memory_is_told_not_to_fit():
     (found,), _ = plan("r.yaml", "model=mine:giant", "--tpu", "v3-8", status=1)
     assert not found["fits"]

@@ -83,6 +83,7 @@ def test_every_host_gets_the_result_of_plain_pytorch_and_one_writes():
         assert callbacks == (len(steps) if host == 0 else 0)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_host_saves_all_and_an_error_on_one_ends_all():
     with endless() as (master, other):
         master.wait_for_step(3)
@@ -112,11 +113,10 @@ def test_a_folder_that_not_all_hosts_see_is_refused():
     ("keys", "message"),
     [
         ("data=reference.blobs(64, seed=host)", "different training data"),
-        pytest.param(
-            "data=reference.blobs(64), seed=host", "differ in seed", marks=pytest.mark.slow
-        ),
+        ("data=reference.blobs(64), seed=host", "differ in seed"),
     ],
 )
+@pytest.mark.slow
 def test_hosts_whose_inputs_differ_are_refused(keys, message):
     script = (
         "import sys, reference, xlatrain; host = int(sys.argv[1]); "

@@ -36,6 +36,7 @@ def paths():
     return sorted(write_image_folder("images", size=(16, 24)).glob("val/*/*"))
 
 
+@pytest.mark.slow
 def test_files_are_scored_in_order_on_all_cores(paths):
     data = {"name": "image_folder", "root": "images", "image_size": 16, "transform": inverted}
     trainer = Trainer(model="mlp", data=data, batch_size=2, cores=4, epochs=1)

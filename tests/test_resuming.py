@@ -110,6 +110,7 @@ def test_class_folders_that_would_be_numbered_anew_are_refused(whole, words):
     assert "number 0 is 'cat'" in xlatrain(*words, "data.root=images", status=2)
 
 
+@pytest.mark.slow
 def test_a_run_in_an_object_store_is_extended_on_another_core_count(capsys):
     model, data = small_net(), blobs(330)
     keys = {"model": model, "data": data, "optimizer": {"lr": 0.02}, "global_batch_size": 32}
@@ -133,6 +134,7 @@ def test_a_changed_python_object_is_refused():
         Trainer(model=small_net(torch.nn.Dropout(0.5)), **keys).fit()
 
 
+@pytest.mark.slow
 def test_a_stream_resumes_from_a_checkpoint_that_time_asked_for():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):

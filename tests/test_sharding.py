@@ -53,7 +53,7 @@ def test_each_mode_matches_plain_pytorch_and_holds_its_share(mode):
     )
 
 
-def test_a_run_resumes_in_other_modes_and_on_other_cores():
+def test_a_run_saved_under_fsdp_resumes_under_replicas():
     fit(4, parallel="fsdp", output_dir="run", checkpoint={"keep": 9})
     saved = Path("run/checkpoints/step-000000004")
     pieces = json.loads((saved / "manifest.json").read_text())["sharded"]
@@ -61,6 +61,11 @@ def test_a_run_resumes_in_other_modes_and_on_other_cores():
 
     reference.assert_same_weights(fit(8, output_dir="run").model, in_plain_pytorch(8)[0])
     assert summary("run")["resumed_from_step"] == 4
+
+
+@pytest.mark.slow
+def test_a_run_saved_under_replicas_resumes_on_a_mesh_of_fewer_cores():
+    fit(8, output_dir="run")
     both = {
         "parallel": "fsdp",
         "mesh": {"model": 2},

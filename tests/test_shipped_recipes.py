@@ -50,6 +50,7 @@ def test_cifar_is_downloaded_once_for_8_cores_and_read_in_its_own_format(tmp_pat
     assert summary("run")["metrics"]["val_accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_a_torchvision_model_trains_on_an_image_folder_through_workers():
     write_image_folder("data/images", train=16, val=4)
     keys = "data.image_size=32", "batch_size=4", "max_steps=2", "num_workers=1", "capture=true"
