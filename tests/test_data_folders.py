@@ -16,7 +16,7 @@ from xlatrain.data.images import decode
 from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Arrays
 from xlatrain.errors import InputError
-from xlatrain.recipe.schema import Data
+from xlatrain.recipe.schema import WHOLE, Data
 
 GREYS = np.kron(np.array([[0, 80, 160], [240, 40, 200]], np.uint8), np.ones((8, 8), np.uint8))
 
@@ -165,6 +165,14 @@ def test_caching_names_the_corrupt_images_together(tmp_path, count, named):
     assert sum(name in str(caught.value) for name in bad) == named
     assert ("More images" in str(caught.value)) == (count > named)
     assert not list(tmp_path.rglob("*.uint8"))
+
+
+def test_a_folder_that_is_scored_whole_is_cached_once(tmp_path):
+    write_image_folder(tmp_path, val=0)
+    section = Data(name="image_folder", root=str(tmp_path), cache=True)
+    splits = load_data(section.model_copy(update={"val_fraction": WHOLE}), 0)
+    torch.testing.assert_close(whole(splits.val), whole(load(tmp_path).train))
+    assert len(list(tmp_path.rglob("*.uint8"))) == 1
 
 
 def test_the_cache_is_reused_until_a_file_changes(tmp_path):

@@ -39,7 +39,10 @@ def load_folder(section: Data, seed: int, progress: Report, notice: Report) -> S
             split = replace(train, names=train.names[rows], labels=train.labels[rows])
         return cached(split, root, name, progress) if split and section.cache else split
 
-    return replace(splits, train=finished(splits.train, "train"), val=finished(splits.val, "val"))
+    first = finished(splits.train, "train")
+    # Under `eval --whole` both splits are the same images.
+    second = first if splits.val is splits.train else finished(splits.val, "val")
+    return replace(splits, train=first, val=second)
 
 
 def _unpacked(url: str, root: Path, progress: Report) -> Path:

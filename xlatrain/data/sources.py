@@ -68,11 +68,12 @@ def load_data(
 def with_image_options(splits: Splits, section: Data, notice: Report) -> Splits:
     """A built-in data set's images, as `section` wants them transformed and prepared."""
     size = section.image_size or (DEFAULT_SIZE if section.name == "image_folder" else None)
-    channels, side, _ = splits.train[0][0].shape
+    image = splits.train[0][0]
+    channels, side, _ = image.shape
     splits = replace(splits, read_pictures=partial(Pictures, channels=channels, side=side))
     if section.transform is not None:
         splits = with_transform(splits, section.transform, size, notice)
-    image = splits.train[0][0]
+        image = splits.train[0][0]
     splits = replace(splits, input_shape=tuple(image.shape), num_classes=len(splits.classes or ()))
     if section.collate_fn is not None:
         splits = with_collate(splits, resolve(section.collate_fn))
