@@ -10,11 +10,11 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
-from xlatrain.capture.checks import Unsafe, capture
-from xlatrain.capture.mending import mended
-from xlatrain.capture.python_state import PythonState
-from xlatrain.xla.program import Program
-from xlatrain.xla.transfer import XLAC, upload
+from xlatrain.backends.xla.program import Program
+from xlatrain.backends.xla.transfer import XLAC, upload
+from xlatrain.compiled.operations.corrections import corrected
+from xlatrain.compiled.safety.checks import Unsafe, capture
+from xlatrain.compiled.safety.python_state import PythonState
 
 CALLS, SEEN, COUNT = 0, [], torch.zeros(())
 GENERATOR, TICKS = random.Random(0), itertools.count(5)
@@ -115,7 +115,7 @@ class Stashing:
 
 
 def special_functions(x):
-    with mended():
+    with corrected():
         return x.lgamma(), x.digamma(), torch.randperm(5, device=x.device)
 
 

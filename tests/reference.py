@@ -6,7 +6,7 @@ import itertools
 import torch
 import torch.nn.functional as F
 
-from xlatrain.data.randomness import Purpose, derive
+from xlatrain.seeding import Purpose, derive
 
 
 def global_batches(examples, batch_size, seed=42):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from reference import global_batches
 from torch.utils._pytree import tree_leaves
 
-from xlatrain.capture.convolution import conv2d
-from xlatrain.data.sampling import evaluation_indices, training_indices
+from xlatrain.compiled.operations.convolution import conv2d
+from xlatrain.data.feed.sampling import evaluation_indices, training_indices
 from xlatrain.optim.schedules import Setting, build_schedule
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.trees import flatten

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis.extra.numpy import array_shapes, arrays
 from torchvision import datasets, transforms
 
-from xlatrain.data.mnist import read_idx
 from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Arrays
+from xlatrain.data.vision.mnist import read_idx
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Data
 

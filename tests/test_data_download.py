@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from datafiles import image_files, serve, tar_bytes, write_cifar, write_files, write_idx, zip_bytes
 
-from xlatrain.data import archives, download
+from xlatrain.data.fetch import archives, download
 from xlatrain.data.sources import load_data
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Data
@@ -108,7 +108,8 @@ def test_a_killed_download_is_not_mistaken_for_a_whole_one(tmp_path):
     write_cifar(tmp_path / "site")
     script = """
 import sys, pathlib
-from xlatrain.data import download, files
+from xlatrain.data.fetch import download
+from xlatrain.data.fetch import files
 target = pathlib.Path(sys.argv[2])
 files.ensure(target, lambda partial: download.download(sys.argv[1], partial, len), len)
 """

@@ -12,9 +12,9 @@ from PIL import Image, ImageOps
 from torch.utils.data import default_collate
 from torchvision import datasets, transforms
 
-from xlatrain.data.images import decode
 from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Arrays
+from xlatrain.data.vision.images import decode
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import WHOLE, Data
 

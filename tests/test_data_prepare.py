@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.transforms import functional
 
-from xlatrain.data.prepare import PrepareImages
+from xlatrain.data.vision.prepare import PrepareImages
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Normalize
 
@@ -79,7 +79,7 @@ def test_prepare_and_the_small_nets_lower_to_xla():
     script = """
 import torch, torch_xla
 from torch_xla.debug import metrics
-from xlatrain.data.prepare import PrepareImages
+from xlatrain.data.vision.prepare import PrepareImages
 from xlatrain.models.building import build_model
 from xlatrain.recipe.schema import Model, Normalize
 

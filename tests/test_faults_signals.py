@@ -152,7 +152,7 @@ except KeyboardInterrupt:
 def test_a_lone_core_that_runs_in_the_launcher_as_on_colab_saves_too():
     script = """
 from xlatrain import cli, jobs
-from xlatrain.launching.job import Hardware
+from xlatrain.worker.job import Hardware
 jobs.choose_hardware = lambda *_: Hardware("cpu", 1, one_of_many=True)
 raise SystemExit(cli.main(["recipe.yaml", "cores=1"]))
 """

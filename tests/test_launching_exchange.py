@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 CORE = """
 import json, os, sys
-from xlatrain.launching.exchange import Exchange
+from xlatrain.worker.exchange import Exchange
 
 name, ordinal, cores = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 exchange = Exchange("\\0" + name, b"key", ordinal, cores)

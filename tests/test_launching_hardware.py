@@ -10,12 +10,12 @@ from datafiles import write_files
 from harness import RECIPES, xlatrain
 
 from xlatrain.errors import InputError
-from xlatrain.launching.explanations import describe_death, describe_exception
 from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
-from xlatrain.launching.job import Hardware
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.tpu.chips import find_chips
 from xlatrain.tpu.environment import check_installation, worker_environment
+from xlatrain.worker.explanations import describe_death, describe_exception
+from xlatrain.worker.job import Hardware
 
 GOOGLE, INTEL = "0x1ae0", "0x8086"
 V3, V4, V5P, V5E, V6E, NETWORK_CARD = "0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0042"

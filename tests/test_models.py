@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 from xlatrain.data.sources import load_data
 from xlatrain.errors import InputError
 from xlatrain.models.building import build_model
-from xlatrain.recipe.patterns import matching
+from xlatrain.patterns import matching
 from xlatrain.recipe.schema import Data, Model
 
 

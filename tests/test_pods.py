@@ -15,9 +15,9 @@ from harness import COMMAND, records, summary, xlatrain
 from running import RECIPE, running, saved_steps
 
 from xlatrain.launching.hardware import choose_hardware
-from xlatrain.launching.job import Hardware
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.tpu.chips import Chip
+from xlatrain.worker.job import Hardware
 
 _starts = count()
 SCRIPT = """

@@ -12,16 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from xlatrain.data.sampling import evaluation_indices, training_indices
+from xlatrain.data.feed.sampling import evaluation_indices, training_indices
 from xlatrain.errors import InputError
-from xlatrain.launching.exchange import Exchange, free_address
-from xlatrain.launching.seats import Seat
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.stored import Team
 from xlatrain.sharding.mesh import Mesh, mesh_axes
 from xlatrain.sharding.pieces import Pieces, window
 from xlatrain.sharding.rules import fully_sharded, specs_by_rule
+from xlatrain.worker.exchange import Exchange, free_address
+from xlatrain.worker.seats import Seat
 
 quickly = settings(derandomize=True, deadline=None, max_examples=60)
 

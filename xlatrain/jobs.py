@@ -10,7 +10,6 @@ from typing import Any
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
-from xlatrain.launching.job import Hardware, Job, Task
 from xlatrain.launching.processes import Event
 from xlatrain.launching.supervisor import Interrupted, supervise
 from xlatrain.recipe.lookup import extend_import_path, is_builtin, resolve
@@ -23,6 +22,7 @@ from xlatrain.reporting.writer import Writer
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import RECIPE, RunFolder
 from xlatrain.tpu.chips import find_chips
+from xlatrain.worker.job import Hardware, Job, Task
 
 
 @dataclass(frozen=True)

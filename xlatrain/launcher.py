@@ -20,9 +20,9 @@ from multiprocessing.connection import Client
 from multiprocessing.process import BaseProcess
 
 from xlatrain.errors import RunError
-from xlatrain.launching.explanations import CALLER_DIED, describe_exception
-from xlatrain.launching.job import Launch
-from xlatrain.launching.link import STOP, STOP_SIGNALS, end_all_processes
+from xlatrain.worker.explanations import CALLER_DIED, describe_exception
+from xlatrain.worker.job import Launch
+from xlatrain.worker.link import STOP, STOP_SIGNALS, end_all_processes
 
 
 def main() -> None:
@@ -35,8 +35,8 @@ def main() -> None:
     try:
         # torch's million objects are never garbage, and searching them slows every start and step.
         gc.disable()
+        from xlatrain.backends.xla import runtime
         from xlatrain.training.entry import run_core
-        from xlatrain.xla import runtime
 
         gc.freeze()
         gc.enable()

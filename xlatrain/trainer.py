@@ -56,7 +56,7 @@ class Trainer:
 
         After Ctrl-C the run saves, and this raises KeyboardInterrupt; after SIGTERM, SystemExit.
         """
-        from xlatrain.capture.devices import refuse_moved
+        from xlatrain.compiled.operations.devices import refuse_moved
         from xlatrain.models.building import refuse_gradient_hooks
 
         recipe = self._recipe
@@ -104,9 +104,9 @@ class Trainer:
 
 def _trained_model(recipe: Recipe, facts: dict[str, Any], location: str) -> "nn.Module":
     """The recipe's model with a run's final weights. The caller's generators stay as they were."""
-    from xlatrain.data.randomness import keeping_generators, seeded
     from xlatrain.models.building import build_model
     from xlatrain.models.loading import start_from
+    from xlatrain.seeding import keeping_generators, seeded
 
     with keeping_generators(), seeded(recipe.seed):
         model = build_model(recipe.model, **facts)

@@ -87,18 +87,18 @@ def shapes(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtyp
     return [(tensor.shape, tensor.dtype) for tensor in tensors]
 
 
-class Form(NamedTuple):
+class Signature(NamedTuple):
     """Equal, in any process, for trees that one program can take."""
 
     skeleton: str
     tensors: tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
 
 
-def form_of(tree: Tree, leading: int = 0) -> Form:
+def signature_of(tree: Tree, leading: int = 0) -> Signature:
     """The form that `tree` has once `leading` axes are indexed away."""
     tensors = tuple(
         (keystr(path), tuple(leaf.shape[leading:]), leaf.dtype)
         for path, leaf in tree_flatten_with_path(tree)[0]
         if isinstance(leaf, torch.Tensor)
     )
-    return Form(flatten(tree)[0].text, tensors)
+    return Signature(flatten(tree)[0].text, tensors)

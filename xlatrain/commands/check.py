@@ -20,10 +20,10 @@ def add_to(commands: Commands) -> None:
 
 def run(arguments: Namespace) -> int:
     from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
-    from xlatrain.launching.job import Job
     from xlatrain.launching.supervisor import supervise
     from xlatrain.reporting.console import Console
     from xlatrain.tpu.chips import find_chips
+    from xlatrain.worker.job import Job
 
     if arguments.steps < 1:
         raise InputError("--steps must be at least 1.")

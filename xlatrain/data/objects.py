@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 
 from xlatrain.data.columns import are_labels, from_columns, from_examples, is_array
-from xlatrain.data.files import Report
+from xlatrain.data.fetch.files import Report
 from xlatrain.data.splits import Arrays, Splits
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from xlatrain.data.files import Report
+from xlatrain.data.fetch.files import Report
 from xlatrain.data.objects import load_objects
-from xlatrain.data.pictures import is_bytes, is_picture, without_target
 from xlatrain.data.splits import Splits
+from xlatrain.data.vision.pictures import is_bytes, is_picture, without_target
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Data
 

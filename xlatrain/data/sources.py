@@ -8,17 +8,17 @@ from pathlib import Path
 
 import torch
 
-from xlatrain.data import cifar, mnist
-from xlatrain.data.digits import load_digits
-from xlatrain.data.files import Report
-from xlatrain.data.folders import DEFAULT_SIZE, load_folder
+from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.objects import load_objects, with_collate
-from xlatrain.data.pictures import Pictures
-from xlatrain.data.prepare import PrepareImages
 from xlatrain.data.splits import Splits
-from xlatrain.data.text import load_text
-from xlatrain.data.transformed import with_transform
+from xlatrain.data.text.loading import load_text
+from xlatrain.data.vision import cifar, mnist
+from xlatrain.data.vision.digits import load_digits
+from xlatrain.data.vision.folders import DEFAULT_SIZE, load_folder
+from xlatrain.data.vision.pictures import Pictures
+from xlatrain.data.vision.prepare import PrepareImages
+from xlatrain.data.vision.transformed import with_transform
 from xlatrain.errors import InputError
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest

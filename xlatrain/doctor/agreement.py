@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from xlatrain.data.sampling import training_indices
+from xlatrain.data.feed.sampling import training_indices
 from xlatrain.doctor.checks import Verdict
 from xlatrain.doctor.running import Rig
 from xlatrain.doctor.samples import images, smooth_net

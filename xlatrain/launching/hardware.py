@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from xlatrain.errors import InputError
-from xlatrain.launching.job import Hardware
-from xlatrain.launching.rehearsal import find_rehearsal
 from xlatrain.recipe.schema import Recipe
 from xlatrain.tpu.chips import Chip
 from xlatrain.tpu.pod import count_hosts
+from xlatrain.worker.job import Hardware
+from xlatrain.worker.rehearsal import find_rehearsal
 
 
 def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:

@@ -20,8 +20,8 @@ from typing import Any
 
 import psutil
 
-from xlatrain.launching.exchange import free_address
-from xlatrain.launching.job import Hardware, Launch
+from xlatrain.worker.exchange import free_address
+from xlatrain.worker.job import Hardware, Launch
 
 Event = dict[str, Any]
 

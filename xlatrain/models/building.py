@@ -16,9 +16,9 @@ from xlatrain.hf.library import is_hf_model
 from xlatrain.models import small
 from xlatrain.models.closures import deepcopy_with_closures
 from xlatrain.models.trial import run_on_zeros
+from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
 from xlatrain.recipe.names import HF_MODELS
-from xlatrain.recipe.patterns import matching
 from xlatrain.recipe.schema import Model
 
 SMALL: dict[str, Callable[..., nn.Module]] = {"mlp": small.mlp, "cnn": small.cnn}

@@ -6,8 +6,8 @@ import torch
 
 from xlatrain.errors import InputError
 from xlatrain.optim.adafactor import Adafactor
+from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin, resolve
-from xlatrain.recipe.patterns import matching
 from xlatrain.recipe.schema import Optimizer
 
 _BUILT_IN: dict[str, Any] = {

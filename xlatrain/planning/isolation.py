@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from xlatrain.errors import InputError, RunError
-from xlatrain.launching.explanations import describe_exception
+from xlatrain.worker.explanations import describe_exception
 
 
 class Crash(RunError):

@@ -8,20 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from xlatrain.capture.checks import Unsafe, capture
-from xlatrain.capture.devices import DeviceGuard
-from xlatrain.capture.python_state import PythonState
-from xlatrain.data.batches import Fetcher
-from xlatrain.data.chunks import Chunk
-from xlatrain.data.feeding import Feed, Share
-from xlatrain.data.randomness import seeded
-from xlatrain.data.table import as_table, belongs_on_device
+from xlatrain.backends.xla import runtime
+from xlatrain.backends.xla.export import export, lower_as_on_a_tpu
+from xlatrain.backends.xla.flops import count_flops
+from xlatrain.backends.xla.graph import Graph, trace_shapes
+from xlatrain.backends.xla.sharding import sharding_text
+from xlatrain.backends.xla.transfer import placeholder
+from xlatrain.compiled.operations.devices import DeviceGuard
+from xlatrain.compiled.placement import Placement
+from xlatrain.compiled.safety.checks import Unsafe, capture
+from xlatrain.compiled.safety.python_state import PythonState
+from xlatrain.data.feed.batches import Fetcher
+from xlatrain.data.feed.chunks import Chunk
+from xlatrain.data.feed.feeding import Feed, Share
+from xlatrain.data.feed.table import as_table, belongs_on_device
 from xlatrain.launching.hardware import batch_size_per_core
 from xlatrain.planning.stand_ins import stand_in
 from xlatrain.planning.traced import Evaluation, Traced
 from xlatrain.planning.weightless import build_weightless
 from xlatrain.recipe.lookup import extend_import_path
 from xlatrain.recipe.schema import Recipe
+from xlatrain.seeding import seeded
 from xlatrain.sharding.folding import fold
 from xlatrain.sharding.mesh import Mesh, Spec
 from xlatrain.tpu.compiler import Source
@@ -37,19 +44,12 @@ from xlatrain.training.fused import (
 )
 from xlatrain.training.layout import Layout
 from xlatrain.training.model import DeviceModel, widen_weights
-from xlatrain.training.placement import Placement
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import input_shape, steps_per_execution
 from xlatrain.training.stage import Part
 from xlatrain.training.sweep import sweep_batches
 from xlatrain.training.update import Update, initial_groups
 from xlatrain.trees import Tree, flatten, map_tensors
-from xlatrain.xla import runtime
-from xlatrain.xla.export import export, lower_as_on_a_tpu
-from xlatrain.xla.flops import count_flops
-from xlatrain.xla.graph import Graph, trace_shapes
-from xlatrain.xla.sharding import sharding_text
-from xlatrain.xla.transfer import placeholder
 
 # Besides the chunk in use, one is queued on the device and one is being uploaded.
 _WAITING_CHUNKS = 2

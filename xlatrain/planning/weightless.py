@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from xlatrain.capture.devices import DeviceGuard
+from xlatrain.compiled.operations.devices import DeviceGuard
 from xlatrain.models.building import build_model
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.names import HF_MODELS

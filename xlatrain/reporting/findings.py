@@ -25,9 +25,9 @@ def _findings(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
             "data. Raise num_workers, set data.cache: true for an image folder, or move work to "
             "data.device_transform.",
         )
-    is_traced = summary.get("replayed") is False
+    is_retraced = summary.get("replayed") is False
     programs = summary.get("training_compiles", 0)
-    if programs > (_MOST_PROGRAMS_IF_TRACED if is_traced else _MOST_PROGRAMS):
+    if programs > (_MOST_PROGRAMS_IF_TRACED if is_retraced else _MOST_PROGRAMS):
         seconds = describe_duration(summary["seconds"].get("compiling", 0))
         yield (
             "recompiled",
@@ -42,7 +42,7 @@ def _findings(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
             f"Operations that XLA lacks fell back to the CPU: {operations}. The device waits for "
             "each one. Write them with other operations, or move them to the data set.",
         )
-    if is_traced:
+    if is_retraced:
         yield (
             "traced",
             "The step was traced anew each time, not replayed, so the host limits its speed. "

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from xlatrain.errors import InputError
-from xlatrain.recipe.patterns import matching
+from xlatrain.patterns import matching
 from xlatrain.sharding.mesh import DATA, Mesh, Spec
 
 Shapes = Mapping[str, Sequence[int]]

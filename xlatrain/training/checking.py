@@ -9,33 +9,33 @@ import numpy as np
 import torch
 from torch import nn
 
-from xlatrain.capture.fixed_randomness import FixedRandomness
-from xlatrain.capture.snapshot import Snapshot
-from xlatrain.data.randomness import seeded
-from xlatrain.data.table import take
-from xlatrain.launching.job import Job
+from xlatrain.backends.xla.transfer import download, upload
+from xlatrain.compiled.operations.fixed_randomness import FixedRandomness
+from xlatrain.compiled.safety.snapshot import Snapshot
+from xlatrain.data.feed.table import take
 from xlatrain.models.building import copy_model
 from xlatrain.optim.building import build_optimizer
-from xlatrain.training.core import Core
+from xlatrain.seeding import seeded
 from xlatrain.training.forward import Forward
 from xlatrain.training.fused import of_model, of_optimizer
 from xlatrain.training.layout import Groups, Layout
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import Replica
-from xlatrain.training.scores import refuse_strays, weigh
+from xlatrain.training.scores import refuse_bad_indices, weigh
 from xlatrain.training.step import Step
 from xlatrain.training.update import Update, initial_groups
 from xlatrain.training.windows import to_device
-from xlatrain.trees import Form, Named, Tree
-from xlatrain.xla.transfer import download, upload
+from xlatrain.trees import Named, Signature, Tree
+from xlatrain.worker.identity import Worker
+from xlatrain.worker.job import Job
 
 
-def check(core: Core, job: Job) -> dict[str, Any]:
+def check(worker: Worker, job: Job) -> dict[str, Any]:
     """Each step starts from the device's weights on both sides, so rounding cannot pile up.
 
     All of the device's steps come first: the two sides may share a global or a closure.
     """
-    replica = Replica(core, job, job.recipe.init_from)
+    replica = Replica(worker, job, job.recipe.init_from)
     timetable = Timetable(job.recipe, replica.examples, job.batch_size)
     update = Update(job.recipe, replica.host, replica.model, timetable)
     plain = _Plain(replica, update)
@@ -46,9 +46,9 @@ def check(core: Core, job: Job) -> dict[str, Any]:
         snapshot.restore()
     rows = []
     for number, on_device in enumerate(steps):
-        core.tick()
+        worker.tick()
         rows.append(plain.compare(number, **on_device))
-    return {"replayed": not step.is_traced, "rows": rows}
+    return {"replayed": not step.is_retraced, "rows": rows}
 
 
 def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[dict[str, Any]]]:
@@ -63,11 +63,11 @@ def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[d
         with FixedRandomness():
             return replica.forward.gradients(*arguments)
 
-    def batches() -> Iterator[tuple[Form, Tree]]:
+    def batches() -> Iterator[tuple[Signature, Tree]]:
         for epoch in itertools.count():
             chunk = None
             chunks = feed.epoch(epoch, 0, job.steps)
-            for chunk in to_device(chunks, feed, replica.placement, replica.core):
+            for chunk in to_device(chunks, feed, replica.placement, replica.worker):
                 for row in range(chunk.steps):
                     yield from zip(chunk.batch_forms, chunk.batches(row), strict=True)
             if chunk is None:
@@ -90,7 +90,7 @@ def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[d
         )
         state = state | changed | updated
         batch, result = download((batch, result))
-        refuse_strays(result["strays"])
+        refuse_bad_indices(result["bad_indices"])
         if table is not None:
             batch["examples"] = take(table, batch["indices"])
         after = layout.download({"weights": state["weights"]})["weights"]

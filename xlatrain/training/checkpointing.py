@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from xlatrain.capture.saving import Changes
+from xlatrain.compiled.safety.saving import Changes
 from xlatrain.errors import InputError
-from xlatrain.launching.job import Job
 from xlatrain.models.exporting import write_extras
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import WEIGHTS
@@ -18,7 +17,6 @@ from xlatrain.runs.saver import BackgroundSaver
 from xlatrain.runs.stored import Team
 from xlatrain.runs.weights import save_weights
 from xlatrain.sharding.pieces import Pieces, join
-from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.history import Diverged, History
 from xlatrain.training.layout import Groups, State
@@ -27,6 +25,8 @@ from xlatrain.training.progress import Position
 from xlatrain.training.replica import Replica
 from xlatrain.training.update import Update
 from xlatrain.trees import Named
+from xlatrain.worker.identity import Worker, once_per_process
+from xlatrain.worker.job import Job
 
 _PATHS = ("output_dir", "import_paths")
 
@@ -38,14 +38,14 @@ class Start:
     history: History
 
 
-def find_checkpoint(core: Core, job: Job) -> Checkpoint | None:
+def find_checkpoint(worker: Worker, job: Job) -> Checkpoint | None:
     """The newest whole one that the master sees. Another host's listing may be behind or ahead."""
     assert job.folder is not None
     store = CheckpointStore(job.folder, job.recipe.checkpoint.keep)
-    with core.long_phase("loading"):
-        found = once_per_process("checkpoint", lambda: [store.latest(core.notice)])[0]
+    with worker.long_phase("loading"):
+        found = once_per_process("checkpoint", lambda: [store.latest(worker.notice)])[0]
         mine = found.step if found else None
-        if (step := core.exchange(mine)[0]) == mine:
+        if (step := worker.exchange(mine)[0]) == mine:
             return found
         return None if step is None else store.require(step)
 
@@ -60,7 +60,7 @@ class Checkpoints:
         total_steps: int | None,
     ) -> None:
         assert job.folder is not None
-        self._core, self._replica, self._evaluator = replica.core, replica, evaluator
+        self._worker, self._replica, self._evaluator = replica.worker, replica, evaluator
         self._minutes = job.recipe.checkpoint.every_minutes
         self._identity: dict[str, Any] = {
             "recipe": {k: v for k, v in job.plain_recipe.items() if k not in _PATHS},
@@ -75,12 +75,12 @@ class Checkpoints:
         roots = (*(key for key, s in own.items() if not isinstance(s.name, str)), "objective")
         settings = self._model_python.settings() | self._optimizer_python.settings()
         self._identity["settings"] = {p: v for p, v in settings.items() if p.startswith(roots)}
-        self._folder, core = job.folder, self._core
+        self._folder, worker = job.folder, self._worker
         # Under SPMD each host saves the pieces that its cores hold, in step with the others.
-        self._writes = core.replica == 0
-        team = Team(core.exchange.branch(), core.ordinal) if core.hardware.is_spmd else Team()
+        self._writes = worker.replica == 0
+        team = Team(worker.exchange.branch(), worker.ordinal) if worker.hardware.is_spmd else Team()
         store = CheckpointStore(job.folder, job.recipe.checkpoint.keep, team)
-        self._saver = BackgroundSaver(store, self._core.link.beat)
+        self._saver = BackgroundSaver(store, self._worker.link.beat)
         self._saved_at = time.monotonic()
         self._saved: tuple[int, int] | None = None
 
@@ -89,7 +89,7 @@ class Checkpoints:
         return self._minutes is not None and time.monotonic() - self._saved_at > 60 * self._minutes
 
     def wait(self) -> None:
-        with self._core.long_phase("saving"):
+        with self._worker.long_phase("saving"):
             self._saver.wait()
 
     def save(
@@ -100,40 +100,40 @@ class Checkpoints:
         if self._saved == (position.step, position.evaluated_step):
             return
         self._saved = position.step, position.evaluated_step
-        with self._core.long_phase("saving"):
+        with self._worker.long_phase("saving"):
             buffers = self._evaluator.changed_buffers(state)
-            python = self._core.from_replicas(self._model_python.save(self._core.notice))
+            python = self._worker.from_replicas(self._model_python.save(self._worker.notice))
             if self._writes:
                 self._saver.wait()  # Before the next copy is made, so that memory holds just one.
                 tensors = self._tensors(state, buffers, model, position.step)
                 self._tell_of_python_state(python[0][0])
-                python.append(self._optimizer_python.save(self._core.notice))
+                python.append(self._optimizer_python.save(self._worker.notice))
                 for owner, (_, kept) in enumerate(python):
                     tensors |= {f"python{owner}/{i}": tensor for i, tensor in enumerate(kept)}
                 meta = self._identity | {
-                    "cores": self._core.replicas,
+                    "cores": self._worker.replicas,
                     "position": asdict(position),
                     "history": history.save(),
-                    "seconds": dict(self._core.clock.seconds),
+                    "seconds": dict(self._worker.clock.seconds),
                     "confusion": self._evaluator.confusion,
                     "python": [values for values, _ in python],
                 }
                 self._saver.submit(Checkpoint(position.step, tensors, meta), best)
-            self._core.exchange(None)  # Other hosts' watchdogs must be patient for as long.
+            self._worker.exchange(None)  # Other hosts' watchdogs must be patient for as long.
 
     def save_model(self, model: State, step: int) -> None:
         """Every core calls this. A split tensor is put together in the master's memory."""
-        core, replica = self._core, self._replica
+        worker, replica = self._worker, self._replica
         if not self._writes:
             return
-        with core.long_phase("saving"):
+        with worker.long_phase("saving"):
             groups = replica.layout.download(model)
             _require_finite(groups["weights"], step)
             values = groups["weights"] | groups["buffers"]
             for name, value in values.items():
-                if isinstance(value, Pieces) and (pieces := core.exchange.to_master(value)):
+                if isinstance(value, Pieces) and (pieces := worker.exchange.to_master(value)):
                     values[name] = join(pieces)
-            if core.is_master:
+            if worker.is_master:
                 classes = replica.data.classes
                 metadata = {"classes": json.dumps(classes)} if classes else {}
                 write_extras(replica.host, replica.data.tokenizer, classes, self._folder)
@@ -142,7 +142,7 @@ class Checkpoints:
     def _tell_of_python_state(self, saved: list[Any]) -> None:
         paths = [item["path"] for item in saved if item["path"].startswith("model.")]
         if paths:
-            self._core.notice(
+            self._worker.notice(
                 f"Training changes {', '.join(paths[:3])}. Checkpoints keep that, but the final "
                 "model, `eval` and `predict` start from the first value. Make it a buffer."
             )
@@ -169,7 +169,7 @@ class Checkpoints:
         meta = checkpoint.meta
         self._check_same_run(meta)
         groups = self._groups(fresh, checkpoint)
-        owner = self._core.replica if meta["cores"] == self._core.replicas else 0
+        owner = self._worker.replica if meta["cores"] == self._worker.replicas else 0
         for changes, index in (
             (self._model_python, owner),
             (self._optimizer_python, meta["cores"]),
@@ -181,13 +181,13 @@ class Checkpoints:
         position = Position(**meta["position"])
         self._saved = position.step, position.evaluated_step
         self._evaluator.confusion = meta["confusion"]
-        self._core.clock.seconds.update(meta["seconds"])
+        self._worker.clock.seconds.update(meta["seconds"])
         return Start(groups, position, history)
 
     def _check_same_run(self, meta: dict[str, Any]) -> None:
         now = self._identity
         for note in compare(meta["recipe"], now["recipe"], meta["total_steps"], now["total_steps"]):
-            self._core.print(note)
+            self._worker.print(note)
         changed = [
             f"{path}: {old} -> {now['settings'][path]}"
             for path, old in meta["settings"].items()
@@ -211,9 +211,9 @@ class Checkpoints:
         model = _within("model/", tensors) | _within("training/", tensors)
         buffers = {name: model.get(name, initial) for name, initial in fresh["buffers"].items()}
         by_core = [_within(f"core{ordinal}/", tensors) for ordinal in range(cores)]
-        if cores == self._core.replicas:
+        if cores == self._worker.replicas:
             moved = {name for changed in by_core for name in changed if name in buffers}
-            buffers |= {n: by_core[self._core.replica].get(n, fresh["buffers"][n]) for n in moved}
+            buffers |= {n: by_core[self._worker.replica].get(n, fresh["buffers"][n]) for n in moved}
         else:
             mean = self._evaluator.mean_buffers(by_core)
             buffers |= {name: mean[name] for changed in by_core for name in changed}

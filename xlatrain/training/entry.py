@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from xlatrain.launching.explanations import describe_exception
-from xlatrain.launching.job import Job, Launch, Task
-from xlatrain.launching.link import Link
+from xlatrain.backends.xla import collectives, runtime
 from xlatrain.training import checking, inference, loop
-from xlatrain.training.core import Core, is_working_alone, once_per_process
-from xlatrain.training.meeting import meet
-from xlatrain.xla import collectives, runtime
+from xlatrain.worker.explanations import describe_exception
+from xlatrain.worker.identity import Worker, is_working_alone, once_per_process
+from xlatrain.worker.job import Job, Launch, Task
+from xlatrain.worker.link import Link
+from xlatrain.worker.rendezvous import meet
 
-_TASKS: dict[Task, Callable[[Core, Job], dict[str, Any]]] = {
+_TASKS: dict[Task, Callable[[Worker, Job], dict[str, Any]]] = {
     "train": loop.map_fn,
     "evaluate": inference.evaluate,
     "predict": inference.predict,
@@ -32,14 +32,14 @@ def run_core(ordinal: int, launch: Launch) -> None:
     link = once_per_process("link", lambda: _set_up_process(launch))
     link.send("hello", core=ordinal, pid=os.getpid(), thread=threading.get_ident())
     try:
-        core = meet(launch, link)
-        _this_thread.exchange = core.exchange
+        worker = meet(launch, link)
+        _this_thread.exchange = worker.exchange
         job = once_per_process("job", lambda: _read_job(launch))
         runtime.set_matmul_precision(job.recipe.matmul_precision)
-        outcome = _TASKS[job.task](core, job)
-        with core.waiting_for_hosts():
-            core.exchange(None)
-        core.tell("done", **outcome)
+        outcome = _TASKS[job.task](worker, job)
+        with worker.waiting_for_hosts():
+            worker.exchange(None)
+        worker.tell("done", **outcome)
     except BaseException as error:
         # Raising would leave the other cores waiting, and `xmp.spawn` waiting for them.
         link.send(**describe_exception(error))

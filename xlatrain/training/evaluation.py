@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from xlatrain.backends.xla.program import Program
 from xlatrain.optim.averaging import averaged
 from xlatrain.training.layout import State
 from xlatrain.training.model import tensors_of
@@ -12,7 +13,6 @@ from xlatrain.training.replica import Replica
 from xlatrain.training.scores import add_up, means
 from xlatrain.training.sweep import Stopped, Sweep
 from xlatrain.trees import Named, map_tensors
-from xlatrain.xla.program import Program
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ _REFRESH_BATCHES = 32
 
 class Evaluator:
     def __init__(self, replica: Replica, averages_weights: bool = False) -> None:
-        self._replica, self._core, self._layout = replica, replica.core, replica.layout
+        self._replica, self._worker, self._layout = replica, replica.worker, replica.layout
         self.averages_weights = averages_weights
         self._initial_buffers = tensors_of(replica.host)["buffers"]
         self._pick_average: Program | None = None
@@ -41,7 +41,7 @@ class Evaluator:
         """For each core, the buffers that training has moved."""
         mine = self._layout.download({"buffers": state["buffers"]})["buffers"]
         moved = {n: b.clone() for n, b in mine.items() if not b.equal(self._initial_buffers[n])}
-        return self._core.from_replicas(moved)
+        return self._worker.from_replicas(moved)
 
     def mean_buffers(self, by_core: list[Named]) -> Named:
         """Counters and flags are core 0's."""
@@ -91,7 +91,7 @@ class Evaluator:
             return self._layout.pack({"weights": averaged(groups["weights"], groups["slots"])})
 
         if self._pick_average is None:
-            with self._core.long_phase("compiling"):
+            with self._worker.long_phase("compiling"):
                 self._pick_average = Program(pick, state)
         return self._pick_average(state)["weights"]
 
@@ -121,8 +121,8 @@ class Evaluator:
             mine: T | None = work()
         except Stopped:
             mine = None
-        with self._core.waiting_for_hosts():
-            results = self._core.from_replicas(mine)
+        with self._worker.waiting_for_hosts():
+            results = self._worker.from_replicas(mine)
         if any(result is None for result in results):
             raise Stopped
         return results  # type: ignore[return-value]

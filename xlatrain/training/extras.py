@@ -2,9 +2,9 @@
 
 import torch
 
-from xlatrain.data.randomness import Purpose, derive
 from xlatrain.optim.schedules import Steps
 from xlatrain.recipe.schema import Recipe
+from xlatrain.seeding import Purpose, derive
 from xlatrain.training.update import Update
 from xlatrain.trees import Named
 

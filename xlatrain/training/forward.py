@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from xlatrain.capture.mending import Mender, mended
-from xlatrain.capture.python_state import PythonState
+from xlatrain.compiled.operations.corrections import Corrections, corrected
+from xlatrain.compiled.remat import modules_to_recompute, recomputing
+from xlatrain.compiled.safety.python_state import PythonState
+from xlatrain.data.feed.table import take
 from xlatrain.data.splits import Splits
-from xlatrain.data.table import take
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Recipe
@@ -19,7 +20,6 @@ from xlatrain.sharding.folding import unfold
 from xlatrain.training.layout import Groups
 from xlatrain.training.model import HALVES, DeviceModel, own_copy
 from xlatrain.training.objectives import build_objective
-from xlatrain.training.remat import modules_to_recompute, recomputing
 from xlatrain.training.scores import Guesses, weigh
 from xlatrain.trees import Tree, map_tensors
 
@@ -43,7 +43,10 @@ class Forward:
         self.python_state = PythonState(roots, model.names_by_id())
 
     def gradients(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
-        with self._running(groups, inputs[0], training=True), recomputing(self._recomputed, mended):
+        with (
+            self._running(groups, inputs[0], training=True),
+            recomputing(self._recomputed, corrected),
+        ):
             loss, result = self._score(*inputs)
             if not loss.requires_grad:
                 raise InputError("The loss does not depend on any parameter that is trained.")
@@ -68,14 +71,14 @@ class Forward:
         """The model gets the first `arguments` parts of each example."""
         model = self._model.module
         with self._running(groups, batch, training=False), torch.no_grad():
-            with self._tracing(batch, table) as (examples, mender):
+            with self._tracing(batch, table) as (examples, corrections):
                 if isinstance(examples, dict):
                     output = model(**examples)
                 elif isinstance(examples, tuple | list):
                     output = model(*examples[:arguments])
                 else:
                     output = model(examples)
-            result = {"output": _tensors_in(output), "strays": mender.strays}
+            result = {"output": _tensors_in(output), "bad_indices": corrections.bad_indices}
             return {}, self._placement.pin_whole(result)
 
     def statistics(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
@@ -86,20 +89,23 @@ class Forward:
             for norm in self.norms:
                 norm.momentum = 1.0
             with self._running(groups, inputs[0], training=True), torch.no_grad():
-                strays = self._score(*inputs)[1]["strays"]
+                bad_indices = self._score(*inputs)[1]["bad_indices"]
                 tracked = (t for norm in self.norms for t in (norm.running_mean, norm.running_var))
                 found = {names[id(tensor)]: tensor.clone() for tensor in tracked}  # type: ignore[union-attr]
-                return {}, {"statistics": self._placement.pin_whole(found), "strays": strays}
+                return {}, {
+                    "statistics": self._placement.pin_whole(found),
+                    "bad_indices": bad_indices,
+                }
         finally:
             for norm, momentum in zip(self.norms, momenta, strict=True):
                 norm.momentum = momentum
 
     def _score(self, batch: Tree, table: Tree, step: torch.Tensor) -> tuple[torch.Tensor, Tree]:
         indices = batch["indices"]
-        with self._tracing(batch, table) as (examples, mender):
+        with self._tracing(batch, table) as (examples, corrections):
             scores = self.objective(self._model.module, examples, step=step, indices=indices)
         loss, sums = weigh(scores, len(indices))
-        result = {"sums": sums, "strays": mender.strays}
+        result = {"sums": sums, "bad_indices": corrections.bad_indices}
         if isinstance(guesses := scores.get("guesses"), Guesses):
             result["guesses"] = {guesses.classes: guesses.pairs}
         return loss, self._placement.pin_whole(result)
@@ -124,14 +130,14 @@ class Forward:
                     )
 
     @contextmanager
-    def _tracing(self, batch: Tree, table: Tree) -> Iterator[tuple[Tree, Mender]]:
+    def _tracing(self, batch: Tree, table: Tree) -> Iterator[tuple[Tree, Corrections]]:
         examples = unfold(batch["examples"]) if table is None else take(table, batch["indices"])
         examples = map_tensors(_widened, examples)
-        with mended() as mender:
+        with corrected() as corrections:
             for transform in self.transforms:
                 examples = transform(examples, self._model.module.training)
             with torch.autocast("xla", torch.bfloat16, enabled=self._in_bf16):
-                yield examples, mender
+                yield examples, corrections
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
+from xlatrain.backends.xla.collectives import optimizer_step
+from xlatrain.backends.xla.graph import Graph
+from xlatrain.backends.xla.loops import scan
 from xlatrain.recipe.schema import Recipe
 from xlatrain.training.layout import Groups, Layout, State
 from xlatrain.trees import Named, Tree, map_tensors
-from xlatrain.xla.collectives import optimizer_step
-from xlatrain.xla.graph import Graph
-from xlatrain.xla.loops import scan
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,10 @@ class FusedSteps:
         (buffers, total), results = scan(accumulate, (groups["buffers"], zeros), rounds)
         sums = map_tensors(lambda column: column.sum(0), results["sums"])
         changed, sums = optimizer_step(to_reduce(total, sums, self.reduce_dtype), update)
-        return groups | changed | {"buffers": buffers}, {"sums": sums, "strays": results["strays"]}
+        return groups | changed | {"buffers": buffers}, {
+            "sums": sums,
+            "bad_indices": results["bad_indices"],
+        }
 
 
 def gradient_shapes(gradients: Graph) -> Named:

@@ -6,15 +6,15 @@ from typing import Any
 
 import psutil
 
+from xlatrain.backends.xla import runtime
+from xlatrain.backends.xla.flops import count_flops
+from xlatrain.backends.xla.graph import Graph
+from xlatrain.backends.xla.memory import device_memory
 from xlatrain.tpu.chips import find_chips
 from xlatrain.tpu.specs import spec_for
-from xlatrain.training.clock import TRAINING
-from xlatrain.training.core import Core
 from xlatrain.training.windows import DeviceChunk
-from xlatrain.xla import runtime
-from xlatrain.xla.flops import count_flops
-from xlatrain.xla.graph import Graph
-from xlatrain.xla.memory import device_memory
+from xlatrain.worker.clock import TRAINING
+from xlatrain.worker.identity import Worker
 
 # A shorter time says more about waiting than about speed.
 _LEAST_SECONDS = 0.5
@@ -30,9 +30,9 @@ class _Mark:
 
 
 class Gauges:
-    def __init__(self, core: Core, step: int) -> None:
-        self._core, self._process = core, psutil.Process()
-        self._peak_flops = _peak_flops(core.hardware.device)
+    def __init__(self, worker: Worker, step: int) -> None:
+        self._worker, self._process = worker, psutil.Process()
+        self._peak_flops = _peak_flops(worker.hardware.device)
         self._flops_by_form: dict[Hashable, int] = {}
         self._counted_steps = self._counted_flops = 0
         self._compiles, self._training_compiles = runtime.compiles()[0], 0
@@ -42,13 +42,13 @@ class Gauges:
 
     def count(self, graphs: Mapping[Hashable, Graph], chunk: DeviceChunk, steps: int) -> None:
         """Note an execution. `graphs` has none for a step that is traced each time."""
-        if not self._core.leads_host:
+        if not self._worker.leads_host:
             return
         self._warm = self._warm or self._now(0)
         if chunk.form not in self._flops_by_form:
-            with self._core.clock.during("compiling"):
+            with self._worker.clock.during("compiling"):
                 flops = sum(count_flops(graphs[f]) for f in chunk.batch_forms if f in graphs)
-            self._flops_by_form[chunk.form] = flops * self._core.replicas
+            self._flops_by_form[chunk.form] = flops * self._worker.replicas
         self._counted_steps += steps
         self._counted_flops += steps * self._flops_by_form[chunk.form]
 
@@ -71,7 +71,7 @@ class Gauges:
             rate = flops / (now.counted_steps - then.counted_steps) * self.steps_per_second
             reading["flops_per_second"] = round(rate)
             if self._peak_flops:
-                reading["peak_flops_share"] = rate / self._peak_flops / self._core.hardware.cores
+                reading["peak_flops_share"] = rate / self._peak_flops / self._worker.hardware.cores
         reading["host_memory_bytes"] = self._process.memory_info().rss
         reading["host_free_bytes"] = psutil.virtual_memory().available
         return reading | device_memory()
@@ -79,7 +79,7 @@ class Gauges:
     def totals(self) -> dict[str, Any]:
         """A summary's keys, so far."""
         totals = {
-            "seconds": dict(self._core.clock.seconds),
+            "seconds": dict(self._worker.clock.seconds),
             "compiles": self._compiles,
             "training_compiles": self._training_compiles,
             "fallbacks": runtime.fallbacks(),
@@ -91,7 +91,7 @@ class Gauges:
         return totals
 
     def _now(self, step: int) -> _Mark:
-        clock = self._core.clock
+        clock = self._worker.clock
         clock.training_seconds()  # Brings the current activity's time up to date.
         seconds = {activity: clock.seconds[activity] for activity in _ACTIVITIES}
         return _Mark(step, seconds, self._counted_steps, self._counted_flops)

@@ -5,10 +5,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from xlatrain.backends.xla.transfer import download
 from xlatrain.errors import RunError
-from xlatrain.training.scores import add_up, means, refuse_strays
+from xlatrain.training.scores import add_up, means, refuse_bad_indices
 from xlatrain.trees import Tree
-from xlatrain.xla.transfer import download
 
 Record = dict[str, Any]
 
@@ -69,9 +69,9 @@ class History:
         for execution, results in zip(
             executions, download([e.results for e in executions]), strict=True
         ):
-            strays = results["strays"]
-            for found in strays if isinstance(strays, list) else [strays]:
-                refuse_strays(found)
+            bad_indices = results["bad_indices"]
+            for found in bad_indices if isinstance(bad_indices, list) else [bad_indices]:
+                refuse_bad_indices(found)
             rows = execution.rows
             filled = None if rows is None else slice(rows.start, rows.stop)
             sums = {name: column[filled].tolist() for name, column in results["sums"].items()}

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from xlatrain.backends.xla.transfer import download, upload
+from xlatrain.compiled.placement import Placement
 from xlatrain.errors import InputError
-from xlatrain.training.placement import Placement
 from xlatrain.trees import Named, Tensors
-from xlatrain.xla.transfer import download, upload
 
 # Tensors by name, in groups: "weights", "buffers" and the optimizer's "slots".
 Groups = dict[str, Named]

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from xlatrain.data.feeding import Feed
-from xlatrain.launching.job import Job
+from xlatrain.backends.xla.memory import bytes_on_core
+from xlatrain.data.feed.feeding import Feed
 from xlatrain.reporting.wording import describe_bytes, describe_record
 from xlatrain.training.gauges import Gauges
 from xlatrain.training.history import History, Record
@@ -12,7 +12,7 @@ from xlatrain.training.layout import State
 from xlatrain.training.replica import Replica
 from xlatrain.training.update import Update
 from xlatrain.trees import flatten
-from xlatrain.xla.memory import bytes_on_core
+from xlatrain.worker.job import Job
 
 # A small model makes a hundred records a second. All are stored, and these few are printed.
 _SECONDS_BETWEEN_LINES = 1.0
@@ -24,15 +24,15 @@ class Log:
     def __init__(
         self, job: Job, replica: Replica, update: Update, feed: Feed, total_steps: int | None
     ) -> None:
-        self._job, self._replica, self._core = job, replica, replica.core
+        self._job, self._replica, self._worker = job, replica, replica.worker
         self._update, self._feed, self._total_steps = update, feed, total_steps
         self._printed_at = 0.0
         self.callback_asked_to_stop = False
 
     def begin(self, history: History, state: State) -> None:
-        core, feed, recipe = self._core, self._feed, self._job.recipe
-        self.gauges = Gauges(core, history.steps_read)
-        hardware = core.hardware
+        worker, feed, recipe = self._worker, self._feed, self._job.recipe
+        self.gauges = Gauges(worker, history.steps_read)
+        hardware = worker.hardware
         facts: dict[str, Any] = {
             "device": hardware.device,
             "cores": hardware.cores,
@@ -45,12 +45,12 @@ class Log:
             "classes": self._replica.data.classes,
             "model_facts": self._replica.model_facts,
         }
-        core.tell("started", facts=facts, records=history.records)
+        worker.tell("started", facts=facts, records=history.records)
         examples = "a stream of" if feed.examples is None else f"{feed.examples:,}"
         where = " kept on the device" if feed.table else ""
         device = "TPU" if hardware.device == "tpu" else "CPU XLA"
         hosts = f" of {hardware.hosts} hosts" if hardware.hosts > 1 else ""
-        core.print(
+        worker.print(
             f"Training {facts['parameters']:,} parameters on {hardware.cores} {device} "
             f"core{'s' * (hardware.cores > 1)}{hosts}, with {examples} examples{where}.\n"
             f"Global batch {facts['global_batch_size']:,}; steps per execution: "
@@ -61,16 +61,16 @@ class Log:
         if mesh := self._replica.placement.mesh:
             axes = " x ".join(f"{axis} {size}" for axis, size in mesh.axes)
             whole = describe_bytes(sum(tensor.nbytes for tensor in flatten(state)[1]))
-            core.print(
+            worker.print(
                 f"{recipe.parallel} over a mesh of {axes}. Each core holds "
                 f"{describe_bytes(facts['state_bytes'])} of the {whole} of weights and state."
             )
         if history.steps_read:
-            core.print(f"Resuming from step {history.steps_read}.")
+            worker.print(f"Resuming from step {history.steps_read}.")
 
     def write(self, history: History, records: list[Record], last: bool = False) -> None:
         """`last` marks the record that an evaluation has just closed."""
-        if not self._core.leads_host:
+        if not self._worker.leads_host:
             return
         self.gauges.count_compiles(in_training=not last)
         if records and history.records and records[0]["step"] == history.records[-1]["step"]:
@@ -83,8 +83,8 @@ class Log:
             return
         if last or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
-            self._core.tell("measured", totals=self.gauges.totals())
-            self._core.print(describe_record(history.records[-1], self._total_steps))
+            self._worker.tell("measured", totals=self.gauges.totals())
+            self._worker.print(describe_record(history.records[-1], self._total_steps))
 
     def _complete(self, records: list[Record], steps_read: int) -> None:
         reading = self.gauges.read(steps_read) if records else {}
@@ -100,9 +100,9 @@ class Log:
             self._send(history.steps_read, history.records[-1:], amends=True)
 
     def _send(self, step: int, records: list[Record], **more: bool) -> None:
-        link = self._core.link
+        link = self._worker.link
         if records and self._job.has_callbacks:
-            with self._core.clock.during("callbacks"):
+            with self._worker.clock.during("callbacks"):
                 stop = link.ask("stepped", step=step, records=records, **more)
             self.callback_asked_to_stop |= stop
         else:
@@ -114,7 +114,7 @@ class Log:
             return {"examples_per_second": None}
         pace = {"examples_per_second": rate * share.global_batch_size}
         if "train_tokens" in record:
-            batches = share.accumulate * self._core.replicas
+            batches = share.accumulate * self._worker.replicas
             pace["tokens_per_second"] = rate * batches * record["train_tokens"]
         if self._total_steps is not None:
             pace["left_seconds"] = round((self._total_steps - record["step"]) / rate, 1)

@@ -4,16 +4,14 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from xlatrain.data.chunks import Chunk
+from xlatrain.backends.xla import runtime
+from xlatrain.data.feed.chunks import Chunk
 from xlatrain.errors import InputError
-from xlatrain.launching.job import Job
 from xlatrain.training.checkpointing import Checkpoints, find_checkpoint
-from xlatrain.training.core import Core, once_per_process
 from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.history import Diverged, Execution
 from xlatrain.training.layout import Layout, State
 from xlatrain.training.log import Log
-from xlatrain.training.meeting import share_folder
 from xlatrain.training.profiling import Profiler
 from xlatrain.training.progress import Timetable, too_few_examples
 from xlatrain.training.replica import Replica
@@ -21,19 +19,21 @@ from xlatrain.training.step import Step
 from xlatrain.training.sweep import Stopped
 from xlatrain.training.update import Update, initial_groups
 from xlatrain.training.windows import DeviceChunk, pace, to_device
-from xlatrain.trees import Form
-from xlatrain.xla import runtime
+from xlatrain.trees import Signature
+from xlatrain.worker.identity import Worker, once_per_process
+from xlatrain.worker.job import Job
+from xlatrain.worker.rendezvous import share_folder
 
 
-def map_fn(core: Core, job: Job) -> dict[str, Any]:
-    run = Run(core, job)
+def map_fn(worker: Worker, job: Job) -> dict[str, Any]:
+    run = Run(worker, job)
     try:
-        with core.clock.during("host"):
+        with worker.clock.during("host"):
             run.train()
     except Stopped:
         return run.interrupt()
     except Diverged:
-        if not core.leads_host:
+        if not worker.leads_host:
             threading.Event().wait()  # One core reports it, once the last good save is whole.
         run.checkpoints.wait()
         raise
@@ -43,8 +43,8 @@ def map_fn(core: Core, job: Job) -> dict[str, Any]:
 class Proposal(NamedTuple):
     """What one core would do next. All follow the same rule from everyone's proposals."""
 
-    form: Form
-    is_traced: bool
+    form: Signature
+    is_retraced: bool
     steps: int
     save: bool
     stop: bool
@@ -52,17 +52,17 @@ class Proposal(NamedTuple):
 
 
 class Run:
-    def __init__(self, core: Core, job: Job) -> None:
+    def __init__(self, worker: Worker, job: Job) -> None:
         assert job.folder is not None
-        self.core, self.job, recipe = core, job, job.recipe
-        share_folder(core, job.folder)
-        checkpoint = find_checkpoint(core, job)
+        self.worker, self.job, recipe = worker, job, job.recipe
+        share_folder(worker, job.folder)
+        checkpoint = find_checkpoint(worker, job)
         # Downloads behind a rendezvous, then builds the same model on every core.
-        self.replica = replica = Replica(core, job, None if checkpoint else recipe.init_from)
+        self.replica = replica = Replica(worker, job, None if checkpoint else recipe.init_from)
         if recipe.early_stopping and replica.data.val is None:
             raise InputError("early_stopping needs validation data. Set data.val_fraction.")
-        with core.long_phase("loading"):
-            batch = job.batch_size * core.hardware.cores * recipe.accumulate
+        with worker.long_phase("loading"):
+            batch = job.batch_size * worker.hardware.cores * recipe.accumulate
             self.timetable = Timetable(recipe, replica.examples, batch)
             total = self.timetable.total_steps
             self.feed = replica.feed(replica.data.train, for_training=True)
@@ -76,12 +76,12 @@ class Run:
             self.checkpoints = Checkpoints(job, replica, update, self.evaluator, total)
             start = self.checkpoints.start(fresh, checkpoint)
             self.state: State = replica.layout.upload(start.groups)
-            core.exchange(None)
+            worker.exchange(None)
             once_per_process("checkpoint", list).clear()
         self.at, self.history = start.position, start.history
         self.log = Log(job, replica, update, self.feed, total)
-        self.profiler = Profiler(core, job.folder, recipe.profile)
-        self._began = self.at.step, core.clock.training_seconds()
+        self.profiler = Profiler(worker, job.folder, recipe.profile)
+        self._began = self.at.step, worker.clock.training_seconds()
         self._told_to_finish = False
         self._model: State | None = None
         self.log.begin(self.history, self.state)
@@ -91,12 +91,12 @@ class Run:
         if at.step:
             self.pause()  # The earlier process may have stopped with an evaluation due.
             if self.is_finished():
-                self.core.print("The run had already ended. More epochs or max_steps extend it.")
+                self.worker.print("The run had already ended. More epochs or max_steps extend it.")
         while not self.is_finished():
             at.begin_epoch()
             # A DistributedSampler's order for this epoch, through a ParallelLoader.
             chunks = self.chunks_of_epoch()
-            for chunk in to_device(chunks, self.feed, self.replica.placement, self.core):
+            for chunk in to_device(chunks, self.feed, self.replica.placement, self.worker):
                 row = 0
                 while row < chunk.steps:
                     row += self.execute(chunk, row)
@@ -127,12 +127,12 @@ class Run:
     def execute(self, chunk: DeviceChunk, row: int) -> int:
         """Agree with the other cores on what comes next, do it, and give the number of steps."""
         at = self.at
-        proposals = self.core.exchange(self.propose(chunk, row))
+        proposals = self.worker.exchange(self.propose(chunk, row))
         if any(proposal.stop for proposal in proposals):
             raise Stopped
         if any(proposal.finish for proposal in proposals):
             self._told_to_finish = True
-            self.core.print(f"A callback stopped the run at step {at.step}.")
+            self.worker.print(f"A callback stopped the run at step {at.step}.")
             return 0
         if any(proposal.save for proposal in proposals):
             self.save()
@@ -140,16 +140,16 @@ class Run:
 
         steps = min(proposal.steps for proposal in proposals)
         same_form = all(proposal.form == chunk.form for proposal in proposals)
-        if self.core.hardware.is_spmd and not same_form:
+        if self.worker.hardware.is_spmd and not same_form:
             raise InputError(
                 "The hosts' batches differ in shape, and under spmd and fsdp they make one batch. "
                 "Pad them to a fixed length."
             )
-        can_fuse = same_form and not any(proposal.is_traced for proposal in proposals)
+        can_fuse = same_form and not any(proposal.is_retraced for proposal in proposals)
         program = self.step.fused(self.state, chunk, steps) if can_fuse else None
         if program is None or self.step.runs_singly(chunk):
             steps = 1
-        with self.core.clock.waiting_for("device" if program else "host"):
+        with self.worker.clock.waiting_for("device" if program else "host"):
             if program:
                 self.state, results = self.step.replay(program, self.state, chunk, row, row + steps)
             else:
@@ -168,10 +168,10 @@ class Run:
         if self.feed.is_paced:
             step, seconds = self._began
             done = self.history.steps_read - step
-            steps = min(steps, pace(done, self.core.clock.training_seconds() - seconds))
+            steps = min(steps, pace(done, self.worker.clock.training_seconds() - seconds))
         save = self.checkpoints.is_overdue() and self.history.has_unread
-        stop, finish = self.core.tick(), self.log.callback_asked_to_stop
-        return Proposal(chunk.form, self.step.is_traced, steps, save, stop, finish)
+        stop, finish = self.worker.tick(), self.log.callback_asked_to_stop
+        return Proposal(chunk.form, self.step.is_retraced, steps, save, stop, finish)
 
     def pause(self) -> None:
         """Log, evaluate and save, as far as any of them is due."""
@@ -188,16 +188,16 @@ class Run:
             self.read_scores(leave_running=True)
 
     def read_scores(self, leave_running: bool = False) -> None:
-        with self.core.clock.waiting_for("device"):
+        with self.worker.clock.waiting_for("device"):
             records = self.history.read(leave_running)
         self.log.write(self.history, records)
 
     def evaluate(self) -> None:
         at, history = self.at, self.history
-        with self.core.clock.waiting_for("device"):
+        with self.worker.clock.waiting_for("device"):
             records = history.read(hold_last=True)
         self.log.write(history, records)
-        with self.core.clock.during("evaluating"):
+        with self.worker.clock.during("evaluating"):
             self._model = self.evaluator.model(self.state, at.step, final=self.is_finished())
             metrics = self.evaluator.score(self._model, at.step)
         at.evaluated_step = at.step
@@ -226,7 +226,7 @@ class Run:
         return self.outcome("finished")
 
     def outcome(self, status: str) -> dict[str, Any]:
-        at, clock = self.at, self.core.clock
+        at, clock = self.at, self.worker.clock
         scored = next((r for r in reversed(self.history.records) if "val_examples" in r), {})
         validation = {name: value for name, value in scored.items() if name.startswith("val_")}
         return {
@@ -234,7 +234,7 @@ class Run:
             "steps": at.step,
             "examples_per_second": at.step * self.batch_size / max(clock.training_seconds(), 1e-9),
             "compiles": runtime.compiles()[0],
-            "replayed": not self.step.is_traced,
+            "replayed": not self.step.is_retraced,
             "seconds": dict(clock.seconds),
             "best_step": at.best_step,
             "metrics": self.history.recent_means() | validation,

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from xlatrain.backends.xla.transfer import upload
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Loss
 from xlatrain.training.model import own_copy
 from xlatrain.training.scores import Guesses, Mean, Scores, as_scores
 from xlatrain.trees import Tree, map_tensors
-from xlatrain.xla.transfer import upload
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "cross_entropy": F.cross_entropy,

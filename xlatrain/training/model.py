@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from xlatrain.backends.xla.transfer import placeholder, upload
+from xlatrain.compiled.placement import Placement
 from xlatrain.errors import InputError
 from xlatrain.models.building import copy_model
 from xlatrain.training.layout import Groups
-from xlatrain.training.placement import Placement
 from xlatrain.trees import Named
-from xlatrain.xla.transfer import placeholder, upload
 
 HALVES = (torch.bfloat16, torch.float16)
 

@@ -8,31 +8,35 @@ import torch
 from torch import nn
 from torch.utils.data import IterableDataset
 
-from xlatrain.capture.devices import DeviceGuard
-from xlatrain.data.batches import Fetcher
-from xlatrain.data.feeding import Feed, Share
-from xlatrain.data.randomness import seeded
+from xlatrain.backends.xla.collectives import rendezvous
+from xlatrain.backends.xla.runtime import cores_of_process
+from xlatrain.backends.xla.transfer import upload
+from xlatrain.compiled.operations.devices import DeviceGuard
+from xlatrain.compiled.placement import Placement
+from xlatrain.data.feed.batches import Fetcher
+from xlatrain.data.feed.feeding import Feed, Share
+from xlatrain.data.feed.table import as_table, belongs_on_device
 from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Splits
-from xlatrain.data.table import as_table, belongs_on_device
 from xlatrain.errors import InputError
-from xlatrain.launching.job import Job
 from xlatrain.models.building import build_model
 from xlatrain.models.loading import start_from
 from xlatrain.recipe.lookup import extend_import_path, resolve
 from xlatrain.recipe.schema import Recipe
+from xlatrain.seeding import seeded
 from xlatrain.sharding.mesh import Mesh
-from xlatrain.training.core import Core, once_per_process
+from xlatrain.training.consistency import (
+    require_same_data,
+    require_same_recipe,
+    take_masters_weights,
+)
 from xlatrain.training.forward import Forward
 from xlatrain.training.layout import Layout
 from xlatrain.training.model import DeviceModel, widen_weights
-from xlatrain.training.placement import Placement
-from xlatrain.training.sameness import require_same_data, require_same_recipe, take_masters_weights
 from xlatrain.training.stage import Part, Stage
 from xlatrain.trees import Tree
-from xlatrain.xla.collectives import rendezvous
-from xlatrain.xla.runtime import cores_of_process
-from xlatrain.xla.transfer import upload
+from xlatrain.worker.identity import Worker, once_per_process
+from xlatrain.worker.job import Job
 
 _UNROLLED_STEPS = 8
 
@@ -40,24 +44,24 @@ _UNROLLED_STEPS = 8
 class Replica:
     layout: Layout
 
-    def __init__(self, core: Core, job: Job, weights_from: str | None) -> None:
-        self.core, self.recipe, self._batch_size = core, job.recipe, job.batch_size
+    def __init__(self, worker: Worker, job: Job, weights_from: str | None) -> None:
+        self.worker, self.recipe, self._batch_size = worker, job.recipe, job.batch_size
 
         def load() -> tuple[Splits, dict[str, Any], nn.Module]:
-            return once_per_process("inputs", lambda: _load(core, job, weights_from))
+            return once_per_process("inputs", lambda: _load(worker, job, weights_from))
 
         # One core a host downloads the data and any pretrained weights. The rest then find them.
-        with core.long_phase("loading"):
-            if is_pod := core.hardware.hosts > 1:
-                require_same_recipe(core, job.plain_recipe)
-            if core.leads_host:
+        with worker.long_phase("loading"):
+            if is_pod := worker.hardware.hosts > 1:
+                require_same_recipe(worker, job.plain_recipe)
+            if worker.leads_host:
                 load()
             rendezvous("downloaded")
             self.data, self.model_facts, self.host = load()
             if is_pod:
-                require_same_data(core, self.data, self.recipe.seed)
-                take_masters_weights(core, self.host)
-            self.placement = Placement(self.recipe, self.host, _mesh(core, self.recipe))
+                require_same_data(worker, self.data, self.recipe.seed)
+                take_masters_weights(worker, self.host)
+            self.placement = Placement(self.recipe, self.host, _mesh(worker, self.recipe))
             self.model = DeviceModel(self.host, self.placement)
             train = self.data.train
             self.examples = len(train) if hasattr(train, "__len__") else None
@@ -66,15 +70,17 @@ class Replica:
 
     def stage(self, name: str, part: Part, leads: bool = False) -> Stage:
         state = self.forward.python_state
-        return Stage(name, part, state, self.layout, self.core, self.recipe.capture, leads)
+        return Stage(name, part, state, self.layout, self.worker, self.recipe.capture, leads)
 
     def feed(self, dataset: Any, for_training: bool = False, collate: Any = None) -> Feed:
-        recipe, core, mesh = self.recipe, self.core, self.placement.mesh
+        recipe, worker, mesh = self.recipe, self.worker, self.placement.mesh
         # SPMD's hosts share a training batch out, and each reads all of any other.
         part = (
-            (mesh.data_share if for_training else (0, 1)) if mesh else (core.replica, core.replicas)
+            (mesh.data_share if for_training else (0, 1))
+            if mesh
+            else (worker.replica, worker.replicas)
         )
-        batch_size = self._batch_size * core.hardware.cores // part[1]
+        batch_size = self._batch_size * worker.hardware.cores // part[1]
         accumulate = recipe.accumulate if for_training else 1
         if id(dataset) not in self._tables:
             is_kept = belongs_on_device(dataset, recipe.data.on_device)
@@ -83,33 +89,33 @@ class Replica:
         own = _copy_stream(dataset) if isinstance(dataset, IterableDataset) else dataset
         return Feed(
             Fetcher(own, collate or self.data.collate, recipe.seed),
-            Share(*part, batch_size, accumulate, core.seat.count_on_host),
+            Share(*part, batch_size, accumulate, worker.seat.count_on_host),
             steps_per_execution(recipe),
             recipe.num_workers,
             self._tables[id(dataset)],
-            core.tick,
+            worker.tick,
             in_lockstep=mesh is not None and len(mesh.hosts) > 1,
         )
 
 
-def _mesh(core: Core, recipe: Recipe) -> Mesh | None:
-    if not core.hardware.is_spmd:
+def _mesh(worker: Worker, recipe: Recipe) -> Mesh | None:
+    if not worker.hardware.is_spmd:
         return None
-    return Mesh.of(recipe.mesh, core.exchange(cores_of_process()), core.ordinal)
+    return Mesh.of(recipe.mesh, worker.exchange(cores_of_process()), worker.ordinal)
 
 
 def _load(
-    core: Core, job: Job, weights_from: str | None
+    worker: Worker, job: Job, weights_from: str | None
 ) -> tuple[Splits, dict[str, Any], nn.Module]:
     """Under the run's seed, so that every process draws the same splits and the same weights."""
     recipe = job.recipe
 
     def progress(text: str) -> None:
-        core.link.send("loading", text=text)
+        worker.link.send("loading", text=text)
 
     extend_import_path(recipe)
     with seeded(recipe.seed), DeviceGuard(tracing=False):
-        data = load_data(recipe.data, recipe.seed, progress, core.notice, recipe.model)
+        data = load_data(recipe.data, recipe.seed, progress, worker.notice, recipe.model)
     if data.val is not None and hasattr(data.val, "__len__") and len(data.val) == 0:
         data = replace(data, val=None)
     facts = job.model_facts or {
@@ -118,9 +124,9 @@ def _load(
     }
     with seeded(recipe.seed), DeviceGuard(tracing=False):
         model = build_model(recipe.model, **facts)
-    widen_weights(model, core.notice)
+    widen_weights(model, worker.notice)
     if weights_from is not None:
-        start_from(model, weights_from, core.notice, new_head=job.task == "train")
+        start_from(model, weights_from, worker.notice, new_head=job.task == "train")
     return data, facts, model
 
 

@@ -77,8 +77,8 @@ def means(rows: Iterable[Mapping[str, list[float]]], prefix: str) -> dict[str, f
     return {prefix + name: total / weight for name, (total, weight) in totals.items() if weight}
 
 
-def refuse_strays(strays: Mapping[tuple[str, int], torch.Tensor]) -> None:
-    for (kind, count), found in strays.items():
+def refuse_bad_indices(bad_indices: Mapping[tuple[str, int], torch.Tensor]) -> None:
+    for (kind, count), found in bad_indices.items():
         if not found.any():
             continue
         index = int(found[found != 0][0])

@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from xlatrain.capture.checks import Unsafe, capture
-from xlatrain.capture.python_state import PythonState
-from xlatrain.data.randomness import seeded
+from xlatrain.backends.xla import runtime
+from xlatrain.backends.xla.graph import Graph
+from xlatrain.backends.xla.program import Program, compute, seed_lazy_operations
+from xlatrain.backends.xla.transfer import READING, upload
+from xlatrain.compiled.safety.checks import Unsafe, capture
+from xlatrain.compiled.safety.python_state import PythonState
 from xlatrain.errors import InputError
-from xlatrain.training.core import Core
+from xlatrain.seeding import seeded
 from xlatrain.training.layout import Groups, Layout, State
-from xlatrain.trees import Form, Tree, flatten
-from xlatrain.xla import runtime
-from xlatrain.xla.graph import Graph
-from xlatrain.xla.program import Program, compute, seed_lazy_operations
-from xlatrain.xla.transfer import READING, upload
+from xlatrain.trees import Signature, Tree, flatten
+from xlatrain.worker.identity import Worker
 
 # (groups, *arguments) -> (the groups that it changed, a result). It runs no collective.
 Part = Callable[..., tuple[Groups, Tree]]
@@ -37,29 +37,29 @@ class Stage:
         part: Part,
         python_state: PythonState,
         layout: Layout,
-        core: Core,
+        worker: Worker,
         mode: bool | str,
         leads: bool = False,
     ) -> None:
         self._name, self._part, self._python_state = name, part, python_state
-        self._layout, self._core, self._mode, self._leads = layout, core, mode, leads
+        self._layout, self._worker, self._mode, self._leads = layout, worker, mode, leads
         self.graphs: dict[Hashable, Graph] = {}
         self._programs: dict[Hashable, Program] = {}
         self._forms: list[Any] = []
         self._gave_up = mode is False
 
     @property
-    def is_traced(self) -> bool:
+    def is_retraced(self) -> bool:
         return self._gave_up or self._python_state.may_change
 
     def graph(self, form: Hashable, state: State, arguments: Callable[[], Tree]) -> Graph | None:
         """None once any form has proved unsafe: a replay would miss what tracing then changes."""
         if form not in self._forms:
             self._forms.append(form)
-            if len(self._forms) == _FEW_SHAPES + 1 and isinstance(form, Form):
+            if len(self._forms) == _FEW_SHAPES + 1 and isinstance(form, Signature):
                 self._warn_of_shapes()
-        if not self.is_traced and form not in self.graphs:
-            with self._core.long_phase("compiling"):
+        if not self.is_retraced and form not in self.graphs:
+            with self._worker.long_phase("compiling"):
                 examples = (self._layout.spread(state), *arguments())
                 verdict = capture(self._part, examples, self._python_state)
             if isinstance(verdict, Unsafe):
@@ -71,10 +71,10 @@ class Stage:
                 )
             else:
                 self.graphs[form] = verdict
-        return None if self.is_traced else self.graphs[form]
+        return None if self.is_retraced else self.graphs[form]
 
     def _warn_of_shapes(self) -> None:
-        if not self._core.leads_host:
+        if not self._worker.leads_host:
             return
         seen: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         for form in self._forms:
@@ -83,7 +83,7 @@ class Stage:
         name = max(seen, key=lambda name: len(seen[name]))
         shapes = ", ".join(str(list(shape)) for shape in sorted(seen[name]))
         name = name.replace("['examples']", "batch", 1)
-        self._core.notice(
+        self._worker.notice(
             f"{self._name} is compiled again for each new shape, and {name} has had {shapes}. "
             "Pad it to one length, or to a few."
         )
@@ -93,7 +93,7 @@ class Stage:
         why = f"{self._name} cannot be replayed: {unsafe.cause}.{where}"
         if self._mode is True:
             raise InputError(f"{why}{unsafe.fix} Or set capture: auto, to trace it at every step.")
-        self._core.notice(
+        self._worker.notice(
             f"{why}It is traced at every step, which is right but costs the host ten times as much "
             f"or more. {unsafe.fix}"
         )
@@ -114,7 +114,7 @@ class Stage:
 
         given = (state, upload(torch.tensor(seed)), *arguments)
         if form not in self._programs:
-            with self._core.long_phase("compiling"):
+            with self._worker.long_phase("compiling"):
                 self._programs[form] = Program(replay, *given)
         return self._programs[form](*given)
 
@@ -122,7 +122,7 @@ class Stage:
         self, seed: int, state: State, arguments: Tree, options: dict[str, Any]
     ) -> tuple[State, Tree]:
         _, compiling_before = runtime.compiles()
-        with self._core.patiently("tracing"):
+        with self._worker.patiently("tracing"):
             with READING, seeded(seed):
                 seed_lazy_operations(seed)
                 changed, result = self._part(self._layout.unpack(state), *arguments, **options)
@@ -130,5 +130,5 @@ class Stage:
                 # Left lazy, a tensor that the user's code keeps would grow the next step's graph.
                 kept = self._python_state.device_tensors()
             compute([*flatten(outcome)[1], *kept])
-        self._core.clock.credit("compiling", runtime.compiles()[1] - compiling_before)
+        self._worker.clock.credit("compiling", runtime.compiles()[1] - compiling_before)
         return outcome

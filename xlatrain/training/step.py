@@ -7,8 +7,12 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from xlatrain.capture.checks import Unsafe
-from xlatrain.data.chunks import Chunk, pad_rows
+from xlatrain.backends.xla.collectives import optimizer_step
+from xlatrain.backends.xla.loops import is_slow_in_a_loop
+from xlatrain.backends.xla.program import Program
+from xlatrain.backends.xla.transfer import download, upload
+from xlatrain.compiled.safety.checks import Unsafe
+from xlatrain.data.feed.chunks import Chunk, pad_rows
 from xlatrain.errors import InputError
 from xlatrain.training.extras import round_seed, shared_seed, step_extras
 from xlatrain.training.fused import (
@@ -25,11 +29,7 @@ from xlatrain.training.replica import Replica
 from xlatrain.training.stage import Stage
 from xlatrain.training.update import Update
 from xlatrain.training.windows import DeviceChunk, window
-from xlatrain.trees import Form, Named, Tree, form_of, map_tensors
-from xlatrain.xla.collectives import optimizer_step
-from xlatrain.xla.loops import is_slow_in_a_loop
-from xlatrain.xla.program import Program
-from xlatrain.xla.transfer import download, upload
+from xlatrain.trees import Named, Signature, Tree, map_tensors, signature_of
 
 _CORES_DIFFER = (
     "The cores trace different steps, so each runs its own, one at a time, which is slower. Look "
@@ -51,7 +51,7 @@ _NOT_PRIMED = Unsafe(
 
 class Step:
     def __init__(self, replica: Replica, update: Update, table: Tree) -> None:
-        self._recipe, self._core, self._layout = replica.recipe, replica.core, replica.layout
+        self._recipe, self._worker, self._layout = replica.recipe, replica.worker, replica.layout
         self._update, self._table = update, table
         self._reduce_dtype = reduce_dtype_of(self._recipe)
         self._trainable = {n: w for n, w in replica.host.named_parameters() if w.requires_grad}
@@ -61,21 +61,21 @@ class Step:
             update,
             update.python_state,
             self._layout,
-            self._core,
+            self._worker,
             self._recipe.capture,
         )
-        if not update.is_primed and not self.update.is_traced:
+        if not update.is_primed and not self.update.is_retraced:
             self.update.give_up(_NOT_PRIMED)
-        self._fused: dict[tuple[Form, bool], Program | None] = {}
-        self._helpers: dict[tuple[str, Form], Program] = {}
+        self._fused: dict[tuple[Signature, bool], Program | None] = {}
+        self._helpers: dict[tuple[str, Signature], Program] = {}
 
     @property
-    def is_traced(self) -> bool:
-        return self.gradients.is_traced or self.update.is_traced
+    def is_retraced(self) -> bool:
+        return self.gradients.is_retraced or self.update.is_retraced
 
     def with_extras(self, chunk: Chunk, first: int) -> Chunk:
         steps = np.arange(first, first + chunk.steps)
-        extras = step_extras(self._recipe, self._update, steps, self._core.replica)
+        extras = step_extras(self._recipe, self._update, steps, self._worker.replica)
         rows = len(chunk.parts[0]["indices"])
         return replace(chunk, extras=map_tensors(lambda column: pad_rows(column, rows), extras))
 
@@ -83,17 +83,17 @@ class Step:
         """The program for `steps` steps of this chunk. All cores call this, with one form."""
         unroll = self._recipe.unroll and steps == chunk.rows
         key = chunk.form, unroll
-        if self._core.hardware.rehearsal:
+        if self._worker.hardware.rehearsal:
             return None
         if key not in self._fused:
             program = self._compile(state, chunk, unroll) if len(chunk.parts) == 1 else None
-            with self._core.long_phase("compiling"):
-                keys = self._core.exchange(program and program.graph.fingerprint)
+            with self._worker.long_phase("compiling"):
+                keys = self._worker.exchange(program and program.graph.fingerprint)
             self._fused[key] = program if len(set(keys)) == 1 else None
-            if self._core.hardware.is_spmd and len(set(keys)) > 1:
+            if self._worker.hardware.is_spmd and len(set(keys)) > 1:
                 raise InputError(_HOSTS_DIFFER)
             if None not in keys and len(set(keys)) > 1:
-                self._core.notice(_CORES_DIFFER)
+                self._worker.notice(_CORES_DIFFER)
         return self._fused[key]
 
     def replay(
@@ -123,10 +123,10 @@ class Step:
         one_row = self.runs_singly(chunk)
         loops = self._recipe.accumulate > 1 or (chunk.rows > 1 and not (unroll or one_row))
         if loops and is_slow_in_a_loop(gradients):
-            self._core.notice(_SLOW_CONVOLUTIONS)
+            self._worker.notice(_SLOW_CONVOLUTIONS)
         steps = FusedSteps(gradients, update, self._layout, self._reduce_dtype, unroll, one_row)
         arguments = (state, chunk.parts[0], chunk.extras, self._table, window(0, 1))
-        with self._core.long_phase("compiling"):
+        with self._worker.long_phase("compiling"):
             return Program(steps, *arguments, donate=True)
 
     def in_stages(
@@ -134,20 +134,20 @@ class Step:
     ) -> tuple[State, Tree]:
         """One step, for cores whose graphs may differ. Only a fixed program runs the all-reduce."""
         total: Tree = None
-        strays: list[Tree] = []
+        bad_indices: list[Tree] = []
         counter = upload(torch.tensor(step))
         for i, (form, batch) in enumerate(zip(chunk.batch_forms, chunk.batches(row), strict=True)):
-            seed = round_seed(self._recipe, step, self._core.replica, i)
+            seed = round_seed(self._recipe, step, self._worker.replica, i)
             changed, result = self.gradients(
                 form, seed, of_model(state), batch, self._table, counter
             )
             state = state | changed
-            strays.append(result.pop("strays"))
+            bad_indices.append(result.pop("bad_indices"))
             total = result if total is None else self._helper(_add_results, total, result)
 
         # A parameter that any core used gets the others' zeros; one that none used is left alone.
         mine = list(total["gradients"]), list(total["sums"])
-        everyones = self._core.exchange(mine)
+        everyones = self._worker.exchange(mine)
         named = {name for names, _ in everyones for name in names}
         used = [name for name in self._trainable if name in named]
         metrics = list({name: None for _, names in everyones for name in names})
@@ -156,9 +156,9 @@ class Step:
             "sums": self._filled(total["sums"], dict.fromkeys(metrics, torch.zeros(2))),
         }
         mean = self._helper(self._reduce, complete, together=True)
-        if self._core.hardware.rehearsal:
+        if self._worker.hardware.rehearsal:
             mean = upload(
-                tree_map(lambda *t: sum(t) / len(t), *self._core.exchange(download(mean)))
+                tree_map(lambda *t: sum(t) / len(t), *self._worker.exchange(download(mean)))
             )
 
         scheduled = self._update.scheduled(np.array([step]))[0]
@@ -167,7 +167,7 @@ class Step:
         changed, _ = self.update(
             tuple(used), seed, of_optimizer(state), *arguments, on_host=scheduled
         )
-        return state | changed, {"sums": mean["sums"], "strays": strays}
+        return state | changed, {"sums": mean["sums"], "bad_indices": bad_indices}
 
     def _reduce(self, total: Tree) -> Tree:
         mean = optimizer_step(to_reduce(**total, dtype=self._reduce_dtype), lambda mean: mean)
@@ -176,12 +176,12 @@ class Step:
     def _helper(
         self, function: Callable[..., Tree], *arguments: Tree, together: bool = False
     ) -> Tree:
-        key = function.__name__, form_of(arguments)
+        key = function.__name__, signature_of(arguments)
         if key not in self._helpers:
-            with self._core.long_phase("compiling"):
+            with self._worker.long_phase("compiling"):
                 self._helpers[key] = Program(function, *arguments)
                 if together:
-                    self._core.exchange(None)
+                    self._worker.exchange(None)
         return self._helpers[key](*arguments)
 
     def _trial(self, used: list[str]) -> Tree:

@@ -6,19 +6,19 @@ from functools import partial
 
 import torch
 
-from xlatrain.data.chunks import Chunk, pad_rows
-from xlatrain.data.feeding import Feed
-from xlatrain.data.randomness import Purpose, derive
+from xlatrain.backends.xla.graph import Graph
+from xlatrain.backends.xla.loops import is_slow_in_a_loop, scan
+from xlatrain.backends.xla.program import Program
+from xlatrain.backends.xla.transfer import download, upload
+from xlatrain.data.feed.chunks import Chunk, pad_rows
+from xlatrain.data.feed.feeding import Feed
+from xlatrain.seeding import Purpose, derive
 from xlatrain.training.layout import Layout, State
 from xlatrain.training.replica import Replica
-from xlatrain.training.scores import refuse_strays
+from xlatrain.training.scores import refuse_bad_indices
 from xlatrain.training.stage import Part
 from xlatrain.training.windows import DeviceChunk, pace, to_device, window
-from xlatrain.trees import Form, Tree, flatten, map_tensors
-from xlatrain.xla.graph import Graph
-from xlatrain.xla.loops import is_slow_in_a_loop, scan
-from xlatrain.xla.program import Program
-from xlatrain.xla.transfer import download, upload
+from xlatrain.trees import Signature, Tree, flatten, map_tensors
 
 
 class Stopped(Exception):
@@ -27,9 +27,9 @@ class Stopped(Exception):
 
 class Sweep:
     def __init__(self, replica: Replica, name: str, part: Part, feed: Feed) -> None:
-        self._core, self._layout, self._seed = replica.core, replica.layout, replica.recipe.seed
+        self._worker, self._layout, self._seed = replica.worker, replica.layout, replica.recipe.seed
         self._stage, self.feed = replica.stage(name, part), feed
-        self._programs: dict[Form, Program] = {}
+        self._programs: dict[Signature, Program] = {}
         self._batches_done, self._seconds = 0, 0.0
 
     def __call__(
@@ -38,16 +38,16 @@ class Sweep:
         """Each batch's size and its result, on the host."""
         counter = upload(torch.tensor(step))
         position = 0
-        for chunk in to_device(chunks, self.feed, self._layout.placement, self._core):
+        for chunk in to_device(chunks, self.feed, self._layout.placement, self._worker):
             # By the batch's place among all cores' batches, so the same on any number of cores.
             places = range(position, position + chunk.steps)
-            ordinal, cores = self._core.replica, self._core.replicas
+            ordinal, cores = self._worker.replica, self._worker.replicas
             seeds = [derive(self._seed, Purpose.EVALUATION, ordinal + p * cores) for p in places]
             position += chunk.steps
             for result in self._run(state, chunk, seeds, counter):
-                if any(self._core.within_replica(self._core.tick())):
+                if any(self._worker.within_replica(self._worker.tick())):
                     raise Stopped
-                refuse_strays(result["strays"])
+                refuse_bad_indices(result["bad_indices"])
                 yield chunk.batch_size, result
 
     def _run(
@@ -65,13 +65,13 @@ class Sweep:
         rows = chunk.parts[0], upload(pad_rows(torch.tensor(seeds), chunk.rows))
         one_row = self.feed.is_paced and is_slow_in_a_loop(graph)
         if chunk.form not in self._programs:
-            with self._core.long_phase("compiling"):
+            with self._worker.long_phase("compiling"):
                 run = partial(sweep_batches, graph, self._layout, one_row=one_row)
                 self._programs[chunk.form] = Program(run, state, rows, table, counter, window(0, 1))
         start = 0
         while start < chunk.steps:
             most = pace(self._batches_done, self._seconds) if self.feed.is_paced else chunk.steps
-            most = min(self._core.within_replica(most))
+            most = min(self._worker.within_replica(most))
             stop, began = min(start + (1 if one_row else most), chunk.steps), time.perf_counter()
             results = self._programs[chunk.form](state, rows, table, counter, window(start, stop))
             skeleton, columns = flatten(download(results))

@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from xlatrain.capture.python_state import PythonState
-from xlatrain.data.randomness import seeded
+from xlatrain.backends.xla.transfer import placeholder
+from xlatrain.compiled.safety.python_state import PythonState
 from xlatrain.optim import averaging
 from xlatrain.optim.building import build_optimizer
 from xlatrain.optim.priming import initial_state
 from xlatrain.optim.schedules import Steps, Values, build_schedule
 from xlatrain.optim.tensor_settings import TensorSettings
+from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin
-from xlatrain.recipe.patterns import matching
 from xlatrain.recipe.schema import Recipe
-from xlatrain.training.core import once_per_process
+from xlatrain.seeding import seeded
 from xlatrain.training.layout import Groups
 from xlatrain.training.model import DeviceModel, tensors_of
 from xlatrain.training.progress import Timetable
 from xlatrain.trees import Named
-from xlatrain.xla.transfer import placeholder
+from xlatrain.worker.identity import once_per_process
 
 
 class Update:

@@ -5,13 +5,13 @@ from functools import cached_property, lru_cache, partial
 
 import torch
 
-from xlatrain.data.chunks import Chunk
-from xlatrain.data.feeding import Feed
-from xlatrain.training.core import Core
-from xlatrain.training.placement import Placement
-from xlatrain.trees import Form, Tree, flatten, form_of, map_tensors
-from xlatrain.xla.loader import prefetch
-from xlatrain.xla.transfer import device, upload
+from xlatrain.backends.xla.loader import prefetch
+from xlatrain.backends.xla.transfer import device, upload
+from xlatrain.compiled.placement import Placement
+from xlatrain.data.feed.chunks import Chunk
+from xlatrain.data.feed.feeding import Feed
+from xlatrain.trees import Signature, Tree, flatten, map_tensors, signature_of
+from xlatrain.worker.identity import Worker
 
 # Long enough to hide the host, and short enough to keep logs and Ctrl-C prompt.
 _EXECUTION_SECONDS = 0.25
@@ -24,7 +24,7 @@ class DeviceChunk:
     extras: Tree
 
     def __init__(self, chunk: Chunk, send: Callable[[Tree, int], Tree]) -> None:
-        self._on_host, self._send, self.form = chunk.parts, send, form_of(chunk.parts)
+        self._on_host, self._send, self.form = chunk.parts, send, signature_of(chunk.parts)
         self.steps, self.batch_size = chunk.steps, chunk.batch_size
         self.ends_epoch = chunk.ends_epoch
 
@@ -34,10 +34,12 @@ class DeviceChunk:
         return len(self.parts[0]["indices"])
 
     @cached_property
-    def batch_forms(self) -> list[Form]:
+    def batch_forms(self) -> list[Signature]:
         """In the order of `batches`."""
         return [
-            form_of(part, leading=2) for part in self.parts for _ in range(part["indices"].shape[1])
+            signature_of(part, leading=2)
+            for part in self.parts
+            for _ in range(part["indices"].shape[1])
         ]
 
     def batches(self, step: int) -> list[Tree]:
@@ -50,7 +52,7 @@ class DeviceChunk:
 
 
 def to_device(
-    chunks: Iterator[Chunk], feed: Feed, placement: Placement, core: Core
+    chunks: Iterator[Chunk], feed: Feed, placement: Placement, worker: Worker
 ) -> Iterator[DeviceChunk]:
     """Through a ParallelLoader, which reads and uploads ahead in the background."""
 
@@ -65,7 +67,7 @@ def to_device(
 
     loader = prefetch(flattened())
     while True:
-        with core.clock.waiting_for("data"):
+        with worker.clock.waiting_for("data"):
             item = next(loader, None)
         if item is None:
             return

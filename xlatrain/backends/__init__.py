@@ -1,0 +1,1 @@
+"""The runtimes that can run a step, behind one interface."""

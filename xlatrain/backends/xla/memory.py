@@ -1,0 +1,36 @@
+"""This core's device memory."""
+
+import math
+import re
+
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+from xlatrain.backends.xla.transfer import XLAC, device
+from xlatrain.trees import Tensors
+
+
+def bytes_on_core(tensors: Tensors) -> int:
+    """Going by how XLA says that it has split them."""
+    total = 0
+    for tensor, text in zip(tensors, XLAC._get_xla_sharding_specs(tensors), strict=True):
+        found = re.search(r"devices=\[([\d,]+)", text)
+        parts = map(int, found[1].split(",")) if found else [1] * tensor.ndim
+        piece = (-(-size // count) for size, count in zip(tensor.shape, parts, strict=False))
+        total += math.prod(piece) * tensor.element_size()
+    return total
+
+
+def device_memory() -> dict[str, int]:
+    """Empty on a device that keeps no count, as the CPU and SPMD's virtual one do not."""
+    if xr.device_type() == "CPU" or xr.is_spmd():
+        return {}
+    try:
+        found = xm.get_memory_info(device())
+    except RuntimeError:
+        return {}
+    return {
+        "device_memory_bytes": found["bytes_used"],
+        "device_peak_bytes": found["peak_bytes_used"],
+        "device_limit_bytes": found["bytes_limit"],
+    }

@@ -1,0 +1,77 @@
+"""Tensors that GSPMD splits over a mesh. Only for a process that uses SPMD."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch_xla.distributed.spmd import ShardingType
+
+from xlatrain.backends.xla.transfer import READING, XLAC
+from xlatrain.sharding.mesh import Mesh, Spec
+from xlatrain.sharding.pieces import Pieces, window
+
+
+def upload_sharded(
+    part: torch.Tensor,
+    mesh: Mesh,
+    spec: Spec,
+    shape: Sequence[int] | None = None,
+    start: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """Send each of this host's cores its piece, and no more.
+
+    `part` is the whole tensor, or else what lies at `start` in one of `shape`.
+    """
+    shape, start = shape or part.shape, start or [0] * part.ndim
+    piece_shape, pieces = mesh.piece_shape(shape, spec), []
+    for corner in mesh.corners(shape, spec):
+        inside = [at - first for at, first in zip(corner, start, strict=True)]
+        found = part.detach()[window(inside, piece_shape)]
+        pieces.append(piece := part.new_zeros(piece_shape))
+        piece[window([0] * part.ndim, found.shape)] = found
+    return XLAC._global_tensor_from_cpu_shards(pieces, _sharding(mesh, spec), list(shape))
+
+
+def download_pieces(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> Pieces:
+    """A plain download would first gather the whole tensor on every core."""
+    if XLAC._get_xla_sharding_spec(tensor) != sharding_text(mesh, spec):
+        raise RuntimeError("a tensor is not sharded as it was meant to be")
+    with READING:
+        (shards,) = XLAC._get_local_shards([tensor])
+    held = {}
+    for corner, (shard, _) in zip(mesh.corners(tensor.shape, spec), shards, strict=True):
+        left = [max(size - start, 0) for size, start in zip(tensor.shape, corner, strict=True)]
+        if all(left):
+            held[corner] = shard[window([0] * tensor.ndim, left)]
+    return Pieces(tuple(tensor.shape), tensor.dtype, mesh.piece_shape(tensor.shape, spec), held)
+
+
+def pin(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
+    """In a trace: the same values, which the compiler must keep split by `spec`."""
+    pinned = tensor.detach().clone()
+    XLAC._xla_annotate_custom_sharding(pinned, _sharding(mesh, spec))
+    return pinned
+
+
+def sharding_text(mesh: Mesh, spec: Spec) -> str:
+    """As HLO writes it."""
+    tiles = mesh.tiles(spec)
+    *sizes, copies = tiles.shape
+    if copies == mesh.cores:
+        return "{replicated}"
+    sizes, ending = (sizes, "") if copies == 1 else (tiles.shape, " last_tile_dim_replicate")
+    return f"{{devices=[{','.join(map(str, sizes))}]{','.join(map(str, tiles.flat))}{ending}}}"
+
+
+@cache
+def _sharding(mesh: Mesh, spec: Spec) -> Any:
+    """torch_xla's own Mesh takes only the devices at hand, and a plan has none."""
+    tiles = mesh.tiles(spec)
+    copies = tiles.shape[-1]
+    if copies == mesh.cores:
+        return XLAC.OpSharding([], [], [], ShardingType.REPLICATED)
+    if copies == 1:
+        return XLAC.OpSharding(tiles[..., 0].tolist(), [], [], ShardingType.TILED)
+    groups = torch.arange(mesh.cores // copies).view(tiles.shape[:-1]).tolist()
+    return XLAC.OpSharding([], groups, tiles.reshape(-1, copies).tolist(), ShardingType.PARTIAL)

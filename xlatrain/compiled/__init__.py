@@ -1,0 +1,1 @@
+"""The compiled step as a library. It knows no recipe, worker or data."""

@@ -1,0 +1,1 @@
+"""Operations that a runtime gets wrong or lacks, corrected while a step is traced."""

@@ -1,0 +1,70 @@
+"""Undoing what a trial run of the step did to Python's state."""
+
+import itertools
+import re
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from xlatrain.compiled.safety.generators import (
+    GENERATOR_TYPES,
+    generator_state,
+    set_generator_state,
+)
+from xlatrain.compiled.safety.python_state import MISSING, MOST_ELEMENTS, PythonState, mark
+
+
+class Snapshot:
+    def __init__(self, state: PythonState) -> None:
+        self._state = state
+        self.entries = state.look()
+        objects = list(state.reached.values())
+        self._contents = [(value, _copy_contents(value), mark(value)) for value in objects]
+        self._holders = {id(h) for v in objects for h in (v, getattr(v, "__dict__", None))}
+
+    def restore(self) -> None:
+        for path, entry in self._state.look().items():
+            if path not in self.entries and id(entry.slot.holder) in self._holders:
+                entry.slot.set(MISSING)
+        for entry in self.entries.values():
+            if isinstance(entry.value, itertools.count) and entry.changed():
+                entry.slot.set(counter_from(entry.mark))
+            elif entry.slot.get() is not entry.value:
+                entry.slot.set(entry.value)
+        for value, contents, old_mark in self._contents:
+            if contents is not None and mark(value) != old_mark:
+                _put_contents(value, contents)
+
+
+def counter_from(text: str) -> "itertools.count[int]":
+    """A counter tells where it stands only through its repr."""
+    return itertools.count(*map(int, re.findall(r"-?\d+", text)[:2]))
+
+
+def _copy_contents(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        is_cheap = value.device.type == "xla" or value.numel() <= MOST_ELEMENTS
+        return value.detach().clone() if is_cheap else None
+    if isinstance(value, np.ndarray):
+        return value.copy() if value.size <= MOST_ELEMENTS else None
+    if isinstance(value, GENERATOR_TYPES):
+        return generator_state(value)
+    return list(value) if isinstance(value, list | deque | set) else None
+
+
+def _put_contents(value: Any, contents: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        with torch.no_grad():
+            value.copy_(contents)
+    elif isinstance(value, np.ndarray):
+        value[...] = contents
+    elif isinstance(value, GENERATOR_TYPES):
+        set_generator_state(value, contents)
+    elif isinstance(value, set):
+        value.clear()
+        value.update(contents)
+    else:
+        value.clear()
+        value.extend(contents)

@@ -1,0 +1,119 @@
+"""Fetching examples and collating them into batches of plain tensors."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, default_collate
+
+from xlatrain.errors import InputError
+from xlatrain.seeding import Purpose, derive, seeded
+from xlatrain.trees import Skeleton, Tensors, Tree, flatten, shapes
+from xlatrain.unusable import Unusable
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`{"indices": ..., "examples": ...}`, flattened."""
+
+    skeleton: Skeleton
+    tensors: Tensors
+    size: int
+
+    @property
+    def form(self) -> str:
+        """Batches of one form can share a program."""
+        return f"{self.skeleton.text}{shapes(self.tensors)}"
+
+
+@dataclass(frozen=True)
+class Fetcher(Dataset[Batch | InputError]):
+    """Maps `(epoch, indices)` to a batch. An example depends on its epoch and index alone."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any] | None
+    seed: int
+
+    def __getitem__(self, request: tuple[int, list[int]]) -> Batch | InputError:
+        epoch, indices = request
+        try:
+            examples = []
+            for index in indices:
+                with seeded(self.example_seed(epoch, index)):
+                    examples.append(self.dataset[index])
+            return self.batch(epoch, indices, examples)
+        except StopIteration as error:  # A DataLoader would take it for the end of the data.
+            raise RuntimeError("The data set raised StopIteration.") from error
+        except InputError as error:
+            return error  # Raised in a loader process, it would come back inside a traceback.
+
+    def example_seed(self, epoch: int, index: int) -> int:
+        return derive(self.seed, Purpose.EXAMPLE, epoch, index)
+
+    def batch(self, epoch: int, indices: list[int], examples: list[Any]) -> Batch:
+        if self.collate is None:
+            collated = _collate(indices, examples)
+        else:
+            with seeded(derive(self.seed, Purpose.COLLATE, epoch, indices[0])):
+                collated = self.collate(examples)
+        tree = {"indices": torch.tensor(indices), "examples": _plain(collated, "batch")}
+        return Batch(*flatten(tree), size=len(indices))
+
+
+def _collate(indices: list[int], examples: list[Any]) -> Tree:
+    try:
+        return default_collate(examples)
+    except (RuntimeError, TypeError, KeyError) as error:
+        outlines = [_outline(example) for example in examples]
+        for index, outline in zip(indices, outlines, strict=True):
+            if outline != outlines[0]:
+                raise InputError(
+                    f"Examples differ in shape: example {indices[0]} is {outlines[0]} and example "
+                    f"{index} is {outline}. Resize or pad them to one shape, in the data set or in "
+                    "data.collate_fn."
+                ) from None
+        raise InputError(
+            f"Examples like {outlines[0]} cannot be stacked into a batch ({error}). Return "
+            "tensors, arrays or numbers, or set data.collate_fn."
+        ) from None
+
+
+def _outline(example: Any) -> Any:
+    if isinstance(example, torch.Tensor | np.ndarray):
+        return list(example.shape)
+    if isinstance(example, Mapping):
+        return {key: _outline(value) for key, value in example.items()}
+    if isinstance(example, list | tuple):
+        if example and all(isinstance(item, int | float) for item in example):
+            return f"{len(example)} numbers"
+        return tuple(_outline(item) for item in example)
+    return type(example).__name__
+
+
+def _plain(value: Any, path: str) -> Tree:
+    """Only tensors reach the device. Anything else would be frozen at its first value."""
+    if isinstance(value, int | float | np.generic | np.ndarray) and not _is_text(value):
+        value = torch.as_tensor(np.array(value))
+    if isinstance(value, torch.Tensor):
+        # A TPU has no float64, and Python's floats collate to it.
+        value = value.detach().as_subclass(torch.Tensor)
+        return value.float() if value.dtype == torch.float64 else value
+    if isinstance(value, Mapping):
+        return {key: _plain(item, f"{path}[{key!r}]") for key, item in value.items()}
+    if isinstance(value, list | tuple) and not _is_text(value):
+        items = [_plain(item, f"{path}[{i}]") for i, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+    if value is None:
+        return None
+    return Unusable(
+        f"{path} is a {type(value).__name__}, and only tensors reach the step. Turn it into "
+        "tensors in the data set or in data.collate_fn."
+    )
+
+
+def _is_text(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "OSU"
+    return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], str | bytes)

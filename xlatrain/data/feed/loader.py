@@ -1,0 +1,125 @@
+"""DataLoader processes for one core."""
+
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+from collections.abc import Iterator
+from multiprocessing import forkserver, resource_tracker
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from xlatrain import pickling
+from xlatrain.data.feed.batches import Batch, Fetcher
+from xlatrain.errors import InputError, RunError
+from xlatrain.worker.explanations import LOADER_DIED
+from xlatrain.worker.link import STOP_SIGNALS
+
+Request = tuple[int, list[int]]
+
+# For less than this, starting the processes takes longer than they save.
+_FEWEST_EXAMPLES = 2000
+_MOST_WORKERS = 16
+
+
+def automatic_workers(examples: int, cores_on_host: int) -> int:
+    """The host's CPUs shared out among its cores, each of which needs one for itself."""
+    if examples < _FEWEST_EXAMPLES:
+        return 0
+    return max(0, min(len(os.sched_getaffinity(0)) // cores_on_host - 1, _MOST_WORKERS))
+
+
+class Loader:
+    """One DataLoader whose workers last for the whole run."""
+
+    def __init__(self, fetcher: Fetcher, workers: int, required: bool) -> None:
+        self._requests = _Requests()
+        dataset: Dataset[Any] = fetcher
+        options: dict[str, Any] = {}
+        if workers:
+            try:
+                dataset = _Portable(pickling.dumps(fetcher))
+            except Exception as error:
+                if required:
+                    raise InputError(
+                        f"Cannot send the data set to loader processes: {error}. Open files on "
+                        "first use, or set num_workers: 0."
+                    ) from None
+            else:
+                options = {
+                    "num_workers": workers,
+                    "persistent_workers": True,
+                    "multiprocessing_context": _clean_context(),
+                    "worker_init_fn": _print_stack_on_request,
+                }
+        self._loader = DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_unchanged,
+            generator=torch.Generator(),  # Or it would draw from the one that all threads share.
+            **options,
+        )
+
+    def read(self, requests: Iterator[Request]) -> Iterator[Batch]:
+        self._requests.pending = requests
+        try:
+            for batch in self._loader:
+                if isinstance(batch, InputError):
+                    raise batch
+                yield batch
+        except Exception as error:
+            if self._loader.num_workers and _means_a_dead_worker(error):
+                raise RunError(LOADER_DIED) from error
+            raise
+
+
+def _means_a_dead_worker(error: Exception) -> bool:
+    if "in DataLoader worker process" in str(error):  # The data set raised it.
+        return False
+    # A batch's tensors are fetched from their worker, which may die before torch sees it gone.
+    is_cut_off = isinstance(error, EOFError | ConnectionError)
+    return is_cut_off or bool(re.match(r"DataLoader worker \(pid", str(error)))
+
+
+def _print_stack_on_request(_: int) -> None:
+    faulthandler.register(signal.SIGUSR1, all_threads=True)
+
+
+class _Requests:
+    pending: Iterator[Request]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.pending
+
+
+class _Portable(Dataset[Any]):
+    """Carries classes from a script or a notebook, which plain pickle cannot find again."""
+
+    def __init__(self, payload: bytes) -> None:
+        self._payload = payload
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._payload,)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _clean_context() -> Any:
+    """Forking this process would copy its threads' locks, and its hold on the chips."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    resource_tracker.ensure_running()  # First, because starting it clears the mask.
+    # The server and its workers inherit the mask, so they outlast a preemption's SIGTERM.
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+    return context

@@ -1,0 +1,40 @@
+"""Which examples each core sees, and when."""
+
+import torch
+from torch.utils.data import DistributedSampler
+
+from xlatrain.seeding import Purpose, derive
+
+
+def training_indices(
+    examples: int, epoch: int, seed: int, ordinal: int, cores: int, accumulate: int, batch_size: int
+) -> torch.Tensor:
+    """This core's share of an epoch, shaped (steps, accumulate, batch_size).
+
+    The sampler deals one shuffled order out in turn, so step `s` always gets the same slice of
+    that order, however many cores share it.
+    """
+    sampler: DistributedSampler[int] = DistributedSampler(
+        range(examples),  # type: ignore[arg-type]
+        num_replicas=cores,
+        rank=ordinal,
+        # The sampler adds the epoch to its seed, so seeds 1 and 2 would share their orders.
+        seed=derive(seed, Purpose.ORDER),
+        drop_last=True,
+    )
+    sampler.set_epoch(epoch)
+    steps = examples // (cores * accumulate * batch_size)
+    share = torch.tensor(list(sampler), dtype=torch.int64)
+    return share[: steps * accumulate * batch_size].view(steps, accumulate, batch_size)
+
+
+def evaluation_indices(
+    examples: int, most: int | None, ordinal: int, cores: int, batch_size: int
+) -> list[torch.Tensor]:
+    """This core's batches: whole batches are dealt out in turn, and only the last is short.
+
+    A limit takes examples from all over the data set, which is often sorted by class.
+    """
+    count = examples if most is None else min(most, examples)
+    chosen = torch.arange(count) * examples // max(count, 1)
+    return list(chosen.split(batch_size)[ordinal::cores]) if count else []

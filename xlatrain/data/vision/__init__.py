@@ -1,0 +1,1 @@
+"""Pictures: built-in data sets, folders, and their preparation."""

@@ -1,0 +1,63 @@
+"""New pictures for a trained model, read as its built-in data set's own were."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageOps
+from torch.utils.data import Dataset
+
+from xlatrain.data.columns import as_tensor, is_array
+from xlatrain.data.vision.images import converted, decode, picture, pixels, square
+from xlatrain.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Pictures(Dataset[tuple[torch.Tensor, int]]):
+    """`examples` are paths, PIL images or uint8 tensors, each alone or before a target."""
+
+    examples: Any
+    channels: int
+    side: int
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        # The label is never read, but a collate_fn written for training expects one.
+        return pixels(square(self._read(index, at_least=self.side), self.side)), 0
+
+    def original(self, index: int) -> tuple[Image.Image, int]:
+        return self._read(index), 0
+
+    def _read(self, index: int, at_least: int | None = None) -> Image.Image:
+        image = without_target(self.examples[index])
+        if isinstance(image, str | os.PathLike):
+            image = decode(Path(image).expanduser(), at_least)
+        elif isinstance(image, Image.Image):
+            image = ImageOps.exif_transpose(image)
+        elif is_bytes(image) and image.ndim == 3 and len(image) in (1, 3):
+            image = picture(as_tensor(image))
+        else:
+            found = (
+                f"{image.dtype} {list(image.shape)}" if is_array(image) else type(image).__name__
+            )
+            raise InputError(
+                f"predict: example {index} is {found}. Give paths, PIL images, or uint8 shaped "
+                "(channels, height, width)."
+            )
+        return converted(image, "L" if self.channels == 1 else "RGB")
+
+
+def without_target(example: Any) -> Any:
+    return example[0] if isinstance(example, tuple | list) and example else example
+
+
+def is_picture(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike | Image.Image)
+
+
+def is_bytes(value: Any) -> bool:
+    return is_array(value) and as_tensor(value).dtype == torch.uint8

@@ -1,0 +1,82 @@
+"""What to tell a user when a run fails."""
+
+import signal
+import traceback
+from typing import Any
+
+from xlatrain.errors import InputError, RunError
+from xlatrain.origins import is_framework
+
+CALLER_DIED = (
+    "\nxlatrain: the process that started this run was killed, so its cores have been stopped. "
+    "Run it again with the same output_dir to resume from the last checkpoint.\n"
+)
+_LESS_MEMORY = "Lower batch_size, num_workers or steps_per_execution."
+LOADER_DIED = (
+    "A data loader process was killed or crashed, most often because the host ran out of memory. "
+    f"{_LESS_MEMORY}"
+)
+
+
+def describe_exception(error: BaseException, before_any_core: bool = False) -> dict[str, Any]:
+    """The event that reports `error`. Only an exception in users' code keeps its traceback."""
+    text = str(error)
+    if isinstance(error, InputError | RunError):
+        return _failure(text, is_input=isinstance(error, InputError))
+    if "RESOURCE_EXHAUSTED" in text:
+        finding = text[text.index("RESOURCE_EXHAUSTED") :].splitlines()[0]
+        return _failure(
+            "The step does not fit in the device's memory. Lower batch_size and raise accumulate, "
+            f"or set precision: bf16, remat or parallel: fsdp. XLA says: {finding[:400]}"
+        )
+    if before_any_core:
+        return _failure(describe_failed_start(f"{type(error).__name__}: {text}"), is_input=True)
+    return _failure(_traceback(error))
+
+
+def _traceback(error: BaseException) -> str:
+    """From the user's first frame, if there is one, and without those that watch a trace."""
+    report = traceback.TracebackException.from_exception(error)
+    theirs = (i for i, frame in enumerate(report.stack) if not is_framework(frame.filename))
+    if (first := next(theirs, None)) is not None:
+        report.stack[:] = [
+            f for f in report.stack[first:] if "/xlatrain/compiled/" not in f.filename
+        ]
+    return "".join(report.format()).rstrip()
+
+
+def describe_failed_start(cause: str) -> str:
+    return (
+        f"The XLA runtime did not start: {cause}\nOn a TPU, the usual cause is another process "
+        "that holds the chips, such as a notebook that has used them. `xlatrain doctor` names it."
+    )
+
+
+def _failure(text: str, is_input: bool = False) -> dict[str, Any]:
+    return {"kind": "failed", "text": text, "is_input": is_input}
+
+
+def describe_death(code: int, last_output: str) -> str:
+    """`code` is a process's exit code: negative for a signal."""
+    if code == -signal.SIGKILL:
+        return (
+            "A process of the run was killed (SIGKILL). Unless someone sent that signal, the "
+            f"host ran out of memory: `dmesg` will tell. {_LESS_MEMORY}"
+        )
+    if code >= 0:
+        return f"A process of the run exited with status {code} before its work was done."
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    if "rendezvous" in last_output.lower() and "timeout" in last_output.lower():
+        return (
+            f"XLA aborted the run ({name}): on the CPU device it gives up when a core is late for "
+            "an all-reduce. Use fewer cores, a smaller batch_size or a less busy machine."
+        )
+    return f"XLA or another native library aborted the run ({name}). Its last words are above."
+
+
+def describe_stall(seconds: float, phase: str, stacks: str) -> str:
+    return (
+        f"{stacks}\nNo core has made progress for {seconds:.0f} s while {phase}, so the run was "
+        "stopped. The stacks are above: cores in `exchange.py` were waiting for the others. "
+        "If the run was only slow, raise `timeout`."
+    )

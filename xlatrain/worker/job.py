@@ -1,0 +1,71 @@
+"""What the caller hands to the cores."""
+
+import linecache
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from xlatrain.recipe.schema import Recipe
+from xlatrain.runs.folder import RunFolder
+from xlatrain.worker.rehearsal import Rehearsal
+
+# The exit status of a worker process that could not open its device.
+RUNTIME_DID_NOT_START = 69
+
+Task = Literal["train", "evaluate", "predict", "check"]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Literal["tpu", "cpu"]
+    # On all hosts.
+    cores: int
+    # The run takes one core of a TPU host that has more.
+    one_of_many: bool = False
+    hosts: int = 1
+    # One process on each host drives all of its cores.
+    is_spmd: bool = False
+    rehearsal: Rehearsal | None = None
+
+    @property
+    def cores_on_host(self) -> int:
+        return self.cores // self.hosts
+
+
+def _cells() -> dict[str, Any]:
+    """IPython keeps them in the line cache, with no time of change."""
+    cached = dict(linecache.cache).items()
+    return {name: entry for name, entry in cached if "ipy" in name and entry[1:2] == (None,)}
+
+
+@dataclass(frozen=True)
+class Job:
+    task: Task
+    recipe: Recipe
+    # The recipe as plain values, with `global_batch_size` worked out.
+    plain_recipe: dict[str, Any]
+    batch_size: int
+    folder: RunFolder | None = None
+    # The caller answers each batch of records, and its answer may stop the run.
+    has_callbacks: bool = False
+    # What the training data told `build_model`, when the job's own data cannot tell it.
+    model_facts: dict[str, Any] | None = None
+    trained_steps: int = 0
+    trained_classes: list[str] | None = None
+    # The examples to predict for.
+    inputs: Any = None
+    # How many steps to check.
+    steps: int = 0
+    # A notebook's cells have no files, and tracebacks from the cores should still quote them.
+    cells: dict[str, Any] = field(default_factory=_cells)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that a new process needs before it may import users' code."""
+
+    hardware: Hardware
+    # In Linux's abstract namespace, so that a killed run leaves no file behind.
+    address: str
+    key: bytes
+    import_path: list[str]
+    job_descriptor: int

@@ -1,0 +1,79 @@
+"""How the cores first find each other, on one host or on many."""
+
+import pickle
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from xlatrain.backends.xla import collectives, runtime
+from xlatrain.errors import InputError, RunError
+from xlatrain.runs.folder import RunFolder
+from xlatrain.worker.exchange import Exchange, free_address
+from xlatrain.worker.identity import Worker
+from xlatrain.worker.job import Launch
+from xlatrain.worker.link import Link
+from xlatrain.worker.seats import Seat
+
+_PROBE = ".xlatrain-probe"
+# A network file system may show another host's file a little late.
+_PROBE_SECONDS = 5.0
+
+
+def meet(launch: Launch, link: Link) -> Worker:
+    hardware, place = launch.hardware, runtime.place()
+    if rehearsal := hardware.rehearsal:
+        ordinal = rehearsal.host * place.count + place.ordinal
+        place = replace(place, ordinal=ordinal, count=hardware.cores, cores=hardware.cores)
+    if (place.device, place.cores) != (hardware.device, hardware.cores):
+        raise InputError(
+            f"The run should have {hardware.cores} {hardware.device} cores, but XLA started "
+            f"{place.cores} on the {place.device}. Unset any TPU_VISIBLE_CHIPS and "
+            "TPU_PROCESS_BOUNDS."
+        )
+    if hardware.hosts == 1:
+        exchange = Exchange(f"{launch.address}-cores", launch.key, place.ordinal, place.count)
+    else:
+        exchange = Exchange(*_invitation(launch, place.ordinal), place.ordinal, place.count)
+    return Worker(Seat.among(exchange(launch.address), place.ordinal), hardware, link, exchange)
+
+
+def _invitation(launch: Launch, ordinal: int) -> tuple[tuple[str, int], bytes]:
+    """Where core 0 listens, and a key. They go through the chips, which only the run holds."""
+    rehearsal, payload = launch.hardware.rehearsal, b""
+    if ordinal == 0:
+        host = "127.0.0.1" if rehearsal else runtime.host_address()
+        payload = pickle.dumps((free_address(host), launch.key))
+    return pickle.loads((rehearsal.broadcast if rehearsal else collectives.broadcast)(payload))
+
+
+def share_folder(worker: Worker, folder: RunFolder) -> None:
+    """On a pod, have the master's caller take the run's folder, and check that all see it."""
+    if worker.hardware.hosts == 1:
+        return
+    token = secrets.token_hex(8)
+    with worker.long_phase("loading"):
+        if worker.is_master:
+            worker.link.ask("master")
+            folder.write_text(_PROBE, token)
+        token = worker.exchange(token)[0]
+        seen = worker.exchange(not worker.leads_host or _appears(folder, token))
+        if worker.is_master:
+            folder.remove(_PROBE)
+        worker.exchange(None)
+    if not all(seen):
+        raise InputError(
+            f"{seen.count(False)} of the pod's {worker.hardware.hosts} hosts cannot see what the "
+            f"master writes to {folder.location}. Set output_dir to a place that all hosts "
+            "share, such as gs://bucket/run."
+        )
+
+
+def _appears(folder: RunFolder, token: str) -> bool:
+    deadline = time.monotonic() + _PROBE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(FileNotFoundError, RunError):
+            if folder.read_text(_PROBE) == token:
+                return True
+        time.sleep(0.2)
+    return False
