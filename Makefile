@@ -8,19 +8,19 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 
 # What another Python or torch_xla is most likely to break.
 CORE_TESTS := \
-	"tests/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[adamw, cosine-8]" \
-	"tests/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[sgd, one cycle-1]" \
-	tests/test_training.py::test_each_core_and_step_draws_its_own_random_numbers \
-	tests/test_training.py::test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them \
-	tests/test_steps_per_execution.py \
-	tests/test_unsafe_steps.py \
-	"tests/test_sharding.py::test_each_mode_matches_plain_pytorch_and_holds_its_share[fsdp]" \
-	tests/test_resuming.py::test_resuming_mid_epoch_is_bit_identical_and_skips_what_was_read \
-	tests/test_resuming.py::test_a_stored_run_of_format_1_resumes \
-	tests/test_faults_signals.py::test_ctrl_c_saves_and_the_printed_command_resumes_until_sigterm \
-	tests/test_shipped_recipes.py::test_the_demo_learns_digits_on_8_cores \
-	$(wildcard tests/test_recipe_*.py) \
-	tests/test_command_line.py
+	"tests/training/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[adamw, cosine-8]" \
+	"tests/training/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[sgd, one cycle-1]" \
+	tests/training/test_training.py::test_each_core_and_step_draws_its_own_random_numbers \
+	tests/training/test_training.py::test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them \
+	tests/training/test_steps_per_execution.py \
+	tests/compiled/test_unsafe_steps.py \
+	"tests/sharding/test_modes.py::test_each_mode_matches_plain_pytorch_and_holds_its_share[fsdp]" \
+	tests/training/test_resuming.py::test_resuming_mid_epoch_is_bit_identical_and_skips_what_was_read \
+	tests/training/test_resuming.py::test_a_stored_run_of_format_1_resumes \
+	tests/launching/test_signals.py::test_ctrl_c_saves_and_the_printed_command_resumes_until_sigterm \
+	tests/commands/test_shipped_recipes.py::test_the_demo_learns_digits_on_8_cores \
+	tests/recipe \
+	tests/commands/test_command_line.py
 
 .PHONY: setup demo lint test test-all test-core test-colab test-kaggle bench
 

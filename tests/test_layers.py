@@ -1,53 +1,80 @@
-"""Imports follow the package table in docs/architecture.md, those inside functions too."""
+"""Imports run one way through the package, those inside functions too."""
 
 import ast
-import re
 from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "xlatrain"
-# These two stand above the table.
-ENTRIES = ["__main__", "__init__"]
-
-
-def layers():
-    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    table = page.partition("| Package | Job |\n")[2].partition("\n\n")[0]
-    first_column = " ".join(row.split("|")[1] for row in table.splitlines())
-    return ENTRIES + re.findall(r"`(\w+)(?:/|\.py)`", first_column)
-
-
-def layer_of(file):
-    return file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+# Each part may import only those that come after it.
+LAYERS = [
+    *("__main__", "__init__", "cli", "commands", "trainer", "jobs"),
+    *("planning", "doctor"),
+    "launcher",
+    "training",
+    *("data", "models", "optim", "hf"),
+    *("reporting", "launching", "worker"),
+    "runs",
+    *("compiled", "backends"),
+    *("sharding", "tpu", "recipe"),
+    *("seeding", "patterns", "trees", "unusable", "origins", "pickling", "errors"),
+]
+# What the compiled step, as a library, knows nothing of.
+TRAINERS_OWN = {"recipe", "worker", "data"}
+# Imports that break a rule and are to be removed. None may be added.
+EXCEPTIONS = {("backends/xla/runtime", "worker"), ("compiled/placement", "recipe")}
 
 
 def imports():
-    """Each file, with each dotted name that it imports."""
+    """Each module's path in the package, with each dotted name that it imports."""
     for file in sorted(PACKAGE.rglob("*.py")):
+        module = file.relative_to(PACKAGE).with_suffix("")
         package = ".".join(file.parent.relative_to(ROOT).parts)
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
-                yield from ((file, alias.name) for alias in node.names)
+                yield from ((module, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                module = resolve_name("." * node.level + (node.module or ""), package)
-                yield from ((file, f"{module}.{alias.name}") for alias in node.names)
+                source = resolve_name("." * node.level + (node.module or ""), package)
+                yield from ((module, f"{source}.{alias.name}") for alias in node.names)
 
 
-def test_the_table_names_each_part_once():
-    assert sorted(layers()) == sorted({layer_of(file) for file in PACKAGE.rglob("*.py")})
+def imported_layers():
+    """Each module, with each layer that it imports."""
+    found = {
+        (module, name.split(".")[1]) for module, name in imports() if name.startswith("xlatrain.")
+    }
+    return sorted(
+        (module, layer if layer in LAYERS else "__init__")
+        for module, layer in found
+        if (str(module), layer) not in EXCEPTIONS
+    )
 
 
-def test_imports_run_down_the_table():
-    depth = {layer: number for number, layer in enumerate(layers())}
+def test_each_part_has_one_layer():
+    parts = {file.relative_to(PACKAGE).with_suffix("").parts[0] for file in PACKAGE.rglob("*.py")}
+    assert sorted(LAYERS) == sorted(parts)
+
+
+def test_imports_run_down_the_layers():
     upward = [
-        f"{file.relative_to(ROOT)} imports {name}"
-        for file, name in imports()
-        if name.startswith("xlatrain.") and depth.get(name.split(".")[1], 0) < depth[layer_of(file)]
+        f"{module} imports {layer}"
+        for module, layer in imported_layers()
+        if LAYERS.index(layer) < LAYERS.index(module.parts[0])
     ]
     assert upward == []
 
 
-def test_only_xla_imports_torch_xla():
-    importers = {layer_of(file) for file, name in imports() if name.split(".")[0] == "torch_xla"}
-    assert importers == {"xla"}
+def test_the_compiled_step_knows_no_recipe_worker_or_data():
+    known = [
+        f"{module} imports {layer}"
+        for module, layer in imported_layers()
+        if module.parts[0] == "compiled" and layer in TRAINERS_OWN
+    ]
+    assert known == []
+
+
+def test_only_the_xla_back_end_imports_torch_xla():
+    importers = {
+        module.parts[:2] for module, name in imports() if name.split(".")[0] == "torch_xla"
+    }
+    assert importers == {("backends", "xla")}

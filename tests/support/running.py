@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from harness import COMMAND, ROOT
+from harness import COMMAND, ROOT, SUPPORT
 
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import RunFolder
@@ -36,7 +36,7 @@ class Running:
     def __init__(self, command):
         self._mark = secrets.token_hex(8)
         self._log = Path(f"output-{self._mark}.txt")
-        path = os.pathsep.join([str(ROOT / "tests"), str(ROOT)])
+        path = os.pathsep.join([str(SUPPORT), str(ROOT)])
         with self._log.open("w") as log:
             self.caller = subprocess.Popen(
                 command,

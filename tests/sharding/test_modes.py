@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import reference
 import torch
-from harness import summary, xlatrain
+from harness import SUPPORT, summary, xlatrain
 from sharded_cases import TENSOR_PARALLEL, sentences, transformer, validation_loss
 from torch import nn
 
@@ -179,7 +179,7 @@ accumulate: 2
 cores: 8
 batch_size: 2
 """
-        + f"import_paths: {Path(__file__).parent}"
+        + f"import_paths: {SUPPORT}"
     )
     xlatrain("recipe.yaml", "max_steps=30", "output_dir=whole")
     xlatrain("recipe.yaml", "max_steps=9", "output_dir=parts")

@@ -6,12 +6,11 @@ import random
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import summary
+from harness import SUPPORT, summary
 from reference import assert_same_weights, blobs, small_net, train
 from torch import nn, optim
 
@@ -22,7 +21,7 @@ DATA = blobs(330)
 
 @pytest.fixture(scope="module")
 def verdicts():
-    script = Path(__file__).with_name("capture_cases.py")
+    script = SUPPORT / "capture_cases.py"
     environment = os.environ | {"PJRT_DEVICE": "CPU"}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

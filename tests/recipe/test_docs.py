@@ -11,7 +11,7 @@ from xlatrain.recipe.loading import load_recipe
 from xlatrain.recipe.schema import Section, all_keys
 from xlatrain.recipe.values import Kind
 
-PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
+PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
 
 
 def kind_in(annotation):

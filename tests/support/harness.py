@@ -7,7 +7,8 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-ROOT = Path(__file__).parents[1]
+SUPPORT = Path(__file__).parent
+ROOT = SUPPORT.parents[1]
 RECIPES = ROOT / "recipes"
 COMMAND = [sys.executable, "-m", "xlatrain"]
 

@@ -15,7 +15,7 @@ from reference import assert_same_weights, blobs, small_net, train
 
 from xlatrain import InputError, Trainer
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 RECIPE = """
 model: {name: cnn, args: {widths: [4], dropout: 0.3}}
 data: {name: image_folder, root: images, image_size: 8, crop: 0.2, flip: true,

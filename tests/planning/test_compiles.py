@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import Path
+import sys
 
 import pytest
 
@@ -65,7 +65,7 @@ def compile_all(traces):
 
 
 def isolated(function, *arguments):
-    settings = {"PJRT_DEVICE": "CPU", "PYTHONPATH": str(Path(__file__).parent)}
+    settings = {"PJRT_DEVICE": "CPU", "PYTHONPATH": os.pathsep.join(sys.path)}
     environment = os.environ | ENVIRONMENT | flags_for(parse_slice("v4-8")) | settings
     return call_isolated(f"{__name__}:{function.__name__}", arguments, environment, lambda: None)
 
