@@ -1,4 +1,4 @@
-"""Turns a user's arrays into `Arrays`."""
+"""Turns NumPy's and torch's arrays into `Arrays`, the data set in memory."""
 
 import warnings
 from numbers import Number
@@ -74,3 +74,17 @@ def from_examples(examples: list[Any]) -> Arrays | None:
 def are_labels(column: Any) -> bool:
     integers = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
     return isinstance(column, torch.Tensor) and column.ndim == 1 and column.dtype in integers
+
+
+def labelled(images: np.ndarray, labels: np.ndarray, num_classes: int, origin: object) -> Arrays:
+    """The arrays in a built-in data set's files, once they are checked."""
+    if len(images) != len(labels) or len(images) == 0:
+        raise InputError(
+            f"{origin} has {len(images)} images and {len(labels)} labels. Get the files again."
+        )
+    if labels.min() < 0 or labels.max() >= num_classes:
+        raise InputError(
+            f"{origin} has labels from {labels.min()} to {labels.max()}, but this data set has "
+            f"{num_classes} classes. Check data.name and data.root."
+        )
+    return Arrays((torch.from_numpy(images), torch.from_numpy(labels.astype(np.int64))))

@@ -40,11 +40,11 @@ def load_objects(section: Data, notice: Report) -> Splits:
     collate = _collate(section, loaders)
     parts = [_loaded_by(part) if isinstance(part, DataLoader) else part for part in parts]
     datasets = [_dataset(part, stack=collate is None) for part in parts]
-    layouts = [tree_map(lambda _: "array", d.columns) for d in datasets if isinstance(d, Arrays)]
-    if layouts and layouts[0] != layouts[-1]:
+    structures = [tree_map(lambda _: "array", d.columns) for d in datasets if isinstance(d, Arrays)]
+    if structures and structures[0] != structures[-1]:
         raise InputError(
-            f"data: the training split is laid out as {layouts[0]}, but the validation split as "
-            f"{layouts[-1]}. Give both the same columns."
+            f"data: the training split is laid out as {structures[0]}, but the validation split as "
+            f"{structures[-1]}. Give both the same columns."
         )
     classes = _classes(parts[0])
     splits = Splits(
@@ -58,7 +58,7 @@ def load_objects(section: Data, notice: Report) -> Splits:
 
 
 def with_collate(splits: Splits, collate: Callable[[list[Any]], Any]) -> Splits:
-    """`Arrays` are read a batch at a time, so they are wrapped for `collate` to see examples."""
+    """Has `collate` make the batches. `Arrays` are wrapped, so that it sees single examples."""
     train, val = (
         Subset(split, range(len(split))) if isinstance(split, Arrays) else split
         for split in (splits.train, splits.val)
@@ -131,7 +131,7 @@ def _loaded_by(loader: DataLoader[Any]) -> Dataset[Any]:
 
 
 def _dataset(source: Any, stack: bool) -> Any:
-    """`stack` is false when a collate_fn has to see a list's examples as they are."""
+    """One split as a data set. `stack` is false if a collate_fn must see a list's examples."""
     if (columns := _columns(source)) is not None:
         source = from_columns(columns)
     if isinstance(source, Sized) and not isinstance(source, IterableDataset) and not len(source):

@@ -14,7 +14,7 @@ from xlatrain.recipe.schema import Data
 
 
 def load_inputs(inputs: Any, section: Data, trained_on: Splits, notice: Report) -> Splits:
-    """The inputs are the result's `train`."""
+    """The inputs as a data set, which is the result's `train`."""
     read = trained_on.read_pictures
     if (
         read

@@ -3,36 +3,17 @@
 import math
 import time
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-
-import torch
 
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.objects import load_objects, with_collate
-from xlatrain.data.splits import Splits
+from xlatrain.data.objects import load_objects
+from xlatrain.data.splits import Splits, refuse_keys
 from xlatrain.data.text.loading import load_text
-from xlatrain.data.vision import cifar, mnist
-from xlatrain.data.vision.digits import load_digits
-from xlatrain.data.vision.folders import DEFAULT_SIZE, load_folder
-from xlatrain.data.vision.pictures import Pictures
-from xlatrain.data.vision.prepare import PrepareImages
-from xlatrain.data.vision.transformed import with_transform
-from xlatrain.errors import InputError
+from xlatrain.data.vision.loading import load_images, with_explicit_options
 from xlatrain.hf.library import load_tokenizer
-from xlatrain.recipe.lookup import is_builtin, resolve, suggest
-from xlatrain.recipe.schema import WHOLE, Data, Model, Normalize
+from xlatrain.recipe.lookup import is_builtin
+from xlatrain.recipe.schema import Data, Model
 
-# Every built-in set of images, with the usual statistics of its pixels on a scale of 0 to 1.
-STATISTICS = {
-    "digits": Normalize(mean=[0.3053], std=[0.376]),
-    "mnist": Normalize(mean=[0.1307], std=[0.3081]),
-    "fashion_mnist": Normalize(mean=[0.286], std=[0.353]),
-    "cifar10": Normalize(mean=[0.4914, 0.4822, 0.4465], std=[0.247, 0.2435, 0.2616]),
-    "cifar100": Normalize(mean=[0.5071, 0.4865, 0.4409], std=[0.2673, 0.2564, 0.2762]),
-    "image_folder": Normalize(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225]),
-}
 HEARTBEAT_SECONDS = 0.2
 
 
@@ -52,70 +33,16 @@ def load_data(
         assert model is not None
         splits = load_text(section, model, seed, _throttled(progress), notice)
     elif is_builtin(section.name):
-        splits = _read(section, seed, _throttled(progress), notice)
-        splits = with_image_options(splits, section, notice)
+        splits = load_images(section, seed, _throttled(progress), notice)
     else:
-        _refuse(section, ("url", "transform", "cache"), "is for built-in data sets")
+        refuse_keys(section, ("url", "transform", "cache"), "is for built-in data sets")
         splits = hold_out(load_objects(section, notice), section.val_fraction, seed)
-        splits = _with_explicit_options(splits, section)
+        splits = with_explicit_options(splits, section)
         if section.tokenizer is not None:
             splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
     if splits.val is None and section.val_fraction is None:
         notice("The data has no validation split. Set data.val_fraction to hold one out.")
     return splits
-
-
-def with_image_options(splits: Splits, section: Data, notice: Report) -> Splits:
-    """A built-in data set's images, as `section` wants them transformed and prepared."""
-    size = section.image_size or (DEFAULT_SIZE if section.name == "image_folder" else None)
-    image = splits.train[0][0]
-    channels, side, _ = image.shape
-    splits = replace(splits, read_pictures=partial(Pictures, channels=channels, side=side))
-    if section.transform is not None:
-        splits = with_transform(splits, section.transform, size, notice)
-        image = splits.train[0][0]
-    splits = replace(splits, input_shape=tuple(image.shape), num_classes=len(splits.classes or ()))
-    if section.collate_fn is not None:
-        splits = with_collate(splits, resolve(section.collate_fn))
-    if image.dtype != torch.uint8:  # The user's transform has scaled it already.
-        return _with_explicit_options(splits, section)
-    normalize = STATISTICS[section.name] if section.normalize is True else section.normalize
-    return _with(splits, PrepareImages(size, section.crop, section.flip, normalize or None))
-
-
-def _read(section: Data, seed: int, progress: Report, notice: Report) -> Splits:
-    name = section.name
-    if name not in STATISTICS:
-        raise InputError(f"data.name: there is no data set '{name}'.{suggest(name, STATISTICS)}")
-    _refuse(section, ("args",), f"is for your own function, and {name} takes none")
-    if name == "image_folder":
-        return load_folder(section, seed, progress, notice)
-    if name == "digits":
-        _refuse(section, ("url",), "does not apply to digits, which needs no download")
-        if section.val_fraction is None:
-            return hold_out(load_digits(), 0.2, seed=0)
-        return hold_out(load_digits(), section.val_fraction, seed)
-    if section.val_fraction not in (None, 0, WHOLE):  # Refused before the download, not after it.
-        raise InputError(f"data.val_fraction: {name} has its own validation split. Remove it.")
-    load = mnist.load_mnist if name in mnist.EDITIONS else cifar.load_cifar
-    return load(name, Path(section.root).expanduser(), section.url, progress)
-
-
-def _with_explicit_options(splits: Splits, section: Data) -> Splits:
-    normalize = section.normalize if isinstance(section.normalize, Normalize) else None
-    prepare = PrepareImages(section.image_size, section.crop, section.flip, normalize)
-    return splits if prepare == PrepareImages() else _with(splits, prepare)
-
-
-def _with(splits: Splits, prepare: PrepareImages) -> Splits:
-    shape = None if splits.input_shape is None else prepare.output_shape(splits.input_shape)
-    return replace(splits, prepare=prepare, input_shape=shape)
-
-
-def _refuse(section: Data, keys: tuple[str, ...], reason: str) -> None:
-    for key in keys:
-        if getattr(section, key) not in (None, False, {}):
-            raise InputError(f"data.{key} {reason}. Remove it.")
 
 
 def _throttled(progress: Report) -> Report:

@@ -9,6 +9,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import Dataset
 
+from xlatrain.errors import InputError
+from xlatrain.recipe.schema import Data
+
 # (batch, training) -> batch, traced into the step.
 BatchTransform = Callable[[Any, bool], Any]
 
@@ -39,6 +42,8 @@ class Bucketed(Dataset[Any], ABC):
 
 @dataclass(frozen=True)
 class Splits:
+    """The training and validation data, and what is known about their examples."""
+
     train: Dataset[Any]
     val: Dataset[Any] | None = None
     classes: list[str] | None = None
@@ -51,3 +56,10 @@ class Splits:
     read_pictures: Callable[[Any], Dataset[Any]] | None = None
     # Hugging Face's, to be saved with the model.
     tokenizer: Any = None
+
+
+def refuse_keys(section: Data, keys: tuple[str, ...], reason: str) -> None:
+    """Raises InputError if the recipe sets a key that this source of data would ignore."""
+    for key in keys:
+        if getattr(section, key) not in (None, False, {}):
+            raise InputError(f"data.{key} {reason}. Remove it.")

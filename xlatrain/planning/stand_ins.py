@@ -9,11 +9,12 @@ from torch.utils.data import Subset
 
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.sources import load_data, with_image_options
+from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Arrays, Splits
 from xlatrain.data.text.loading import example_batch
 from xlatrain.data.text.textfiles import find_files, read_records
 from xlatrain.data.vision.folders import DEFAULT_SIZE, load_folder
+from xlatrain.data.vision.loading import with_image_options
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Recipe
 from xlatrain.trees import Tree, map_tensors

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs import stored
-from xlatrain.runs.folder import CHECKPOINTS, Progress, RunFolder, unwatched
+from xlatrain.runs.folder import CHECKPOINTS, Heartbeat, RunFolder, unwatched
 from xlatrain.runs.stored import Damaged, Manifest, Team
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Checkpoint:
+    """All that is saved of one step: tensors by name, and the rest as JSON values."""
+
     step: int
     # One that is being saved may hold `Pieces` too.
     tensors: dict[str, Tensor]
@@ -69,7 +71,7 @@ class CheckpointStore:
         return None
 
     def require(self, step: int) -> Checkpoint:
-        """The one that another host has found."""
+        """Load the checkpoint of `step`, which another host has found."""
         with suppress(Damaged):
             if checkpoint := self._load(step):
                 return checkpoint
@@ -79,7 +81,7 @@ class CheckpointStore:
         )
 
     def save(
-        self, checkpoint: Checkpoint, best: bool = False, progress: Progress = unwatched
+        self, checkpoint: Checkpoint, best: bool = False, progress: Heartbeat = unwatched
     ) -> None:
         """Write a checkpoint, then prune. Saving the best step again leaves it the best."""
         step, is_master = checkpoint.step, self._team.host == 0
@@ -109,7 +111,7 @@ class CheckpointStore:
             logging.getLogger(__name__).warning("Old checkpoints were not removed. %s", error)
 
     def _steps(self) -> list[int]:
-        """Newest first, unfinished ones included."""
+        """The steps that have a folder, newest first, unfinished ones included."""
         names = self._folder.children(CHECKPOINTS)
         found = (re.fullmatch(r"step-([0-9]{9,})", name) for name in names)
         return sorted((int(match[1]) for match in found if match), reverse=True)
@@ -129,7 +131,7 @@ class CheckpointStore:
             raise Damaged(f"it holds step {manifest['step']}")
         return manifest
 
-    def _whole(self, steps: Iterable[int], progress: Progress) -> Iterator[int]:
+    def _whole(self, steps: Iterable[int], progress: Heartbeat) -> Iterator[int]:
         """Reads an earlier process's checkpoints through once, lest damage push out a good one."""
         for step in steps:
             with suppress(Damaged):
@@ -140,7 +142,7 @@ class CheckpointStore:
             if step in self._verified:
                 yield step
 
-    def _best_step(self, steps: Iterable[int], progress: Progress) -> int | None:
+    def _best_step(self, steps: Iterable[int], progress: Heartbeat) -> int | None:
         return next((self._verified[step] for step in self._whole(steps, progress)), None)
 
     def _sweep(self, steps: Iterable[int]) -> None:
@@ -148,7 +150,7 @@ class CheckpointStore:
             with suppress(Damaged, RunError):  # Left for pruning, which reports a failure.
                 stored.sweep(self._folder, _directory(step))
 
-    def _prune(self, saved: int, progress: Progress) -> None:
+    def _prune(self, saved: int, progress: Heartbeat) -> None:
         steps = self._steps()
         recent = list(islice(self._whole(steps, progress), self._keep))
         kept = {self._verified[recent[0] if recent else saved], saved, *recent}

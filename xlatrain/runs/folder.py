@@ -54,11 +54,12 @@ RUN_FILES = (
     "tokenizer.model",
 )
 
-Progress = Callable[[], None]
+# Called now and then during long work, to show that it has not hung.
+Heartbeat = Callable[[], None]
 
 
 def unwatched() -> None:
-    """The `Progress` of work that nobody watches."""
+    """The `Heartbeat` of work that nobody watches."""
 
 
 class RunFolder:
@@ -189,7 +190,13 @@ class RunFolder:
                 shutil.copyfile(source, draft)
 
     @contextmanager
-    def writing(self, name: str, progress: Progress = unwatched) -> Iterator[Path]:
+    def writing(
+        self,
+        name: str,
+        progress:
+        # Called now and then during long work, to show that it has not hung.
+        Heartbeat = unwatched,
+    ) -> Iterator[Path]:
         """Yield a local path to write. It is published as `name` only if the block succeeds."""
         try:
             if self.is_local:

@@ -29,6 +29,8 @@ _ATTEMPTS = 5
 
 @dataclass(frozen=True)
 class Holder:
+    """The process that holds a folder, and when it last said so."""
+
     host: str
     pid: int
     pid_space: str
@@ -60,6 +62,8 @@ class Holder:
 
 
 class Lease:
+    """This process's claim on a folder, which a thread renews."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._name = f"{LEASES}/{secrets.token_hex(8)}.json"

@@ -3,13 +3,13 @@
 import threading
 
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
-from xlatrain.runs.folder import Progress, unwatched
+from xlatrain.runs.folder import Heartbeat, unwatched
 
 
 class BackgroundSaver:
     """One save at a time. Its failure is raised once, by the next `submit`, `wait` or `check`."""
 
-    def __init__(self, store: CheckpointStore, progress: Progress | None = None) -> None:
+    def __init__(self, store: CheckpointStore, progress: Heartbeat | None = None) -> None:
         self._store = store
         self._progress = progress or unwatched
         self._thread: threading.Thread | None = None

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from xlatrain.errors import RunError
-from xlatrain.runs.folder import Progress, RunFolder, refuse_newer
-from xlatrain.runs.tensorfile import write_tensors
+from xlatrain.runs.folder import Heartbeat, RunFolder, refuse_newer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,16 +33,18 @@ class Damaged(Exception):
     """The files were read, and they are not what was written."""
 
 
-class Fingerprint(TypedDict):
+class FileChecksum(TypedDict):
     size: int
     sha256: str
 
 
 class Manifest(TypedDict):
+    """What manifest.json holds, beside a checksum of itself."""
+
     format: int
     step: int
     best_step: int | None
-    files: dict[str, Fingerprint]
+    files: dict[str, FileChecksum]
     meta: dict[str, Any]
     # Tensors that are stored in pieces.
     sharded: NotRequired[dict[str, dict[str, Any]]]
@@ -62,7 +63,7 @@ def write(
     directory: str,
     tensors: Mapping[str, Tensor | Pieces],
     manifest: Manifest,
-    progress: Progress,
+    progress: Heartbeat,
     team: Team,
 ) -> None:
     """Write the shards, add them to the manifest's `files`, and then write that."""
@@ -80,7 +81,7 @@ def write(
             name = f"tensors-{attempt}-{index:03}.safetensors"
             with folder.writing(_join(directory, name), progress) as draft:
                 write_tensors(draft, shard)
-                files[name] = _fingerprint(draft, progress)
+                files[name] = _file_checksum(draft, progress)
         manifest["files"] = {n: f for theirs in team.exchange(files) for n, f in theirs.items()}
     except RunError:
         with suppress(RunError, Damaged):  # Give a full disk its space back.
@@ -95,7 +96,7 @@ def write(
 
 
 def read_manifest(folder: RunFolder, directory: str) -> Manifest | None:
-    """None if the checkpoint was never finished."""
+    """The checked manifest, or None if the checkpoint was never finished."""
     try:
         content = folder.read_json(_join(directory, MANIFEST))
     except FileNotFoundError:
@@ -168,6 +169,31 @@ def remove(folder: RunFolder, directory: str) -> None:
     folder.remove(directory)
 
 
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
+) -> None:
+    """Write a safetensors file, copying only the tensors that are strided or share memory."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    separate, storages = {}, set()
+    for name, tensor in tensors.items():
+        dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        storage = dense.untyped_storage().data_ptr()
+        separate[name] = dense.clone() if storage in storages else dense
+        storages.add(storage)
+
+    # safetensors makes a file that only its owner can read; keep the mode that the umask gives.
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(separate, path, metadata)
+    except SafetensorError as error:  # How it reports a full disk.
+        raise OSError(str(error)) from error
+    if path.stat().st_mode != mode:
+        path.chmod(mode)
+
+
 def _shards(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
@@ -180,7 +206,7 @@ def _shards(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
     yield shard
 
 
-def _fingerprint(path: Path, progress: Progress) -> Fingerprint:
+def _file_checksum(path: Path, progress: Heartbeat) -> FileChecksum:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(4 * 2**20):

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs import stored
 from xlatrain.runs.folder import CHECKPOINTS, WEIGHTS, RunFolder
-from xlatrain.runs.tensorfile import write_tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,7 +21,7 @@ def save_weights(
 ) -> None:
     """Tied weights are stored under each of their names, so the file loads with `strict=True`."""
     with folder.writing(name) as draft:
-        write_tensors(draft, state_dict, {"format": "pt", **metadata})
+        stored.write_tensors(draft, state_dict, {"format": "pt", **metadata})
 
 
 def load_weights(location: str) -> dict[str, Tensor]:

@@ -13,13 +13,15 @@ _MOST_BYTES = 2**30
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _RowFormat:
+    """How the flat rows of a table become examples again."""
+
     skeleton: Skeleton
     example_shapes: tuple[torch.Size, ...]
 
 
 def belongs_on_device(dataset: object, wanted: bool | str) -> bool:
-    """`wanted` is the recipe's `data.on_device`."""
+    """Whether to keep the data set on the device. `wanted` is the recipe's `data.on_device`."""
     if not isinstance(dataset, Arrays):
         if wanted is True:
             raise InputError(
@@ -32,14 +34,14 @@ def belongs_on_device(dataset: object, wanted: bool | str) -> bool:
 
 
 def as_table(data: Arrays) -> Tree:
-    """Each example becomes one flat row: a TPU would pad a 32 x 32 image to four times its size."""
+    """The columns with one flat row an example: a TPU would pad a 32 x 32 image fourfold."""
     skeleton, columns = flatten(data.columns)
-    layout = _Layout(skeleton, tuple(column.shape[1:] for column in columns))
-    return layout, [column.flatten(1) if column.ndim > 2 else column for column in columns]
+    row_format = _RowFormat(skeleton, tuple(column.shape[1:] for column in columns))
+    return row_format, [column.flatten(1) if column.ndim > 2 else column for column in columns]
 
 
 def take(table: Tree, indices: torch.Tensor) -> Tree:
-    layout, columns = table
-    pairs = zip(columns, layout.example_shapes, strict=True)
+    row_format, columns = table
+    pairs = zip(columns, row_format.example_shapes, strict=True)
     rows = [column.index_select(0, indices).view(len(indices), *shape) for column, shape in pairs]
-    return layout.skeleton.fill(rows)
+    return row_format.skeleton.fill(rows)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from xlatrain.data.columns import labelled
 from xlatrain.data.fetch.archives import members
 from xlatrain.data.fetch.download import fetch
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.splits import Arrays, Splits
-from xlatrain.data.vision.labelled import labelled
 from xlatrain.errors import InputError
 
 HOME = "https://www.cs.toronto.edu/~kriz"

@@ -15,7 +15,7 @@ from xlatrain.data.holdout import hold_out
 from xlatrain.data.splits import Splits
 from xlatrain.data.vision.cache import cached
 from xlatrain.data.vision.images import ImageFiles, opened
-from xlatrain.data.vision.layout import scan, train_folder_in
+from xlatrain.data.vision.listing import scan, train_folder_in
 from xlatrain.recipe.schema import Data
 
 DEFAULT_SIZE = 224

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from xlatrain.data.columns import labelled
 from xlatrain.data.fetch.download import fetch
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.splits import Splits
-from xlatrain.data.vision.labelled import labelled
 from xlatrain.errors import InputError
 
 FILES = (

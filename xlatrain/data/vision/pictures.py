@@ -16,7 +16,7 @@ from xlatrain.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Pictures(Dataset[tuple[torch.Tensor, int]]):
-    """`examples` are paths, PIL images or uint8 tensors, each alone or before a target."""
+    """A data set of paths, PIL images or uint8 tensors, each alone or before a target."""
 
     examples: Any
     channels: int

@@ -19,6 +19,8 @@ from xlatrain.seeding import generator_states
 
 @dataclass(frozen=True, eq=False)
 class Transformed(Dataset[tuple[torch.Tensor, int]]):
+    """The labelled images of `source`, each passed through `transform`."""
+
     source: Any
     transform: Callable[..., Any]
     keywords: dict[str, bool]
