@@ -1,12 +1,20 @@
 import os
 
 import pytest
+import warm
 
 # Nothing that a test starts may ask a cloud's metadata server, or a model hub.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
+warm.install()
 
 
 @pytest.fixture(autouse=True)
 def _in_scratch_folder(tmp_path, monkeypatch):
     """Runs and data that default to the working folder stay out of the checkout."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _cold_if_marked(request, monkeypatch):
+    if request.node.get_closest_marker("cold"):
+        monkeypatch.setenv(warm.COLD, "1")

@@ -18,6 +18,7 @@ def files(folder="."):
 
 
 @pytest.mark.parametrize("word", ["--help", "--version", "recipes"])
+@pytest.mark.cold
 def test_quick_answers_import_no_large_library(word):
     said = xlatrain(word, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = set(re.findall(r"^import time:.*\| +(\w+)", said, re.MULTILINE))

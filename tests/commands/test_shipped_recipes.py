@@ -20,6 +20,7 @@ def test_every_shipped_recipe_is_valid(path):
     assert recipe.epochs or recipe.max_steps
 
 
+@pytest.mark.cold
 def test_the_demo_learns_digits_on_8_cores():
     printed = xlatrain(RECIPES / "digits.yaml", "cores=8", "epochs=3", "output_dir=run")
 

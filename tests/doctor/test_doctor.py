@@ -40,6 +40,7 @@ def break_imports(error):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_sound_machine_ends_with_a_real_all_reduce():
     report = doctor(0)
     assert report["chips"] == []
@@ -48,6 +49,7 @@ def test_a_sound_machine_ends_with_a_real_all_reduce():
     assert not list(Path().iterdir())
 
 
+@pytest.mark.cold
 def test_it_works_when_torch_xla_cannot_be_imported():
     pretend_installed("torchvision", "0.1.0", "torch (==0.4.1)")
     report = doctor(2, PYTHONPATH=break_imports("undefined symbol: _ZN3c10"))
@@ -56,6 +58,7 @@ def test_it_works_when_torch_xla_cannot_be_imported():
     assert "Not tried" in texts(report, "warning")
 
 
+@pytest.mark.cold
 def test_a_mismatch_and_a_harmful_setting_are_both_reported():
     site = pretend_installed("torch", "2.5.1+cpu")
     said = xlatrain("doctor", status=2, env=os.environ | {"PYTHONPATH": site, "XLA_USE_BF16": "1"})
@@ -66,6 +69,7 @@ def test_a_mismatch_and_a_harmful_setting_are_both_reported():
 @pytest.mark.parametrize(
     ("libtpu", "warns"), [("0.0.21", False), ("0.0.21.1", False), ("0.0.210", True)]
 )
+@pytest.mark.cold
 def test_libtpu_must_be_the_release_that_torch_xla_asks_for(libtpu, warns, monkeypatch):
     pretend_installed("torch_xla", version("torch-xla"), 'libtpu==0.0.21; extra == "tpu"')
     monkeypatch.syspath_prepend(pretend_installed("libtpu", libtpu))

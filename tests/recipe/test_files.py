@@ -195,6 +195,7 @@ def test_yaml_round_trips_exactly(load, args):
     assert repr(to_plain(again) | {"import_paths": []}) == repr(to_plain(recipe))
 
 
+@pytest.mark.cold
 def test_loading_imports_no_torch(tmp_path):
     (tmp_path / "r.yaml").write_text("model: ResNet50\ndata: CIFAR10")
     code = (

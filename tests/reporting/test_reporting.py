@@ -216,6 +216,7 @@ def test_tensorboard_has_each_step_once_after_a_resume(folder):
     assert losses == [(step, pytest.approx(1 / step)) for step in range(1, 11)]
 
 
+@pytest.mark.cold
 def test_reporting_imports_neither_torch_nor_tensorflow():
     Path("tensorflow.py").write_text("raise SystemExit('TensorFlow would take the TPU')")
     Path("torch.py").write_text("raise SystemExit('torch takes seconds to import')")

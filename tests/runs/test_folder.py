@@ -150,6 +150,7 @@ def test_metrics_uploads_are_spaced_out(bucket, monkeypatch):
     assert logged(bucket) == [{"step": step} for step in range(5)]
 
 
+@pytest.mark.cold
 def test_the_callers_side_imports_no_torch(tmp_path):
     script = """
 import sys

@@ -59,7 +59,7 @@ class Running:
         return found
 
     def launcher(self):
-        (launcher,) = psutil.Process(self.caller.pid).children()
+        (launcher,) = _running("launcher", psutil.Process(self.caller.pid).children())
         return launcher
 
     def worker(self):
