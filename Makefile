@@ -54,7 +54,7 @@ test-colab:
 	PYENV_VERSION=3.13 $(MAKE) test-core PYTHON=python3.13 VENV=.venv-colab EXTRAS=test
 
 test-kaggle:
-	PYENV_VERSION=3.12 $(MAKE) test-core PYTHON=python3.12 VENV=.venv-kaggle EXTRAS=test \
+	PYENV_VERSION=3.12 $(MAKE) test-core PYTHON=python3.12 VENV=.venv-kaggle EXTRAS=test,xla \
 		CONSTRAINTS=constraints-kaggle.txt
 
 bench: setup

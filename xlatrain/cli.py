@@ -11,6 +11,7 @@ from importlib.metadata import version
 
 from xlatrain import commands
 from xlatrain.errors import InputError, RunError
+from xlatrain.tpu.environment import AUTOLOAD
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,6 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words and words[0].lower().endswith((".yaml", ".yml")):
         words.insert(0, "train")
     arguments = _parse(words)
+    os.environ[AUTOLOAD] = "0"  # This process opens no device, and TorchTPU prints as it loads.
     from xlatrain.launching.supervisor import Interrupted  # Too slow to import for --help.
 
     try:

@@ -75,7 +75,10 @@ def test_libtpu_must_be_the_release_that_torch_xla_asks_for(libtpu, warns, monke
     monkeypatch.syspath_prepend(pretend_installed("libtpu", libtpu))
     monkeypatch.setenv("PYTHONPATH", break_imports("no need to wait for the import"))
     monkeypatch.setenv("TPU_LIBRARY_PATH", "libtpu.so")
-    assert any("needs libtpu 0.0.21" in check.text for check in examine_packages("tpu")) == warns
+    assert (
+        any("needs libtpu 0.0.21" in check.text for check in examine_packages([Chip("v5e", 1)]))
+        == warns
+    )
 
 
 @pytest.mark.parametrize("weights", [[1.0, 0.0], [2.0, 2.0], [1.0, float("nan")]])

@@ -59,7 +59,7 @@ def test_one_changed_bit_fails_the_resume_and_is_named(tmp_path):
 
 def test_a_failed_run_is_reported_in_its_own_words(tmp_path):
     with pytest.raises(RunError, match=r"on 2 CPU cores failed\.\n.*data: this key is required"):
-        Rig("cpu", 2, tmp_path).train("run", {"model": "mlp"})
+        Rig("auto", "cpu", 2, tmp_path).train("run", {"model": "mlp"})
 
 
 def test_it_is_refused_for_another_machine(capsys):

@@ -65,7 +65,7 @@ def venv():
 
 def wheel(repository):
     run(*UV, "build", "--python", sys.executable, "--out-dir", "dist", repository)  # Via an sdist.
-    return next(Path("dist").glob("*.whl"))
+    return next(Path("dist").absolute().glob("*.whl")).as_uri()
 
 
 def git_url(repository):
@@ -75,7 +75,9 @@ def git_url(repository):
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_a_clean_install_trains_a_shipped_recipe_with_no_network(source, repository, venv):
     pins = repository / "constraints.txt"
-    run(*UV, "pip", "install", "--python", venv, "--constraints", pins, source(repository))
+    run(
+        *UV, "pip", "install", "--python", venv, "-c", pins, f"xlatrain[xla] @ {source(repository)}"
+    )
     (site,) = venv.glob("lib/python*/site-packages")
     (site / "no_network.py").write_text(NO_NETWORK)
     (site / "no_network.pth").write_text("import no_network\n")

@@ -1,19 +1,15 @@
 """Which cores a run gets, and the environment in which they start. Nothing here starts XLA."""
 
-import importlib
-import os
-import sys
 from pathlib import Path
 
 import pytest
 from datafiles import write_files
-from harness import RECIPES, xlatrain
 
 from xlatrain.errors import InputError
 from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.tpu.chips import find_chips
-from xlatrain.tpu.environment import check_installation, worker_environment
+from xlatrain.tpu.environment import AUTOLOAD, worker_environment
 from xlatrain.worker.explanations import describe_death, describe_exception
 from xlatrain.worker.job import Hardware
 
@@ -80,7 +76,7 @@ def test_kaggles_presets_for_one_process_are_dropped():
     topology = {"TPU_ACCELERATOR_TYPE": "v5litepod-8", "TPU_CHIPS_PER_HOST_BOUNDS": "2,4,1"}
     presets = {"TPU_PROCESS_ADDRESSES": "local", "CLOUD_TPU_TASK_ID": "0", "PJRT_DEVICE": "CPU"}
     expected = topology | {"PJRT_DEVICE": "TPU", "TPU_WORKER_ID": "0", "PYTHONHASHSEED": "0"}
-    assert worker_environment("tpu", 8, topology | presets) == expected
+    assert worker_environment("tpu", 8, topology | presets) == expected | {AUTOLOAD: "0"}
     assert worker_environment("tpu", 8, presets | {"TPU_WORKER_ID": "3"})["TPU_WORKER_ID"] == "3"
 
 
@@ -95,46 +91,8 @@ def test_settings_left_by_earlier_use_of_xla_do_not_reach_the_cores():
     left = {"XLA_USE_SPMD": "1", "PJRT_LOCAL_PROCESS_RANK": "2", "CPU_NUM_DEVICES": "4"}
     environment = worker_environment("cpu", 8, left | {"PJRT_DEVICE": "TPU"})
     assert int(environment.pop("XLA_THREAD_POOL_SIZE")) >= 8
+    assert environment.pop(AUTOLOAD) == "0"
     assert environment == {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8", "PYTHONHASHSEED": "0"}
-
-
-def install(**versions):
-    for name, version in versions.items():
-        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        write_files("site", {f"{name}-{version}.dist-info/METADATA": metadata.encode()})
-    return str(Path("site").absolute())
-
-
-def test_a_mismatch_is_named_before_the_import_fails():
-    environment = os.environ | {"PYTHONPATH": install(torch="2.10.0+cpu", torch_xla="2.1.0")}
-    output = xlatrain(RECIPES / "digits.yaml", status=2, env=environment)
-    assert "torch_xla 2.1.0 needs torch 2.1, but torch 2.10.0+cpu is installed" in output
-    assert 'pip install "torch==2.1.*"' in output
-
-
-@pytest.mark.parametrize("libtpu", ["libtpu/__init__.py", "torch_xla/lib/libtpu.so"])
-def test_a_missing_libtpu_is_named_and_either_kind_will_do(libtpu, monkeypatch):
-    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    monkeypatch.delitem(sys.modules, "libtpu", raising=False)
-    with monkeypatch.context() as only_these_packages:
-        only_these_packages.setattr(sys, "path", [install(torch="2.8.1", torch_xla="2.8.0")])
-        check_installation("cpu")
-        with pytest.raises(InputError, match=r'not libtpu.*"xlatrain\[tpu\]"'):
-            check_installation("tpu")
-        write_files("site", {libtpu: b""})
-        importlib.invalidate_caches()
-        check_installation("tpu")
-
-
-@pytest.mark.parametrize(
-    ("name", "value"), [("TPU_LIBRARY_PATH", "/gone/libtpu.so"), ("XLA_USE_BF16", "1")]
-)
-def test_a_harmful_setting_is_named(name, value, monkeypatch):
-    write_files("lib", {"libtpu.so": b""})
-    monkeypatch.setenv("TPU_LIBRARY_PATH", "lib/libtpu.so")
-    monkeypatch.setenv(name, value)
-    with pytest.raises(InputError, match=name):
-        check_installation("tpu")
 
 
 def test_running_out_of_device_memory_quotes_the_line_that_says_so():

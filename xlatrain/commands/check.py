@@ -29,7 +29,9 @@ def run(arguments: Namespace) -> int:
         raise InputError("--steps must be at least 1.")
     recipe = read_recipe(arguments)
     chips = find_chips()
-    batch_size = batch_size_per_core(recipe, choose_hardware(recipe, chips).cores)
+    hardware = choose_hardware(recipe, chips)
+    batch_size = batch_size_per_core(recipe, hardware.cores)
+    recipe = recipe.model_copy(update={"backend": hardware.backend})
     exact = {"precision": "fp32", "reduce_dtype": "fp32", "matmul_precision": "highest"}
     whole = {"cores": 1, "parallel": "replicas", "mesh": {}, "sharding": {}, "remat": []}
     optimizer = recipe.optimizer.model_copy(update={"lookahead": None})

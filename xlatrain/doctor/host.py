@@ -19,14 +19,17 @@ from xlatrain.doctor.trial import try_all_reduce
 from xlatrain.errors import RunError
 from xlatrain.tpu.chips import Chip
 from xlatrain.tpu.pod import count_hosts
+from xlatrain.tpu.runtimes import choose_backend
 
 Trial = Callable[[Rig], Verdict]
+# TorchTPU takes one CPU device, and each of PyTorch's cores is a process.
+_CPU_CORES = {"torch_tpu": 1, "torch": 2}
 
 
 def examine_host(chips: list[Chip], full: bool) -> Iterator[Check]:
     device, can_run = "tpu" if chips else "cpu", True
     for check in chain(
-        [_machine()], examine_chips(chips), examine_settings(os.environ), examine_packages(device)
+        [_machine()], examine_chips(chips), examine_settings(os.environ), examine_packages(chips)
     ):
         can_run &= check.status != "error"
         yield check
@@ -35,18 +38,20 @@ def examine_host(chips: list[Chip], full: bool) -> Iterator[Check]:
         return
     # On the CPU, as many as a TPU host has, or the fewest that have an all-reduce.
     cores = sum(chip.cores for chip in chips) or (8 if full else 2)
+    if (backend := choose_backend("auto", chips)) != "torch_xla" and not chips:
+        cores = _CPU_CORES[backend]
     if chips and (hosts := count_hosts()) > 1:
         text = f"This is one of {hosts} hosts, whose cores start only together. Trying just one."
         yield Check("pod", "warning", text)
         cores = 1
     with TemporaryDirectory(prefix="xlatrain-doctor-") as folder:
-        rig = Rig(device, cores, Path(folder))
+        rig = Rig(backend, device, cores, Path(folder))
         yield (first := _attempt("all-reduce", try_all_reduce, rig))
         if full and first.status == "error":
             yield Check("full", "warning", "Not tried, because of the error above.")
         elif full:
             for topic, trial in _longer_trials().items():
-                if topic != "fsdp" or cores > 1:
+                if topic != "fsdp" or (cores > 1 and backend == "torch_xla"):
                     yield _attempt(topic, trial, rig)
 
 

@@ -1,17 +1,24 @@
 """Whether the installed packages go together."""
 
 import platform
-import re
 import subprocess
 import sys
 from collections.abc import Iterator
-from importlib.metadata import requires
 
 from xlatrain.doctor.checks import Check
 from xlatrain.errors import InputError
-from xlatrain.tpu.environment import check_packages, installed_version, worker_environment
+from xlatrain.tpu.chips import Chip
+from xlatrain.tpu.environment import worker_environment
+from xlatrain.tpu.runtimes import (
+    TITLES,
+    BackendName,
+    choose_backend,
+    how_to_get_torch_xla,
+    installed_version,
+    unmet_requirement,
+)
 
-_PACKAGES = ("xlatrain", "torch", "torchvision", "torch-xla", "libtpu", "jax")
+_PACKAGES = ("xlatrain", "torch", "torchvision", "torch-xla", "torch-tpu", "libtpu", "jax")
 _IMPORT_SECONDS = 300
 
 
@@ -19,39 +26,40 @@ def versions() -> dict[str, str | None]:
     return {"python": platform.python_version()} | {p: installed_version(p) for p in _PACKAGES}
 
 
-def examine_packages(device: str) -> Iterator[Check]:
+def examine_packages(chips: list[Chip]) -> Iterator[Check]:
     found = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
     yield Check("versions", "ok", found)
     try:
-        check_packages(device)
+        backend = choose_backend("auto", chips)
     except InputError as error:
         yield Check("versions", "error", str(error))
         return
-    if mismatch := _mismatch("torchvision", "torch"):
+    yield Check("backend", "ok", f"Runs use {TITLES[backend]}, as backend: {backend}.")
+    if mismatch := unmet_requirement("torchvision", "torch"):
         torch = str(installed_version("torch")).partition("+")[0]
         fix = f'Run: pip install --upgrade "torch=={torch}" torchvision'
         yield Check("versions", "error", f"{mismatch} {fix}")
-    if device == "tpu" and (mismatch := _mismatch("torch-xla", "libtpu")):
-        yield Check("versions", "warning", f'{mismatch} Run: pip install "xlatrain[tpu]"')
-    yield _import_torch_xla()
+    if backend != "torch_xla" and installed_version("torch-xla"):
+        try:
+            choose_backend("torch_xla", chips)
+        except InputError as error:
+            yield Check("versions", "warning", f"PyTorch/XLA is passed over: {error}")
+    if backend == "torch_xla" and chips and (mismatch := _wrong_libtpu()):
+        yield Check("versions", "warning", f"{mismatch} Run: {how_to_get_torch_xla('tpu')}")
+    yield _try_import(backend)
 
 
-def _mismatch(package: str, needed: str) -> str | None:
-    """By the exact version that `package` asks for in its own metadata."""
-    own, present = installed_version(package), installed_version(needed)
-    for requirement in (own and present and requires(package)) or ():
-        pin = re.match(rf"{needed} *\(?== *([\w.]+)", requirement)
-        # libtpu 0.0.21.1 stands in for 0.0.21, which has no wheel for Python 3.13.
-        if pin and not re.match(rf"{re.escape(pin[1])}($|[+]|[.]\d)", str(present)):
-            return f"{package} {own} needs {needed} {pin[1]}, but {present} is installed."
-    return None
+def _wrong_libtpu() -> str | None:
+    # libtpu 0.0.21.1 stands in for 0.0.21, which has no wheel for Python 3.13.
+    mismatch = unmet_requirement("torch-xla", "libtpu")
+    return None if mismatch and "libtpu 0.0.21, but 0.0.21.1 " in mismatch else mismatch
 
 
-def _import_torch_xla() -> Check:
+def _try_import(backend: BackendName) -> Check:
     """In another process, as a bad library can end the one that loads it."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-c", "import torch, torch_xla"],
+            [sys.executable, "-P", "-c", f"import torch, {backend}"],
             env=worker_environment("cpu", 1),
             capture_output=True,
             text=True,
@@ -59,12 +67,13 @@ def _import_torch_xla() -> Check:
             timeout=_IMPORT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        return Check("import", "error", f"Importing torch_xla took over {_IMPORT_SECONDS} s.")
+        return Check("import", "error", f"Importing {backend} took over {_IMPORT_SECONDS} s.")
     if done.returncode == 0:
-        return Check("import", "ok", "torch_xla imports.")
+        return Check("import", "ok", f"{backend} imports.")
     reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-    pins = " ".join(f'"{p}=={installed_version(p)}"' for p in ("torch", "torch-xla"))
+    packages = dict.fromkeys(("torch", backend.replace("_", "-")))
+    pins = " ".join(f'"{p}=={installed_version(p)}"' for p in packages)
     fix = f"Run: pip install --force-reinstall {pins}"
     if "libpython" in reason:
         fix = "Install this Python's shared library, or add its folder to LD_LIBRARY_PATH."
-    return Check("import", "error", f"torch_xla cannot be imported: {reason}\n{fix}")
+    return Check("import", "error", f"{backend} cannot be imported: {reason}\n{fix}")

@@ -16,6 +16,7 @@ _LINES_SHOWN = 12
 class Rig:
     """The cores under trial, and a scratch folder for their runs."""
 
+    backend: str
     device: str
     cores: int
     folder: Path
@@ -25,7 +26,8 @@ class Rig:
 
     def train(self, name: str, recipe: dict[str, Any]) -> dict[str, Any]:
         """Start or resume the run `name`, and give its summary."""
-        keys = recipe | {"device": self.device, "cores": self.cores, "output_dir": name}
+        where = {"backend": self.backend, "device": self.device, "cores": self.cores}
+        keys = recipe | where | {"output_dir": name}
         (self.folder / f"{name}.yaml").write_text(json.dumps(keys))
         done = subprocess.run(
             [sys.executable, "-m", "xlatrain", f"{name}.yaml"],

@@ -6,6 +6,7 @@ from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Recipe
 from xlatrain.tpu.chips import Chip
 from xlatrain.tpu.pod import count_hosts
+from xlatrain.tpu.runtimes import choose_backend, how_to_get_torch_xla, installed_version
 from xlatrain.worker.job import Hardware
 from xlatrain.worker.rehearsal import find_rehearsal
 
@@ -13,6 +14,10 @@ from xlatrain.worker.rehearsal import find_rehearsal
 def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
     on_cpu = recipe.device == "cpu" or (recipe.device == "auto" and not chips)
     hardware = _cpu(recipe) if on_cpu else _tpu(recipe, chips)
+    backend = choose_backend(recipe.backend, [] if on_cpu else chips, hardware.cores)
+    hardware = replace(hardware, backend=backend)
+    if backend != "torch_xla":
+        _refuse_what_needs_torch_xla(recipe, hardware)
     if recipe.parallel == "replicas":
         return hardware
     if hardware.rehearsal:
@@ -21,6 +26,21 @@ def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
 
     mesh_axes(recipe.mesh, hardware.cores, hardware.hosts)
     return replace(hardware, is_spmd=hardware.cores > 1)
+
+
+def _refuse_what_needs_torch_xla(recipe: Recipe, hardware: Hardware) -> None:
+    if recipe.parallel != "replicas":
+        what, instead = f"parallel: {recipe.parallel}", "parallel: replicas"
+    elif hardware.hosts > 1:
+        what, instead = f"A pod of {hardware.hosts} hosts", "cores: 1"
+    else:
+        return
+    command = how_to_get_torch_xla("tpu" if hardware.device == "tpu" else "xla")
+    install = "" if installed_version("torch-xla") else f", and run: {command}"
+    raise InputError(
+        f"{what} needs PyTorch/XLA, and this run's backend is {hardware.backend}. Set {instead}, "
+        f"or else set backend: torch_xla{install or '.'}"
+    )
 
 
 def _cpu(recipe: Recipe) -> Hardware:

@@ -13,7 +13,7 @@ from xlatrain import pickling
 from xlatrain.errors import InputError, RunError
 from xlatrain.launching.processes import Event, Processes
 from xlatrain.launching.stacks import collect_stacks
-from xlatrain.tpu.environment import check_installation, worker_environment
+from xlatrain.tpu.environment import check_settings, worker_environment
 from xlatrain.worker.explanations import describe_death, describe_failed_start, describe_stall
 from xlatrain.worker.job import RUNTIME_DID_NOT_START, Hardware, Job
 from xlatrain.worker.link import STOP_SIGNALS
@@ -36,7 +36,7 @@ class Interrupted(BaseException):
 
 def supervise(job: Job, hardware: Hardware, on_event: Callable[[Event], None]) -> Event:
     """Run `job` to its end and return its last event. No process of it outlives this call."""
-    check_installation(hardware.device)
+    check_settings()
     payload = _serialize(job)
     device, cores = hardware.device, hardware.cores_on_host
     environment = worker_environment(device, cores, is_spmd=hardware.is_spmd)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from xlatrain.runs.durable import replacing
 from xlatrain.tpu.compiler import Compiled, Source, flags_for
-from xlatrain.tpu.environment import installed_version
+from xlatrain.tpu.runtimes import installed_version
 from xlatrain.tpu.specs import Slice
 
 

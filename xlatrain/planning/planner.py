@@ -19,13 +19,15 @@ from xlatrain.planning.search import largest_batch
 from xlatrain.planning.traced import Traced
 from xlatrain.recipe.schema import Recipe
 from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, Source, flags_for
-from xlatrain.tpu.environment import check_installation, installed_version, worker_environment
+from xlatrain.tpu.environment import check_settings, worker_environment
+from xlatrain.tpu.runtimes import choose_backend, how_to_get_torch_xla, installed_version
 from xlatrain.tpu.specs import Slice
 
 
 class Planner:
     def __init__(self, recipe: Recipe) -> None:
-        check_installation("cpu")
+        _require_torch_xla(recipe)
+        check_settings()
         if not (installed_version("jax") and installed_version("libtpu")):
             raise InputError('Planning needs the TPU compiler. Run: pip install "xlatrain[plan]"')
         self._recipe = recipe
@@ -92,3 +94,14 @@ def _progress(text: str) -> Iterator[Callable[[], object]]:
         if bar.disable:
             print(text, file=sys.stderr, flush=True)
         yield bar.refresh
+
+
+def _require_torch_xla(recipe: Recipe) -> None:
+    if installed_version("torch-xla") is None:
+        raise InputError(
+            "A plan needs PyTorch/XLA, which is not installed. In an environment of its own, or "
+            f"in this one, run: {how_to_get_torch_xla('plan')}"
+        )
+    if recipe.backend not in ("auto", "torch_xla"):
+        raise InputError(f"A plan is for PyTorch/XLA, not {recipe.backend}. Set backend: auto.")
+    choose_backend("torch_xla", chips=[])

@@ -268,6 +268,10 @@ class Recipe(Section):
     device: Annotated[Literal["auto", "tpu", "cpu"], one_of("auto", "tpu", "cpu")] = key(
         "auto", "Where to run; auto is a TPU if there is one."
     )
+    backend: Annotated[
+        Literal["auto", "torch_xla", "torch_tpu", "torch"],
+        one_of("auto", "torch_xla", "torch_tpu", "torch"),
+    ] = key("auto", "The runtime; auto is the first that is installed and can use the device.")
     seed: Annotated[int, whole(0, 2**32 - 1)] = key(42, "Decides all that is random.")
     precision: Dtype = key("fp32", "bf16 computes in bf16, and keeps weights and metrics in fp32.")
     reduce_dtype: Dtype = key("fp32", "The type in which gradients are all-reduced.")

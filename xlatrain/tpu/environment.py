@@ -1,10 +1,7 @@
-"""The packages and settings that the cores start with. Imports neither torch nor torch_xla."""
+"""The settings that the cores start with. Imports neither torch nor a runtime."""
 
-import importlib.metadata
-import importlib.util
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from xlatrain.errors import InputError
 
@@ -23,33 +20,7 @@ _OURS_TO_DECIDE = (
 )
 # Or under SPMD every core would draw the random numbers of the whole global batch.
 SPLIT_RANDOM_NUMBERS = "--xla_tpu_spmd_rng_bit_generator_unsafe=true"
-
-
-def installed_version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def check_installation(device: str) -> None:
-    check_packages(device)
-    check_settings()
-
-
-def check_packages(device: str) -> None:
-    """A mismatch would otherwise end in an undefined symbol, and no libtpu in a run on the CPU."""
-    torch, xla = installed_version("torch"), installed_version("torch-xla")
-    if torch is None or xla is None:
-        raise InputError("torch and torch_xla must both be installed. Install xlatrain again.")
-    series = ".".join(xla.split(".")[:2])
-    if torch.split(".")[:2] != series.split("."):
-        raise InputError(
-            f"torch_xla {xla} needs torch {series}, but torch {torch} is installed. "
-            f'Run: pip install "torch=={series}.*" torchvision'
-        )
-    if device == "tpu":
-        _require_libtpu()
+AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 
 
 def check_settings(environment: Mapping[str, str] = os.environ) -> None:
@@ -61,20 +32,6 @@ def check_settings(environment: Mapping[str, str] = os.environ) -> None:
             )
 
 
-def _require_libtpu() -> None:
-    """Looks where torch_xla does, and in the same order."""
-    if chosen := os.getenv("TPU_LIBRARY_PATH"):
-        if "/" in chosen and not Path(chosen).is_file():
-            raise InputError(f"TPU_LIBRARY_PATH names {chosen}, which is not a file. Unset it.")
-        return
-    bundled = importlib.metadata.distribution("torch-xla").locate_file("torch_xla/lib/libtpu.so")
-    if not (Path(str(bundled)).is_file() or importlib.util.find_spec("libtpu")):
-        raise InputError(
-            "This machine has a TPU, but not libtpu, which drives it. "
-            'Run: pip install "xlatrain[tpu]"'
-        )
-
-
 def worker_environment(
     device: str, cores: int, inherited: Mapping[str, str] = os.environ, is_spmd: bool = False
 ) -> dict[str, str]:
@@ -83,6 +40,8 @@ def worker_environment(
     environment["PJRT_DEVICE"] = device.upper()
     # A set of words must come in one order on every host, and again when a run is resumed.
     environment.setdefault("PYTHONHASHSEED", "0")
+    # Or `import torch` would load TorchTPU, in data loaders too, before its device is chosen.
+    environment[AUTOLOAD] = "0"
     if device == "cpu":
         environment["CPU_NUM_DEVICES"] = str(cores)
         # Each core's part of an all-reduce blocks one thread of this pool.

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.folder import RunFolder
+from xlatrain.tpu.runtimes import BackendName
 from xlatrain.worker.rehearsal import Rehearsal
 
 # The exit status of a worker process that could not open its device.
@@ -25,6 +26,7 @@ class Hardware:
     # One process on each host drives all of its cores.
     is_spmd: bool = False
     rehearsal: Rehearsal | None = None
+    backend: BackendName = "torch_xla"
 
     @property
     def cores_on_host(self) -> int:
