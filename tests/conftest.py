@@ -2,6 +2,7 @@ import os
 
 import pytest
 import warm
+from chips import PlayedTPU
 
 # Nothing that a test starts may ask a cloud's metadata server, or a model hub.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
@@ -18,3 +19,8 @@ def _in_scratch_folder(tmp_path, monkeypatch):
 def _cold_if_marked(request, monkeypatch):
     if request.node.get_closest_marker("cold"):
         monkeypatch.setenv(warm.COLD, "1")
+
+
+@pytest.fixture(scope="session")
+def played_tpu(tmp_path_factory):
+    return PlayedTPU(tmp_path_factory.mktemp("played_tpu"))

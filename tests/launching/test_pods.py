@@ -1,11 +1,10 @@
-"""A pod of two hosts, each played by a command of its own with two CPU cores."""
+"""A pod of two hosts, each played by a command of its own with two chips."""
 
 import signal
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import count
 from pathlib import Path
 
 import pytest
@@ -19,52 +18,54 @@ from xlatrain.recipe.loading import make_recipe
 from xlatrain.tpu.chips import Chip
 from xlatrain.worker.job import Hardware
 
-_starts = count()
 SCRIPT = """
-import os, sys, torch, reference
+import pathlib, sys, time, torch, reference
 from xlatrain import Trainer
 
 host = sys.argv[1]
 def data():
-    with open(f"loaded-{host}", "a") as file:
-        file.write("x")
+    with open(f"loaded-{host}", "ab", buffering=0) as file:
+        file.write(b"(")
+        time.sleep(0.2)
+        file.write(b")")
     return reference.blobs(100), reference.blobs(37, seed=1)
 
 seen = []
 trainer = Trainer(
     model=reference.small_net(seed=int(host)), data=data, optimizer={"name": "sgd", "lr": 0.1},
     max_steps=8, cores=4, batch_size=8, log_every=2, output_dir="run", callbacks=seen.append,
+    capture=True,
 )
 result = trainer.fit()
-loads = os.path.getsize(f"loaded-{host}")
+loads = pathlib.Path(f"loaded-{host}").read_text()
 outputs = trainer.predict(reference.blobs(37, seed=1)[0])
 found = result.model.state_dict(), result.metrics, len(result.history), len(seen), loads, outputs
 torch.save(found, f"result-{host}")
 """
 
 
-@contextmanager
-def pod(command_of):
-    """Host 1 starts first: the master need not."""
-    meeting = Path(f"meeting-{next(_starts)}").absolute()
-    with ExitStack() as stack:
-        hosts = []
-        for host in (1, 0):
-            command = ["env", f"XLATRAIN_REHEARSE_POD={host}/2:{meeting}", *command_of(host)]
-            hosts.insert(0, stack.enter_context(running(command=command)))
-        yield hosts
+ENDLESS = [*COMMAND, "recipe.yaml", "device=tpu", "cores=auto"]
 
 
-def endless(*overrides):
-    return pod(lambda _: [*COMMAND, "recipe.yaml", "cores=4", *overrides])
+@pytest.fixture
+def pod(played_tpu):
+    @contextmanager
+    def start(command_of, chips=2):
+        """Host 1 starts first: the master need not."""
+        environments = played_tpu.pod(hosts=2, chips=chips)
+        with ExitStack() as stack:
+            runs = [running(command=command_of(h), environment=environments[h]) for h in (1, 0)]
+            yield [stack.enter_context(run) for run in runs][::-1]
+
+    return start
 
 
-def test_every_host_gets_the_result_of_plain_pytorch_and_one_writes():
+def test_every_host_gets_the_result_of_plain_pytorch_and_one_writes(pod):
     """Each host draws other first weights, and the master's count."""
     Path("script.py").write_text(SCRIPT)
     with pod(lambda host: [sys.executable, "script.py", str(host)]) as hosts:
         outputs = [host.ends(0) for host in hosts]
-    assert ["on 4 CPU XLA cores of 2 hosts" in output for output in outputs] == [True, False]
+    assert ["on 4 TPU cores of 2 hosts" in output for output in outputs] == [True, False]
 
     expected, _ = reference.train(
         reference.small_net(), reference.blobs(100), 8, 32, lambda p: torch.optim.SGD(p, 0.1)
@@ -79,13 +80,14 @@ def test_every_host_gets_the_result_of_plain_pytorch_and_one_writes():
         assert metrics["val_loss"] == pytest.approx(
             reference.cross_entropy(expected, (x, y)).item()
         )
-        assert (metrics["val_examples"], history, loads) == (37, len(steps), 1)
+        assert (metrics["val_examples"], history) == (37, len(steps))
+        assert loads == "()()", "one process of a host loads the data before the other"
         assert callbacks == (len(steps) if host == 0 else 0)
 
 
 @pytest.mark.slow
-def test_a_signal_to_one_host_saves_all_and_an_error_on_one_ends_all():
-    with endless() as (master, other):
+def test_a_signal_to_one_host_saves_all_and_an_error_on_one_ends_all(pod):
+    with pod(lambda _: ENDLESS) as (master, other):
         master.wait_for_step(3)
         other.caller.send_signal(signal.SIGTERM)
         outputs = [host.ends(128 + signal.SIGTERM) for host in (master, other)]
@@ -93,17 +95,17 @@ def test_a_signal_to_one_host_saves_all_and_an_error_on_one_ends_all():
     assert step == max(saved_steps())
     assert all(f"Saved step {step}." in output for output in outputs)
 
-    with endless() as (master, other):
+    with pod(lambda _: ENDLESS) as (master, other):
         master.wait_for(lambda: f"Resuming from step {step}." in master.output)
         master.wait_for_step(step + 2)
-        other.worker().kill()
+        other.workers()[0].kill()
         assert "was killed" in other.ends(1)
         assert "Its host's output says why" in master.ends(1)
     assert summary("run")["status"] == "failed"
 
 
-def test_a_folder_that_not_all_hosts_see_is_refused():
-    with pod(lambda h: [*COMMAND, "recipe.yaml", "cores=2", f"output_dir=disk-{h}"]) as hosts:
+def test_a_folder_that_not_all_hosts_see_is_refused(pod):
+    with pod(lambda h: [*ENDLESS, f"output_dir=disk-{h}"], chips=1) as hosts:
         for host in hosts:
             assert "1 of the pod's 2 hosts cannot see" in host.ends(2)
     assert not Path("disk-1").exists()
@@ -117,7 +119,7 @@ def test_a_folder_that_not_all_hosts_see_is_refused():
     ],
 )
 @pytest.mark.slow
-def test_hosts_whose_inputs_differ_are_refused(keys, message):
+def test_hosts_whose_inputs_differ_are_refused(keys, message, pod):
     script = (
         "import sys, reference, xlatrain; host = int(sys.argv[1]); "
         f"xlatrain.Trainer(model='mlp', batch_size=4, output_dir='run', {keys}).fit()"
@@ -126,10 +128,10 @@ def test_hosts_whose_inputs_differ_are_refused(keys, message):
         assert all(message in host.ends(1) for host in hosts)
 
 
-def test_a_pod_with_no_folder_is_refused(monkeypatch):
-    monkeypatch.setenv("XLATRAIN_REHEARSE_POD", "0/2:meeting")
+def test_a_pod_with_no_folder_is_refused(played_tpu):
     Path("recipe.yaml").write_text(RECIPE)
-    assert "a pod of 2 hosts" in xlatrain("recipe.yaml", "output_dir=null", status=2)
+    keys = "device=tpu", "cores=auto", "output_dir=null"
+    assert "a pod of 2 hosts" in xlatrain("recipe.yaml", *keys, status=2, env=played_tpu.pod()[0])
 
 
 def hardware(**keys):

@@ -33,16 +33,16 @@ output_dir: run
 
 
 class Running:
-    def __init__(self, command):
+    def __init__(self, command, environment):
         self._mark = secrets.token_hex(8)
         self._log = Path(f"output-{self._mark}.txt")
-        path = os.pathsep.join([str(SUPPORT), str(ROOT)])
+        environment = environment or os.environ | {"PYTHONPATH": f"{SUPPORT}:{ROOT}"}
         with self._log.open("w") as log:
             self.caller = subprocess.Popen(
                 command,
                 stdout=log,
                 stderr=subprocess.STDOUT,
-                env=os.environ | {MARKER: self._mark, "PYTHONPATH": path},
+                env=environment | {MARKER: self._mark},
                 start_new_session=True,
             )
 
@@ -62,9 +62,12 @@ class Running:
         (launcher,) = _running("launcher", psutil.Process(self.caller.pid).children())
         return launcher
 
+    def workers(self):
+        return _running("launcher", self.launcher().children())
+
     def worker(self):
         """On the CPU device, one process holds all the cores."""
-        (worker,) = _running("launcher", self.launcher().children())
+        (worker,) = self.workers()
         return worker
 
     def loaders(self):
@@ -109,9 +112,9 @@ class Running:
 
 
 @contextmanager
-def running(*overrides, command=None):
+def running(*overrides, command=None, environment=None):
     Path("recipe.yaml").write_text(RECIPE)
-    run = Running(command or [*COMMAND, "recipe.yaml", *overrides])
+    run = Running(command or [*COMMAND, "recipe.yaml", *overrides], environment)
     try:
         yield run
     except BaseException:

@@ -8,7 +8,6 @@ from xlatrain.tpu.chips import Chip
 from xlatrain.tpu.pod import count_hosts
 from xlatrain.tpu.runtimes import choose_backend, how_to_get_torch_xla, installed_version
 from xlatrain.worker.job import Hardware
-from xlatrain.worker.rehearsal import find_rehearsal
 
 
 def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
@@ -20,8 +19,6 @@ def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
         _refuse_what_needs_torch_xla(recipe, hardware)
     if recipe.parallel == "replicas":
         return hardware
-    if hardware.rehearsal:
-        raise InputError("Only parallel: replicas can be rehearsed as a pod.")
     from xlatrain.sharding.mesh import mesh_axes  # NumPy is slow to import.
 
     mesh_axes(recipe.mesh, hardware.cores, hardware.hosts)
@@ -44,10 +41,7 @@ def _refuse_what_needs_torch_xla(recipe: Recipe, hardware: Hardware) -> None:
 
 
 def _cpu(recipe: Recipe) -> Hardware:
-    rehearsal = find_rehearsal()
-    hosts = rehearsal.hosts if rehearsal else 1
-    cores = hosts if recipe.cores == "auto" else recipe.cores
-    return Hardware("cpu", cores, hosts=hosts, rehearsal=rehearsal)
+    return Hardware("cpu", 1 if recipe.cores == "auto" else recipe.cores)
 
 
 def _tpu(recipe: Recipe, chips: list[Chip]) -> Hardware:

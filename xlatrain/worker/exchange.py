@@ -2,6 +2,7 @@
 
 import pickle
 import secrets
+import select
 import socket
 import time
 from contextlib import suppress
@@ -53,6 +54,18 @@ class Exchange:
         address = self(free_address(host) if self._hub is None else "")[0]
         return Exchange(address, self._key, self._ordinal, self._cores)
 
+    def wait_for_a_loss(self) -> RunError:
+        """Block until another core's process has ended, whatever this core is doing meanwhile."""
+        lines = select.poll()
+        for connection in [self._hub] if self._hub else self._others:
+            lines.register(connection, select.POLLRDHUP)
+        lines.poll()
+        return self._loss()
+
+    def _loss(self) -> RunError:
+        elsewhere = "" if isinstance(self._address, str) else " Its host's output says why."
+        return RunError(f"Another core's process ended before its work was done.{elsewhere}")
+
     def _exchange(self, value: T, to_all: bool) -> list[T]:
         # Not `Connection.send`, which would put tensors in shared memory.
         mine = pickle.dumps(value)
@@ -60,10 +73,7 @@ class Exchange:
             gathered = self._gather(mine, to_all)
         except (EOFError, OSError):
             time.sleep(_GRACE_SECONDS)
-            elsewhere = "" if isinstance(self._address, str) else " Its host's output says why."
-            raise RunError(
-                f"Another core's process ended before its work was done.{elsewhere}"
-            ) from None
+            raise self._loss() from None
         return [pickle.loads(payload) for payload in gathered]
 
     def _gather(self, mine: bytes, to_all: bool) -> list[bytes]:

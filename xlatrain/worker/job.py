@@ -7,7 +7,6 @@ from typing import Any, Literal
 from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.folder import RunFolder
 from xlatrain.tpu.runtimes import BackendName
-from xlatrain.worker.rehearsal import Rehearsal
 
 # The exit status of a worker process that could not open its device.
 RUNTIME_DID_NOT_START = 69
@@ -25,8 +24,8 @@ class Hardware:
     hosts: int = 1
     # One process on each host drives all of its cores.
     is_spmd: bool = False
-    rehearsal: Rehearsal | None = None
     backend: BackendName = "torch_xla"
+    rehearsal = None  # Until training/step.py no longer asks.
 
     @property
     def cores_on_host(self) -> int:

@@ -2,14 +2,15 @@
 
 import pickle
 import secrets
+import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 from xlatrain.backends.xla import collectives, runtime
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs.folder import RunFolder
 from xlatrain.worker.exchange import Exchange, free_address
+from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Launch
 from xlatrain.worker.link import Link
@@ -18,13 +19,12 @@ from xlatrain.worker.seats import Seat
 _PROBE = ".xlatrain-probe"
 # A network file system may show another host's file a little late.
 _PROBE_SECONDS = 5.0
+# The hosts of a run that has finished end within this long of each other.
+_ENDING_SECONDS = 15.0
 
 
 def meet(launch: Launch, link: Link) -> Worker:
     hardware, place = launch.hardware, runtime.place()
-    if rehearsal := hardware.rehearsal:
-        ordinal = rehearsal.host * place.count + place.ordinal
-        place = replace(place, ordinal=ordinal, count=hardware.cores, cores=hardware.cores)
     if (place.device, place.cores) != (hardware.device, hardware.cores):
         raise InputError(
             f"The run should have {hardware.cores} {hardware.device} cores, but XLA started "
@@ -35,16 +35,23 @@ def meet(launch: Launch, link: Link) -> Worker:
         exchange = Exchange(f"{launch.address}-cores", launch.key, place.ordinal, place.count)
     else:
         exchange = Exchange(*_invitation(launch, place.ordinal), place.ordinal, place.count)
+        threading.Thread(target=_report_a_lost_host, args=(exchange, link), daemon=True).start()
     return Worker(Seat.among(exchange(launch.address), place.ordinal), hardware, link, exchange)
+
+
+def _report_a_lost_host(exchange: Exchange, link: Link) -> None:
+    """A core that is inside an all-reduce with a dead one would wait until the run's timeout."""
+    error = exchange.wait_for_a_loss()
+    time.sleep(_ENDING_SECONDS)
+    link.send(**describe_exception(error))
 
 
 def _invitation(launch: Launch, ordinal: int) -> tuple[tuple[str, int], bytes]:
     """Where core 0 listens, and a key. They go through the chips, which only the run holds."""
-    rehearsal, payload = launch.hardware.rehearsal, b""
+    payload = b""
     if ordinal == 0:
-        host = "127.0.0.1" if rehearsal else runtime.host_address()
-        payload = pickle.dumps((free_address(host), launch.key))
-    return pickle.loads((rehearsal.broadcast if rehearsal else collectives.broadcast)(payload))
+        payload = pickle.dumps((free_address(runtime.host_address()), launch.key))
+    return pickle.loads(collectives.broadcast(payload))
 
 
 def share_folder(worker: Worker, folder: RunFolder) -> None:
