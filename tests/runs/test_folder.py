@@ -1,6 +1,7 @@
 # ruff: noqa: F811
 import json
 import math
+import os
 import pickle
 import subprocess
 import sys
@@ -48,6 +49,29 @@ def test_trees_are_put_and_removed_by_their_literal_names(folder, tmp_path):
     folder.remove("t[1]")
     assert folder.files("t[1]") == []
     assert folder.files("t1") == ["t1/deep/é b", "t1/empty"]
+
+
+def test_removed_files_are_emptied_for_a_trash_but_links_keep_their_bytes(tmp_path):
+    folder = RunFolder(str(tmp_path / "run"))
+    for name in ("old/shard", "old/backed-up", "kept"):
+        folder.write_text(name, "weights")
+    (tmp_path / "backup").hardlink_to(folder.locate("old/backed-up"))
+    Path(folder.locate("old/link")).symlink_to(folder.locate("kept"))
+    with Path(folder.locate("old/shard")).open() as in_the_trash:
+        folder.remove("old")
+        assert in_the_trash.read() == ""
+    assert folder.children("") == ["kept"]
+    assert (tmp_path / "backup").read_text() == folder.read_text("kept") == "weights"
+
+
+def test_small_files_make_no_folder_and_signs_of_life_no_new_file(tmp_path, monkeypatch):
+    folder = RunFolder(str(tmp_path))
+    monkeypatch.setattr(os, "mkdir", pytest.fail)
+    folder.write_json("summary.json", {})
+    folder.renew_json("live.json", {"activity": "compiling"})
+    with (tmp_path / "live.json").open() as first:
+        folder.renew_json("live.json", {"step": 1})
+        assert json.load(first) == {"step": 1}
 
 
 def test_claim_says_whether_it_was_a_run(folder):

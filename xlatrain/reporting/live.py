@@ -22,7 +22,7 @@ def published(folder: RunFolder, run: RunState) -> Iterator[None]:
         # Copies, as the main thread goes on changing these.
         state = {"summary": dict(run.summary), "latest": dict(run.latest), "activity": run.activity}
         with suppress(RunError):
-            folder.write_json(LIVE, {"holder": asdict(Holder.this_process()), **state})
+            folder.renew_json(LIVE, {"holder": asdict(Holder.this_process()), **state})
 
     def keep_publishing() -> None:
         while not ended.wait(_RENEW_SECONDS):

@@ -47,9 +47,12 @@ def read_run(location: str, with_history: bool = True) -> RunState:
 
 
 def _read_live(folder: RunFolder) -> dict[str, Any]:
-    with suppress(ValueError, KeyError, TypeError):  # A live run's file is always whole.
-        live = json.loads(_read_text(folder, LIVE))
-        return live | {"holder": Holder(**live["holder"])}
+    for _ in range(3):  # It is written in place, so one read may meet a write.
+        if not (text := _read_text(folder, LIVE)):
+            break
+        with suppress(ValueError, KeyError, TypeError):
+            live = json.loads(text)
+            return live | {"holder": Holder(**live["holder"])}
     return {}
 
 

@@ -173,11 +173,23 @@ class RunFolder:
             yield copy
 
     def write_text(self, name: str, text: str) -> None:
+        if self.is_local:
+            with self._failing("write", name):
+                durable.write_bytes(Path(self.locate(name)), text.encode())
+            return
         with self.writing(name) as draft:
             draft.write_text(text, encoding="utf-8")
 
     def write_json(self, name: str, value: Any) -> None:
         self.write_text(name, strict_json.dumps(value, indent=2) + "\n")
+
+    def renew_json(self, name: str, value: Any) -> None:
+        """Write a sign of life, which is written every few seconds. On a disk, it is in place."""
+        if not self.is_local:
+            self.write_json(name, value)
+            return
+        with self._failing("write", name):
+            durable.overwrite(Path(self.locate(name)), strict_json.dumps(value).encode())
 
     def put(self, local_path: str | Path, name: str) -> None:
         """Copy in a file, or a tree one whole file at a time."""
@@ -216,8 +228,8 @@ class RunFolder:
     def remove(self, name: str) -> None:
         """Remove a file or a tree, if it is there."""
         with self._failing("remove", name), suppress(FileNotFoundError):
-            if self.is_local and not self.is_file(name):
-                shutil.rmtree(self.locate(name))
+            if self.is_local:
+                durable.remove(Path(self.locate(name)))
             else:
                 # Not `rm`, which would take brackets in the location for a pattern.
                 for file in self.files(name):

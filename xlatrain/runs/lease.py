@@ -39,8 +39,9 @@ class Holder:
 
     @classmethod
     def this_process(cls) -> "Holder":
-        started = _start_time(psutil.Process())
-        return cls(socket.gethostname(), os.getpid(), _pid_space(), started, time.time())
+        # Whole seconds: a lease then keeps its length, and parses even while it is written over.
+        started, now = _start_time(psutil.Process()), int(time.time())
+        return cls(socket.gethostname(), os.getpid(), _pid_space(), started, now)
 
     def refusal(self, folder: RunFolder) -> InputError | None:
         """Why no other run may start, or None if this holder is gone."""
@@ -121,7 +122,7 @@ class Lease:
         return None
 
     def _renew(self) -> None:
-        self._folder.write_json(self._name, asdict(Holder.this_process()))
+        self._folder.renew_json(self._name, asdict(Holder.this_process()))
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
