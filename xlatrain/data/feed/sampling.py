@@ -1,9 +1,35 @@
 """Which examples each core sees, and when."""
 
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+
 import torch
 from torch.utils.data import DistributedSampler
 
 from xlatrain.seeding import Purpose, derive
+
+_SHUFFLING = threading.Lock()
+
+
+class TensorSampler(DistributedSampler[int]):
+    """DistributedSampler's order, with `drop_last`, as a view of one tensor.
+
+    Its own lists the whole order on every core, at 40 bytes an example.
+    """
+
+    def indices(self) -> torch.Tensor:
+        with _SHUFFLING:  # Cores on threads wait for the first, and share its order.
+            order = _permutation(len(self.dataset), self.seed + self.epoch)  # type: ignore[arg-type]
+        return order[self.rank : self.total_size : self.num_replicas]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.indices().tolist())
+
+
+@lru_cache(maxsize=1)
+def _permutation(count: int, seed: int) -> torch.Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
 def training_indices(
@@ -14,7 +40,7 @@ def training_indices(
     The sampler deals one shuffled order out in turn, so step `s` always gets the same slice of
     that order, however many cores share it.
     """
-    sampler: DistributedSampler[int] = DistributedSampler(
+    sampler = TensorSampler(
         range(examples),  # type: ignore[arg-type]
         num_replicas=cores,
         rank=ordinal,
@@ -24,8 +50,8 @@ def training_indices(
     )
     sampler.set_epoch(epoch)
     steps = examples // (cores * accumulate * batch_size)
-    share = torch.tensor(list(sampler), dtype=torch.int64)
-    return share[: steps * accumulate * batch_size].view(steps, accumulate, batch_size)
+    mine = sampler.indices()[: steps * accumulate * batch_size]
+    return mine.contiguous().view(steps, accumulate, batch_size)
 
 
 def evaluation_indices(
