@@ -162,7 +162,7 @@ def test_a_transform_can_tell_the_splits_apart():
 def test_random_validation_is_pointed_out():
     notices = []
     digits(transform=transforms.RandomHorizontalFlip(), notice=notices.append)
-    assert "validation images too" in notices[0]
+    assert "validation examples too" in notices[0]
 
 
 def test_a_transform_cannot_scale_only_one_split():

@@ -1,8 +1,11 @@
 """Image folders as people really have them."""
 
+import io
 import os
 import pickle
+import struct
 import unicodedata
+import zlib
 
 import numpy as np
 import pytest
@@ -138,12 +141,82 @@ def test_a_drawing_held_in_the_alpha_channel_is_kept(tmp_path):
     assert np.array_equal(decode(tmp_path / "a.png"), np.dstack([GREYS] * 3))
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tif"])
-def test_exif_rotation(tmp_path, suffix):
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp", "avif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation(tmp_path, suffix, orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(GREYS)).save(path := tmp_path / f"a.{suffix}", exif=exif)
-    np.testing.assert_allclose(np.asarray(decode(path), int)[..., 0], GREYS, atol=2)
+    exif[0x0112] = orientation
+    Image.fromarray(GREYS).save(path := tmp_path / f"a.{suffix}", exif=exif)
+    with path.open("rb") as file:
+        expected = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
+    assert expected.size == ((24, 16) if orientation < 5 else (16, 24))
+    assert np.array_equal(ImageOps.exif_transpose(decode(path)), expected)
+
+
+def encoded(kind, **options):
+    Image.fromarray(GREYS).save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def png_with(kind, data, flipped_bits=0):
+    checksum = struct.pack(">I", zlib.crc32(kind + data) ^ flipped_bits)
+    png = encoded("PNG")
+    return png[:33] + struct.pack(">I", len(data)) + kind + data + checksum + png[33:]
+
+
+def jpeg_with(exif, **options):
+    jpeg = encoded("JPEG", **options)
+    return jpeg[:2] + b"\xff\xe1" + struct.pack(">H", len(exif) + 8) + b"Exif\0\0" + exif + jpeg[2:]
+
+
+def tags(*entries):
+    packed = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    return b"II*\0\x08\0\0\0" + struct.pack("<H", len(entries)) + packed + bytes(4)
+
+
+BROKEN_METADATA = {
+    "no header": (png_with(b"eXIf", tags((274, 3, 1, b"\1"))[6:]), 0),
+    "bad checksum": (png_with(b"eXIf", tags(), flipped_bits=1), 0),
+    "huge comment": (png_with(b"zTXt", b"note\0\0" + zlib.compress(bytes(2**21))), 0),
+    "garbage": (jpeg_with(b"garbage here", dpi=(72, 72)), 0),
+    "empty": (jpeg_with(b""), 0),
+    "resolution as one letter": (jpeg_with(tags((282, 2, 2, b"7"), (296, 3, 1, b"\2"))), 0),
+    "turned, with a mistyped tag": (jpeg_with(tags((274, 3, 1, b"\6"), (282, 2, 3, b"72"))), -1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize("fault", BROKEN_METADATA)
+def test_sound_pixels_are_read_whatever_the_metadata(tmp_path, fault):
+    content, turns = BROKEN_METADATA[fault]
+    (path := tmp_path / "picture").write_bytes(content)
+    np.testing.assert_allclose(np.array(decode(path), int)[..., 0], np.rot90(GREYS, turns), atol=2)
+
+
+def test_every_format_that_pillow_decodes_is_found_and_read(tmp_path):
+    kinds = ("avif", "jp2", "tga", "pcx", "qoi", "sgi", "dds", "mpo")
+    for label in "ab":
+        (tmp_path / label).mkdir()
+        for kind in (*kinds, "eps", "pdf"):
+            Image.fromarray(GREYS).convert("RGB").save(tmp_path / label / f"picture.{kind}")
+    images, _ = whole(load(tmp_path, image_size=16).train)
+    assert len(images) == 2 * len(kinds)
+    assert (images.float() - torch.tensor(GREYS[:, 4:20])).abs().mean((1, 2, 3)).max() < 2
+
+
+def test_tiny_imagenet_takes_its_validation_classes_from_its_annotations(tmp_path):
+    files, lines = {}, []
+    for number, (name, content) in enumerate(image_files().items()):
+        split, label, _ = name.split("/")
+        if split == "val":
+            lines.append(f"val_{number}.JPEG\t{label}\t0\t0\t63\t63\n")
+        files[f"{split}/{label * (split == 'train')}/images/{split}_{number}.JPEG"] = content
+    write_files(tmp_path, files)
+    with pytest.raises(InputError, match="all its images in 'images', which is not a class"):
+        load(tmp_path)
+    (tmp_path / "val/val_annotations.txt").write_text("".join(lines))
+    clean = write_image_folder(tmp_path / "val/.clean")
+    torch.testing.assert_close(whole(load(tmp_path).val), whole(load(clean).val))
 
 
 @pytest.mark.parametrize("cache", [False, True])
@@ -212,3 +285,29 @@ def test_a_transform_sees_the_whole_image_and_is_resized_after(tmp_path):
     images, _ = whole(load(tmp_path, image_size=16, transform=mirror).val)
     assert seen == {(64, 32)}
     assert torch.equal(images, whole(load(tmp_path, image_size=16).val)[0].flip(-1))
+
+
+def cropped_in_training(image, training):
+    return transforms.RandomResizedCrop(12)(image) if training else image
+
+
+def finer_in_validation(image, training):
+    return image.resize((12, 12) if training else (20, 20))
+
+
+@pytest.mark.parametrize(
+    ("transform", "train", "val"),
+    [
+        (transforms.Resize((10, 30)), (10, 30), (10, 30)),
+        (transforms.Resize((300, 300)), (300, 300), (300, 300)),
+        (transforms.Resize(12), (12, 12), (12, 12)),
+        (cropped_in_training, (12, 12), (12, 12)),
+        (finer_in_validation, (12, 12), (20, 20)),
+        (ImageOps.mirror, (224, 224), (224, 224)),
+    ],
+)
+def test_the_size_that_a_transform_gives_is_kept(tmp_path, transform, train, val):
+    splits = load(write_image_folder(tmp_path, size=(32, 48)), transform=transform)
+    assert splits.input_shape == (3, *train)
+    assert splits.prepare(whole(splits.train), True)[0].shape[2:] == train
+    assert splits.prepare(whole(splits.val), False)[0].shape[2:] == val

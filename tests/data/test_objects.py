@@ -9,9 +9,13 @@ from torch.utils.data import (
     Subset,
     TensorDataset,
     WeightedRandomSampler,
+    default_collate,
     random_split,
 )
+from torchvision.transforms import v2
 
+from xlatrain.data.feed.batches import EVALUATION_EPOCH, Fetcher
+from xlatrain.data.predicting import load_inputs
 from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Arrays
 from xlatrain.errors import InputError
@@ -106,11 +110,65 @@ def test_val_fraction_uses_each_example_once(source):
 def test_a_collate_fn_sees_single_examples():
     notices = []
     splits = load(DataLoader(PLAIN, collate_fn=list), notice=notices.append)
-    assert splits.collate is list
+    assert splits.collate.train is list
     assert not isinstance(splits.train, Arrays)
     assert "batch_size" in notices[0]
     ragged = [torch.ones(length) for length in (1, 2, 3)]
     assert load(ragged, collate_fn="torch.nn.utils.rnn:pad_sequence").train is ragged
+
+
+PICTURES = TensorDataset(torch.arange(640.0).view(10, 1, 8, 8), Y)
+
+
+def cutmix(examples):
+    return v2.CutMix(num_classes=4)(*default_collate(examples))
+
+
+def cutmix_in_training(examples, training):
+    return cutmix(examples) if training else default_collate(examples)
+
+
+def first_batch(data, collate, epoch):
+    batch = Fetcher(data, collate, seed=0)[epoch, [0, 1, 2, 3]]
+    return batch.skeleton.fill(batch.tensors)["examples"]
+
+
+@pytest.mark.parametrize(
+    ("source", "keys"),
+    [
+        ((DataLoader(PICTURES, collate_fn=cutmix), DataLoader(PICTURES)), {}),
+        ((PICTURES, PICTURES), {"collate_fn": cutmix_in_training}),
+        ((DataLoader(PICTURES, collate_fn=cutmix_in_training), PICTURES), {}),
+    ],
+)
+def test_only_training_is_mixed(source, keys):
+    notices = []
+    splits = load(source, notice=notices.append, **keys)
+    inputs = load_inputs(PICTURES, Data(name=source, **keys), splits, notices.append)
+    assert first_batch(splits.train, splits.collate, 0)[1].shape == (4, 4)
+    for data, collate in ((splits.val, splits.collate), (inputs.train, inputs.collate)):
+        torch.testing.assert_close(first_batch(data, collate, EVALUATION_EPOCH), PICTURES[:4])
+    assert not any("random" in notice for notice in notices)
+
+
+def test_a_collate_fn_that_mixes_everything_is_pointed_out():
+    notices, section = [], Data(name=(PICTURES, PICTURES), collate_fn=cutmix)
+    splits = load_data(section, 0, notice=notices.append)
+    load_inputs(PICTURES, section, splits, notices.append)
+    assert "collate_fn draws random numbers in validation" in notices[0]
+    assert "collate_fn draws random numbers in prediction" in notices[1]
+
+
+def test_predictions_are_collated_as_validation_was():
+    def halved(examples):
+        inputs, labels = default_collate(examples)
+        return inputs / 2, labels
+
+    section = Data(name=(DataLoader(PLAIN, collate_fn=list), DataLoader(PLAIN, collate_fn=halved)))
+    splits = load_data(section, 0)
+    inputs = load_inputs(PLAIN, section, splits, print)
+    assert first_batch(inputs.train, inputs.collate, EVALUATION_EPOCH)[0].equal(X[:4] / 2)
+    assert load_inputs(X, section, splits, print).collate is None
 
 
 def test_image_options_apply_only_when_set():

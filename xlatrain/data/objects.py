@@ -1,9 +1,8 @@
 """Reads what a user passes as data: data sets, loaders, arrays, lists, and pairs of them."""
 
-from collections.abc import Callable, Mapping, Sized
-from dataclasses import replace
+from collections.abc import Mapping, Sized
 from numbers import Number
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -19,9 +18,10 @@ from torch.utils.data import (
     default_collate,
 )
 
+from xlatrain.data.collating import with_collate
 from xlatrain.data.columns import are_labels, from_columns, from_examples, is_array
 from xlatrain.data.fetch.files import Report
-from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.splits import Arrays, Collate, Splits
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Data
@@ -34,14 +34,16 @@ def load_objects(section: Data, notice: Report) -> Splits:
     elif section.args:
         raise InputError("data.args is passed to a function, but data.name is not one.")
     parts = _train_and_val(source)
-    loaders = [part for part in parts if isinstance(part, DataLoader)]
-    if loaders:
+    if any(isinstance(part, DataLoader) for part in parts):
         notice("Only a DataLoader's data set and collate_fn are used. The recipe sets batch_size.")
-    collate = _collate(section, loaders)
+    collate = _collate(section, parts)
     parts = [_loaded_by(part) if isinstance(part, DataLoader) else part for part in parts]
-    datasets = [_dataset(part, stack=collate is None) for part in parts]
+    functions = (collate.train, collate.val) if collate else (None, None)
+    datasets = [
+        _dataset(part, stack=own is None) for part, own in zip(parts, functions, strict=False)
+    ]
     structures = [tree_map(lambda _: "array", d.columns) for d in datasets if isinstance(d, Arrays)]
-    if structures and structures[0] != structures[-1]:
+    if structures and not collate and structures[0] != structures[-1]:
         raise InputError(
             f"data: the training split is laid out as {structures[0]}, but the validation split as "
             f"{structures[-1]}. Give both the same columns."
@@ -55,15 +57,6 @@ def load_objects(section: Data, notice: Report) -> Splits:
         num_classes=max(len(classes or ()), *map(_label_count, datasets)) or None,
     )
     return with_collate(splits, collate) if collate else splits
-
-
-def with_collate(splits: Splits, collate: Callable[[list[Any]], Any]) -> Splits:
-    """Has `collate` make the batches. `Arrays` are wrapped, so that it sees single examples."""
-    train, val = (
-        Subset(split, range(len(split))) if isinstance(split, Arrays) else split
-        for split in (splits.train, splits.val)
-    )
-    return replace(splits, train=cast(Dataset[Any], train), val=val, collate=collate)
 
 
 def _is_dataset(value: Any) -> bool:
@@ -98,16 +91,13 @@ def _look_like_labels(values: Any, inputs: Any) -> bool:
     return isinstance(values[0], Number | str) or getattr(values[0], "ndim", 1) == 0
 
 
-def _collate(section: Data, loaders: list[DataLoader[Any]]) -> Callable[[list[Any]], Any] | None:
+def _collate(section: Data, parts: list[Any]) -> Collate | None:
+    """`data.collate_fn`, or else each DataLoader's own. A split without a loader shares one."""
     if section.collate_fn is not None:
-        return resolve(section.collate_fn)
-    if not loaders:
-        return None
-    if loaders[0].collate_fn != loaders[-1].collate_fn:
-        raise InputError(
-            "data: the two DataLoaders have different collate_fns. Set data.collate_fn to one."
-        )
-    return None if loaders[0].collate_fn is default_collate else loaders[0].collate_fn
+        return Collate.shared(resolve(section.collate_fn))
+    functions = [part.collate_fn for part in parts if isinstance(part, DataLoader)]
+    own = [None if function is default_collate else function for function in functions]
+    return Collate(own[0], own[-1]) if any(own) else None
 
 
 def _loaded_by(loader: DataLoader[Any]) -> Dataset[Any]:

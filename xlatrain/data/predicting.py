@@ -1,10 +1,12 @@
 """Reads the inputs of `predict`, so that the model sees them as it saw its validation data."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from xlatrain.data.collating import warn_of_random_draws
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.objects import load_objects
 from xlatrain.data.splits import Splits
@@ -15,6 +17,12 @@ from xlatrain.recipe.schema import Data
 
 def load_inputs(inputs: Any, section: Data, trained_on: Splits, notice: Report) -> Splits:
     """The inputs as a data set, which is the result's `train`."""
+    splits = _read(inputs, section, trained_on, notice)
+    warn_of_random_draws(splits.train, splits.collate, "prediction", notice)
+    return splits
+
+
+def _read(inputs: Any, section: Data, trained_on: Splits, notice: Report) -> Splits:
     read = trained_on.read_pictures
     if (
         read
@@ -23,7 +31,9 @@ def load_inputs(inputs: Any, section: Data, trained_on: Splits, notice: Report) 
         and is_picture(without_target(inputs[0]))
     ):
         return Splits(read(inputs), collate=trained_on.collate)
-    splits = load_objects(Data(name=inputs, collate_fn=section.collate_fn), notice)
+    splits = load_objects(
+        Data(name=inputs, collate_fn=_collate_fn(inputs, section, trained_on)), notice
+    )
     if splits.val is not None:
         raise InputError("predict was given two data sets. Give it one at a time.")
     if read is None:
@@ -37,3 +47,24 @@ def load_inputs(inputs: Any, section: Data, trained_on: Splits, notice: Report) 
     if is_picture(first) or (section.transform is not None and is_bytes(first)):
         return replace(splits, train=read(splits.train))
     return splits
+
+
+def _collate_fn(inputs: Any, section: Data, trained_on: Splits) -> Any:
+    """The one to set for the inputs: validation's, unless a DataLoader brings its own."""
+    if isinstance(inputs, DataLoader):
+        return section.collate_fn if inputs.collate_fn is default_collate else None
+    if section.collate_fn is not None or trained_on.collate is None:
+        return section.collate_fn
+    # The validation loader's is written for examples like its own, and not for bare arrays.
+    known = trained_on.train if trained_on.val is None else trained_on.val
+    if not isinstance(inputs, Dataset | list) or inputs == []:
+        return None
+    if isinstance(inputs, IterableDataset) or isinstance(known, IterableDataset):
+        return trained_on.collate.val if type(inputs) is type(known) else None
+    return trained_on.collate.val if _parts(inputs[0]) == _parts(known[0]) else None
+
+
+def _parts(example: Any) -> object:
+    if isinstance(example, Mapping):
+        return Mapping
+    return len(example) if isinstance(example, tuple) else None

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import replace
 
+from xlatrain.data.collating import warn_of_random_draws
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.objects import load_objects
@@ -42,6 +43,7 @@ def load_data(
             splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
     if splits.val is None and section.val_fraction is None:
         notice("The data has no validation split. Set data.val_fraction to hold one out.")
+    warn_of_random_draws(splits.val, splits.collate, "validation", notice)
     return splits
 
 

@@ -1,5 +1,6 @@
 """What every data source hands to training."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Data
@@ -41,6 +42,24 @@ class Bucketed(Dataset[Any], ABC):
 
 
 @dataclass(frozen=True)
+class Collate:
+    """The user's functions that make a batch from examples. None stands for torch's default."""
+
+    train: Callable[..., Any] | None
+    # For prediction too.
+    val: Callable[..., Any] | None
+
+    @classmethod
+    def shared(cls, function: Callable[..., Any]) -> "Collate":
+        return cls(function, function)
+
+    def __call__(self, examples: list[Any], training: bool = False) -> Any:
+        function = (self.train if training else self.val) or default_collate
+        keywords = {"training": training} if takes_training(function) else {}
+        return function(examples, **keywords)
+
+
+@dataclass(frozen=True)
 class Splits:
     """The training and validation data, and what is known about their examples."""
 
@@ -48,7 +67,7 @@ class Splits:
     val: Dataset[Any] | None = None
     classes: list[str] | None = None
     prepare: BatchTransform | None = None
-    collate: Callable[[list[Any]], Any] | None = None
+    collate: Collate | None = None
     # One example as the model receives it, after `prepare`; None where it is not known.
     input_shape: tuple[int, ...] | None = None
     num_classes: int | None = None
@@ -56,6 +75,14 @@ class Splits:
     read_pictures: Callable[[Any], Dataset[Any]] | None = None
     # Hugging Face's, to be saved with the model.
     tokenizer: Any = None
+
+
+def takes_training(function: Callable[..., Any]) -> bool:
+    """Whether a user's transform or collate_fn has a `training` parameter."""
+    try:
+        return "training" in inspect.signature(getattr(function, "forward", function)).parameters
+    except ValueError:  # It is written in C.
+        return False
 
 
 def refuse_keys(section: Data, keys: tuple[str, ...], reason: str) -> None:

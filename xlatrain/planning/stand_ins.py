@@ -49,7 +49,7 @@ def stand_in(recipe: Recipe, note: Report) -> StandIn:
         splits, size_is_known = hold_out(splits, section.val_fraction, recipe.seed), True
     else:
         return StandIn(load_data(section, recipe.seed))
-    return StandIn(with_image_options(splits, section, _silent), size_is_known)
+    return StandIn(with_image_options(splits, section), size_is_known)
 
 
 def _image_folder(recipe: Recipe, note: Report) -> StandIn:

@@ -1,6 +1,6 @@
 """Fetching examples and collating them into batches of plain tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +8,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from xlatrain.data.splits import Collate
 from xlatrain.errors import InputError
 from xlatrain.seeding import Purpose, derive, seeded
 from xlatrain.trees import Skeleton, Tensors, Tree, flatten, shapes
 from xlatrain.unusable import Unusable
+
+# Examples for validation and prediction are read as an epoch that training never reaches.
+EVALUATION_EPOCH = -1
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Fetcher(Dataset[Batch | InputError]):
     """Maps `(epoch, indices)` to a batch. An example depends on its epoch and index alone."""
 
     dataset: Any
-    collate: Callable[[list[Any]], Any] | None
+    collate: Collate | None
     seed: int
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Batch | InputError:
@@ -53,11 +57,12 @@ class Fetcher(Dataset[Batch | InputError]):
         return derive(self.seed, Purpose.EXAMPLE, epoch, index)
 
     def batch(self, epoch: int, indices: list[int], examples: list[Any]) -> Batch:
-        if self.collate is None:
+        training = epoch != EVALUATION_EPOCH
+        if self.collate is None or (self.collate.train if training else self.collate.val) is None:
             collated = _collate(indices, examples)
         else:
             with seeded(derive(self.seed, Purpose.COLLATE, epoch, indices[0])):
-                collated = self.collate(examples)
+                collated = self.collate(examples, training)
         tree = {"indices": torch.tensor(indices), "examples": _plain(collated, "batch")}
         return Batch(*flatten(tree), size=len(indices))
 

@@ -1,25 +1,50 @@
 """Decodes image files on the host."""
 
+import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch.utils.data import Dataset
 
 from xlatrain.data.fetch.files import Report
 from xlatrain.errors import InputError
 
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm", ".pnm"),
-)
-# Pillow goes by content, and hands some other formats to outside programs.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+# Pillow runs an outside program for EPS, as it would for one inside IPTC. The rest it only names.
+_NOT_DECODED = ("EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF")
+# What turns a picture upright, by its EXIF orientation.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_HOLD_ORIENTATION = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
+
+
+@cache
+def formats() -> tuple[str, ...]:
+    """The formats that the installed Pillow decodes by itself, the common ones first."""
+    Image.preinit()
+    Image.init()
+    return tuple(name for name in Image.ID if name not in _NOT_DECODED)
+
+
+@cache
+def suffixes() -> tuple[str, ...]:
+    """How the names of those formats' files end."""
+    read = (*formats(), "MPO")  # The JPEG reader opens these.
+    return tuple(suffix for suffix, name in Image.registered_extensions().items() if name in read)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,21 +80,44 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
                 raise _unreadable(self.folder / os.fsdecode(name), error) from error
 
 
-def decode(path: Path, at_least: int | None = None) -> Image.Image:
-    """The picture as a viewer shows it, in RGB. A JPEG may come smaller, down to `at_least`."""
-    with opened(path) as image:
+def decode(
+    path: Path | str, at_least: int | None = None, content: bytes | None = None
+) -> Image.Image:
+    """The picture as a viewer shows it, in RGB. A JPEG may come smaller, down to `at_least`.
+
+    Given its `content`, `path` only names it in errors.
+    """
+    with opened(path, content) as image:
         if at_least:
             image.draft("RGB", (at_least, at_least))
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return converted(image, "RGB")
+        return converted(upright(image), "RGB")
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """The picture turned as its EXIF says, or as it is if that cannot be read.
+
+    `ImageOps.exif_transpose` also writes the EXIF anew, and fails on any tag that is mistyped.
+    """
+    image.load()  # Pillow turns a TIFF as it loads it.
+    try:
+        turned = image.transpose(_TURNS[image.getexif()[ExifTags.Base.Orientation]])
+    except Exception:  # It has no orientation, or broken EXIF, which raises many types.
+        return image
+    turned.info = {key: item for key, item in image.info.items() if key not in _HOLD_ORIENTATION}
+    return turned
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path | str, content: bytes | None = None) -> Iterator[Image.Image]:
+    """Opens an image file. Whatever fails within the block is an InputError that names it."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory and garbles a rotated one.
-        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
+        with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
+            try:
+                image = Image.open(file, formats=formats())
+            except (UnidentifiedImageError, ValueError):
+                image = _without_metadata(file)
             yield image
     except UnidentifiedImageError as error:
         raise _unreadable(path, "unknown format") from error
@@ -77,7 +125,20 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise _unreadable(path, error) from error
 
 
-def _unreadable(path: Path, reason: object) -> InputError:
+def _without_metadata(file: IO[bytes]) -> Image.Image:
+    """Some broken metadata keeps Pillow from opening a JPEG or a PNG. torchvision skips it."""
+    from torchvision.io import decode_image  # Slow to import, and seldom needed.
+
+    file.seek(0)
+    content = bytearray(file.read())
+    for magic, mode in ((b"\xff\xd8\xff", "RGB"), (b"\x89PNG", "RGBA")):
+        if content.startswith(magic):
+            with suppress(RuntimeError, TypeError):
+                return picture(decode_image(torch.frombuffer(content, dtype=torch.uint8), mode))
+    raise UnidentifiedImageError
+
+
+def _unreadable(path: Path | str, reason: object) -> InputError:
     return InputError(f"Cannot read the image {path} ({reason}). Replace or remove it.")
 
 

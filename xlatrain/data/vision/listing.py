@@ -11,13 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from xlatrain.data.fetch.files import Report
-from xlatrain.data.vision.images import SUFFIXES
+from xlatrain.data.vision.images import suffixes
 from xlatrain.errors import InputError
 
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test", "testing")  # In order of preference.
 SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(TRAIN_NAMES + VAL_NAMES)})(?![a-z])", re.IGNORECASE)
 CLUTTER = ("__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
+# Tiny-ImageNet keeps its validation images in one folder, and their classes in this file.
+ANNOTATIONS = "val_annotations.txt"
 EXPECTED = "Expected train/CLASS/IMAGE and val/CLASS/IMAGE, or CLASS/IMAGE."
 
 
@@ -48,9 +50,17 @@ def scan(root: Path, progress: Report, notice: Report) -> tuple[list[str], list[
     if val_folder is None:
         return classes, listings
     val = _by_class(val_folder, progress, notice)
+    if list(val) == ["images"] and "images" not in labels and (val_folder / ANNOTATIONS).is_file():
+        val = _by_annotation(val["images"], val_folder / ANNOTATIONS)
     unknown = [name for name in val if name not in labels and name.casefold() not in labels]
     if len(unknown) == len(val) and val_folder.name.lower().startswith("test"):
         notice(f"{val_folder} is not used: its images are not in class folders.")
+    elif len(unknown) == len(val) == 1:
+        raise InputError(
+            f"{val_folder} has all its images in '{unknown[0]}', which is not a class. Sort them "
+            f"into folders named as those in {train_folder}. Or move {val_folder.name}/ away, and "
+            "set data.val_fraction."
+        )
     elif unknown:
         raise InputError(
             f"{val_folder} has {len(unknown)} class(es) with no images in {train_folder}, "
@@ -105,12 +115,12 @@ def _named(root: Path, names: tuple[str, ...]) -> Path | None:
 
 def _by_class(split: Path, progress: Report, notice: Report) -> dict[str, list[bytes]]:
     classes: dict[str, list[bytes]] = {}
-    skipped = [entry.path for entry in _entries(split) if not entry.is_dir()]
+    skipped = [e.path for e in _entries(split) if not e.is_dir() and e.name != ANNOTATIONS]
     start = len(os.fsencode(split / "_")) - 1
     for folder in _folders(split):
         images = []
         for path in _files(folder, (split.resolve(),), progress):
-            if path.lower().endswith(SUFFIXES):
+            if path.lower().endswith(suffixes()):
                 images.append(os.fsencode(path)[start:])
             else:
                 skipped.append(path)
@@ -126,6 +136,20 @@ def _by_class(split: Path, progress: Report, notice: Report) -> dict[str, list[b
             f"Skipped {len(skipped):,} file(s) that are not images in a class folder, "
             f"such as {skipped[0]} ({counts})."
         )
+    return classes
+
+
+def _by_annotation(images: list[bytes], annotations: Path) -> dict[str, list[bytes]]:
+    """Sorts images into classes by lines that start with a file's name and its class."""
+    rows = (line.split() for line in annotations.read_text("utf-8-sig", "replace").splitlines())
+    class_of = {row[0]: row[1] for row in rows if len(row) > 1}
+    classes: dict[str, list[bytes]] = {}
+    for image in images:
+        if (name := Path(os.fsdecode(image)).name) not in class_of:
+            raise InputError(
+                f"{annotations} gives no class for {name}. Add it, or remove the image."
+            )
+        classes.setdefault(class_of[name], []).append(image)
     return classes
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from xlatrain.data.collating import with_collate
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.objects import with_collate
-from xlatrain.data.splits import Arrays, Splits, refuse_keys
+from xlatrain.data.splits import Arrays, Collate, Splits, refuse_keys
 from xlatrain.data.vision import cifar, mnist
 from xlatrain.data.vision.folders import DEFAULT_SIZE, load_folder
 from xlatrain.data.vision.pictures import Pictures
@@ -32,21 +32,21 @@ _LARGEST_DIGIT_VALUE = 16
 
 
 def load_images(section: Data, seed: int, progress: Report, notice: Report) -> Splits:
-    return with_image_options(_read(section, seed, progress, notice), section, notice)
+    return with_image_options(_read(section, seed, progress, notice), section)
 
 
-def with_image_options(splits: Splits, section: Data, notice: Report) -> Splits:
+def with_image_options(splits: Splits, section: Data) -> Splits:
     """A built-in data set's images, as `section` wants them transformed and prepared."""
     size = section.image_size or (DEFAULT_SIZE if section.name == "image_folder" else None)
     image = splits.train[0][0]
     channels, side, _ = image.shape
     splits = replace(splits, read_pictures=partial(Pictures, channels=channels, side=side))
     if section.transform is not None:
-        splits = with_transform(splits, section.transform, size, notice)
+        splits, size = with_transform(splits, section, size)
         image = splits.train[0][0]
     splits = replace(splits, input_shape=tuple(image.shape), num_classes=len(splits.classes or ()))
     if section.collate_fn is not None:
-        splits = with_collate(splits, resolve(section.collate_fn))
+        splits = with_collate(splits, Collate.shared(resolve(section.collate_fn)))
     if image.dtype != torch.uint8:  # The user's transform has scaled it already.
         return with_explicit_options(splits, section)
     normalize = STATISTICS[section.name] if section.normalize is True else section.normalize

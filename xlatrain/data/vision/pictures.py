@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch.utils.data import Dataset
 
 from xlatrain.data.columns import as_tensor, is_array
-from xlatrain.data.vision.images import converted, decode, picture, pixels, square
+from xlatrain.data.vision.images import converted, decode, picture, pixels, square, upright
 from xlatrain.errors import InputError
 
 
@@ -37,7 +37,7 @@ class Pictures(Dataset[tuple[torch.Tensor, int]]):
         if isinstance(image, str | os.PathLike):
             image = decode(Path(image).expanduser(), at_least)
         elif isinstance(image, Image.Image):
-            image = ImageOps.exif_transpose(image)
+            image = upright(image)
         elif is_bytes(image) and image.ndim == 3 and len(image) in (1, 3):
             image = picture(as_tensor(image))
         else:

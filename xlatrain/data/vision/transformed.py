@@ -1,6 +1,5 @@
 """Applies a user's own transform to each image of a built-in data set, on the host."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +8,12 @@ import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
-from xlatrain.data.fetch.files import Report
-from xlatrain.data.splits import Splits
+from xlatrain.data.splits import Splits, takes_training
 from xlatrain.data.vision.images import ImageFiles, converted, picture, pixels, square
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
-from xlatrain.seeding import generator_states
+from xlatrain.recipe.schema import Data
+from xlatrain.seeding import keeping_generators
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,12 +32,14 @@ class Transformed(Dataset[tuple[torch.Tensor, int]]):
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def original(self, index: int) -> tuple[Image.Image, int]:
         if self.from_originals:
-            original, label = self.source.original(index)
-        else:
-            stored, label = self.source[index]
-            original = picture(stored)
+            return self.source.original(index)
+        stored, label = self.source[index]
+        return picture(stored), label
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        original, label = self.original(index)
         image = _as_tensor(self.transform(original, **self.keywords))
         if self.dtype not in (None, image.dtype):
             raise InputError(
@@ -50,41 +51,67 @@ class Transformed(Dataset[tuple[torch.Tensor, int]]):
         return image, int(label)
 
 
-def with_transform(splits: Splits, reference: Any, size: int | None, notice: Report) -> Splits:
-    """Both splits get the transform, so that validation cannot silently see other pixels."""
-    transform = resolve(reference)
+def with_transform(splits: Splits, section: Data, size: int | None) -> tuple[Splits, int | None]:
+    """Gives both splits `data.transform`, so that validation cannot silently see other pixels.
+
+    Also returns the size that the device is to give the images: `size`, unless that is only a
+    default and the transform has sized them itself.
+    """
+    transform = resolve(section.transform)
     if isinstance(transform, type):
         transform = transform()
     if not callable(transform):
         raise InputError(f"data.transform must be callable, not {type(transform).__name__}.")
-    knows_split = (
-        "training" in inspect.signature(getattr(transform, "forward", transform)).parameters
-    )
-    train = Transformed(
-        splits.train,
-        transform,
-        {"training": True} if knows_split else {},
-        from_originals=isinstance(splits.train, ImageFiles),
+    train, val = (
+        Transformed(
+            splits.train,
+            transform,
+            {"training": training} if takes_training(transform) else {},
+            from_originals=isinstance(splits.train, ImageFiles),
+        )
+        for training in (True, False)
     )
     first = train[0][0]
-    side = None
-    if size and first.dtype == torch.uint8:  # Enlarging is left to the device.
-        side = min(size, max(min(first.shape[1:]), splits.train[0][0].shape[-1]))
-    train = replace(train, dtype=first.dtype, side=side)
-    val = replace(train, source=splits.val, keywords={"training": False} if knows_split else {})
+    sides: list[int | None] = [None, None]
+    if size and first.dtype == torch.uint8:
+        if section.image_size is None and (own := _own_size(train)):
+            side, varies = own
+            # Validation is made to match, unless the transform gives it one shape of its own.
+            _, val_varies = _own_size(val) or (side, True)
+            sides, size = [side if varies else None, side if val_varies else None], None
+        else:  # Enlarging is left to the device.
+            sides = [min(size, max(min(first.shape[1:]), splits.train[0][0].shape[-1]))] * 2
+    train = replace(train, dtype=first.dtype, side=sides[0])
+    val = replace(val, source=splits.val, dtype=first.dtype, side=sides[1])
     read = splits.read_pictures
     assert read is not None
-    splits = replace(splits, train=train, read_pictures=lambda new: replace(val, source=read(new)))
-    if splits.val is None:
-        return splits
-    before = generator_states()
-    val[0]
-    if generator_states() != before:
-        notice(
-            "data.transform draws random numbers for validation images too. Give it a "
-            "`training` parameter, and augment only when that is true."
-        )
-    return replace(splits, val=val)
+    splits = replace(
+        splits,
+        train=train,
+        val=None if splits.val is None else val,
+        read_pictures=lambda new: replace(val, source=read(new)),
+    )
+    if splits.val is not None:
+        val[0]  # A transform that scales only one split is refused before training.
+    return splits, size
+
+
+def _own_size(images: Transformed) -> tuple[int, bool] | None:
+    """The shorter side that the transform gives any picture, and whether the longer one varies.
+
+    None if it leaves the size to the picture.
+    """
+    original, _ = images.original(0)
+    side = max(original.size)
+    try:
+        with keeping_generators():
+            wide, tall = (
+                _as_tensor(images.transform(original.resize(size), **images.keywords)).shape[1:]
+                for size in ((side * 3 // 2 + 1, side), (side * 5 // 4 + 1, side * 2))
+            )
+    except Exception:  # It is written for the data's one size.
+        return None
+    return (min(wide), wide != tall) if min(wide) == min(tall) else None
 
 
 def _as_tensor(image: Any) -> torch.Tensor:
