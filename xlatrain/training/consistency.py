@@ -1,24 +1,49 @@
-"""On a pod each host runs the user's script by itself, and may come to other inputs."""
+"""Makes sure that all cores start from one recipe, one model and the same data.
 
+Each process builds its own model and data, and each core reads its own copy of a stream. The run's
+seed covers the global generators, but not one that users' code makes for itself.
+"""
+
+import copy
 import hashlib
+import itertools
 import json
+import os
+import socket
+from collections.abc import Iterable, Iterator, Mapping
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from xlatrain.data.feed.batches import Fetcher
-from xlatrain.data.splits import Splits
+from xlatrain.data.splits import Arrays, Splits
 from xlatrain.errors import InputError
+from xlatrain.seeding import seeded
 from xlatrain.trees import shapes
 from xlatrain.worker.identity import Worker
 
+# A digest of each part of an example, by its path.
+Digests = dict[str, bytes]
+
 _EXAMPLES_COMPARED = 16
+_READINGS_OF_A_SUSPECT = 32
+_STREAM_EXAMPLES_SEARCHED = 512
 _PATHS = ("output_dir", "import_paths", "init_from")
+_SEED_IT = (
+    "Each core reads the whole stream and keeps its share, so some examples are then skipped and "
+    "others repeated. Give each of the stream's shuffles a seed, as in .shuffle(1000, seed=0)."
+)
 
 
 def require_same_recipe(worker: Worker, recipe: dict[str, Any]) -> None:
+    """Refuse a pod whose hosts were given different recipes."""
+    if worker.hardware.hosts == 1:
+        return
     shared = recipe | {"data": recipe["data"] | {"root": None}} | dict.fromkeys(_PATHS)
     texts = worker.exchange({key: json.dumps(value, default=repr) for key, value in shared.items()})
     if keys := [key for key in texts[0] if any(t.get(key) != texts[0][key] for t in texts)]:
@@ -28,46 +53,166 @@ def require_same_recipe(worker: Worker, recipe: dict[str, Any]) -> None:
         )
 
 
-def require_same_data(worker: Worker, data: Splits, seed: int) -> None:
-    """Goes by a few examples. What a host cannot read alike twice is noise, and is left out."""
-    mine: dict[tuple[Any, ...], object] = {}
-    for split, dataset in (("training", data.train), ("validation", data.val)):
-        if dataset is None or isinstance(dataset, IterableDataset) or not worker.leads_host:
-            continue
-        mine[split, "size"] = size = len(dataset)  # type: ignore[arg-type]
-        fetcher = Fetcher(dataset, data.collate, seed)
-        for index in range(0, size, max(size // _EXAMPLES_COMPARED, 1)):
-            first, again = (_digests(fetcher[0, [index]]) for _ in range(2))
-            mine |= {(split, index, part): digest for part, digest in first & again}
-    agreed: dict[Any, object] = {}
-    for theirs in worker.exchange(mine):
-        for key, value in theirs.items():
-            if agreed.setdefault(key, value) != value:
-                raise InputError(
-                    f"The hosts have different {key[0]} data. Give all the same files, and call "
-                    "torch.manual_seed before a random_split."
-                )
-
-
 def take_masters_weights(worker: Worker, model: nn.Module) -> None:
+    """Copy the master's weights and buffers to every process whose own differ."""
+    processes, speaks = _processes(worker)
+    if processes == 1:
+        return
     tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
-    everyones = worker.exchange((shapes(tensors), [_digest(tensor) for tensor in tensors]))
+    mine = (shapes(tensors), [_digest(tensor) for tensor in tensors]) if speaks else None
+    everyones = list(filter(None, worker.exchange(mine)))
     if any(theirs[0] != everyones[0][0] for theirs in everyones):
-        raise InputError("The hosts built models of different shapes. Give all the same code.")
+        raise InputError(
+            "The cores' processes built models of different shapes. Give every host the same "
+            "code, and a seed to whatever draws the model's sizes."
+        )
     for i, tensor in enumerate(tensors):
         if len({digests[i] for _, digests in everyones}) > 1:
-            tensor.copy_(
-                worker.exchange(tensor.clone() if worker.is_master else tensor.new_empty(0))[0]
+            masters = worker.exchange(tensor.clone() if worker.is_master else None)[0]
+            if speaks and masters is not None:
+                tensor.copy_(masters)
+    worker.exchange(None)  # The other core of a process must not read the model sooner.
+
+
+def require_same_data(worker: Worker, data: Splits, seed: int) -> None:
+    """Refuse data that differs among the cores, as they share it out by position."""
+    processes, speaks = _processes(worker)
+    for split, dataset in (("training", data.train), ("validation", data.val)):
+        if dataset is None or max(processes, worker.replicas) == 1:
+            continue
+        fetcher = Fetcher(dataset, None, seed)
+        if isinstance(dataset, IterableDataset):
+            _require_same_order(worker, fetcher, split)
+        elif processes > 1 and _differs(worker, fetcher, speaks):
+            files = " Give every host the same files." if worker.hardware.hosts > 1 else ""
+            raise InputError(
+                f"The cores have different {split} data. Each chip's process loads its own, so "
+                "give a seed to whatever shuffles or splits it, as in np.random.default_rng(0), "
+                f"and sort any list of files.{files}"
             )
 
 
-def _digests(batch: Any) -> set[tuple[int, str]]:
-    if isinstance(batch, Exception):
-        raise batch
-    return {(part, _digest(tensor)) for part, tensor in enumerate(batch.tensors)}
+def _require_same_order(worker: Worker, fetcher: Fetcher, split: str) -> None:
+    examples = _stream_digests(fetcher)
+    mine: list[Digests] = []
+    for count in _EXAMPLES_COMPARED, _STREAM_EXAMPLES_SEARCHED:
+        mine += itertools.islice(examples, count - len(mine))
+        everyones = worker.exchange(mine)
+        parts = [
+            [tuple(example.get(path) for example in theirs) for theirs in everyones]
+            for path in _paths(itertools.chain(*everyones))
+        ]
+        agreed = [set(part[0]) for part in parts if len(set(part)) == 1]
+        if any(map(_is_reordered, parts)):
+            raise InputError(f"The cores read the {split} stream in different orders. {_SEED_IT}")
+        # A part that varies, and does so alike on all cores, shows that the rest is augmentation.
+        if len(agreed) == len(parts) or any(len(values) > 1 for values in agreed):
+            return
+    worker.notice(
+        f"The cores read different examples from the {split} stream. That is harmless if it draws "
+        f"new ones at random, but not if it shuffles. {_SEED_IT}"
+    )
 
 
-def _digest(tensor: torch.Tensor) -> str:
-    return hashlib.sha256(
-        tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
-    ).hexdigest()
+def _processes(worker: Worker) -> tuple[int, bool]:
+    """How many processes the cores span, and whether this core is the first of its own."""
+    everyones = worker.exchange((socket.gethostname(), os.getpid()))
+    # Hosts in containers can share both.
+    is_first = everyones.index(everyones[worker.ordinal]) == worker.ordinal or worker.leads_host
+    return max(len(set(everyones)), worker.hardware.hosts), is_first
+
+
+def _differs(worker: Worker, fetcher: Fetcher, speaks: bool) -> bool:
+    """Goes by all that is in memory, and by a few examples. Random augmentation is left out."""
+    dataset = fetcher.dataset
+    outlines = worker.exchange(_outline(dataset) if speaks else None)
+    if any(theirs not in (None, outlines[0]) for theirs in outlines):
+        return True
+    if isinstance(dataset, Arrays):
+        return False
+
+    def read(index: int) -> Digests:
+        with seeded(fetcher.example_seed(0, index)):
+            return dict(_digests(dataset[index]))
+
+    noisy: set[str] = set()
+    for index in range(0, len(dataset), max(len(dataset) // _EXAMPLES_COMPARED, 1)):
+        if suspects := _varying(worker.exchange(read(index))) - noisy:
+            again = _varying([read(index) for _ in range(_READINGS_OF_A_SUSPECT)])
+            noisy = noisy.union(*worker.exchange(again))
+            # A rare augmentation may not have come again, but then all now read alike.
+            if (suspects - noisy) & _varying(worker.exchange(read(index))):
+                return True
+    return False
+
+
+def _outline(dataset: Any) -> list[Any]:
+    """What is known of a data set without reading an example."""
+    outline: list[Any] = [len(dataset)]
+    while isinstance(dataset, Subset):
+        outline.append(_digest(torch.as_tensor(dataset.indices)))
+        dataset = dataset.dataset
+    if isinstance(dataset, Arrays):
+        outline.append(dict(_digests(dataset.columns)))
+    return outline
+
+
+def _stream_digests(fetcher: Fetcher) -> Iterator[Digests]:
+    """Reads a copy. All examples get one seed, so each is augmented alike wherever it comes."""
+    try:
+        stream = copy.deepcopy(fetcher.dataset)
+    except TypeError:  # The feed says why it needs a copy too.
+        return
+    with seeded(fetcher.example_seed(0, -1)):
+        examples = iter(stream)
+    while True:
+        with seeded(fetcher.example_seed(0, 0)):
+            following = list(itertools.islice(examples, 1))
+        if not following:
+            return
+        yield dict(_digests(following[0]))
+
+
+def _is_reordered(by_core: list[tuple[bytes | None, ...]]) -> bool:
+    """Whether values recur at other places on other cores, far more often than by chance."""
+    placed = {(value, place) for values in by_core for place, value in enumerate(values)}
+    moved = len(placed) - len({value for value, _ in placed})
+    # Independent draws would repeat within a core as readily as between two.
+    repeated = sum(len(values) - len(set(values)) for values in by_core)
+    return moved > 8 * (len(by_core) - 1) * (repeated + 1)
+
+
+def _paths(examples: Iterable[Digests]) -> list[str]:
+    return sorted({path for example in examples for path in example})
+
+
+def _varying(readings: list[Digests]) -> set[str]:
+    return {path for path in _paths(readings) if len({r.get(path) for r in readings}) > 1}
+
+
+def _digests(value: Any, path: str = "") -> Iterator[tuple[str, bytes]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _digests(item, f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple) and not all(isinstance(v, Number) for v in value):
+        for place, item in enumerate(value):
+            yield from _digests(item, f"{path}[{place}]")
+    elif isinstance(value, torch.Tensor):
+        yield path, _digest(value)
+    elif isinstance(value, str):  # Hosts may keep a file in different folders.
+        yield path, _hash(value.rpartition("/")[2].encode(errors="replace"))
+    elif isinstance(value, bytes):
+        yield path, _hash(value)
+    elif isinstance(value, list | tuple | Number | np.generic | np.ndarray | Image.Image):
+        array = np.asarray(value)
+        if not array.dtype.hasobject:
+            yield path, _hash(array.tobytes())
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    dense = tensor.detach().to_dense().resolve_conj().reshape(-1).contiguous()
+    return _hash(dense.view(torch.uint8).numpy().data)
+
+
+def _hash(content: bytes | memoryview) -> bytes:
+    return hashlib.sha256(content).digest()[:12]
