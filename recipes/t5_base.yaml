@@ -1,6 +1,7 @@
-# T5-base from random weights. On 8 cores it has the paper's budget: 2^16 tokens for 2^19 steps.
+# T5-base's pre-training, by span corruption. On 8 cores it has the paper's budget: 2^16 tokens
+# for 2^19 steps.
 # The sizes are written out, so that planning it needs neither the network nor the data.
-# data.root holds train.jsonl and val.jsonl, with lines like {"text": "...", "target": "..."}.
+# data.root holds train.txt and val.txt, with a document on each line; or C4's own files.
 model:
   name: hf_seq2seq
   args:
@@ -13,10 +14,12 @@ model:
     num_heads: 12
 data:
   name: text
-  root: data/pairs
+  root: data/corpus
   tokenizer: google-t5/t5-base
+  corruption: 0.15
+  span_length: 3
   max_length: 512
-  max_target_length: 128
+  max_target_length: 128  # The spans take 114.
 # Adafactor steps by min(lr, 1 / sqrt(step)), which is T5's schedule.
 optimizer: {name: adafactor, lr: 1e-2}
 precision: bf16

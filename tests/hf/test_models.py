@@ -37,7 +37,7 @@ def test_t5_base_has_its_published_size_with_no_network_and_no_files():
 
 def test_the_sample_spells_numbers_and_overwrites_nothing():
     write_sample(Path("pairs"))
-    train, val = ([r.fields for r in read_records(file)] for file in find_files("pairs"))
+    train, val = ([r.fields for r in read_records(file)] for (file,) in find_files("pairs"))
     assert not {row["text"] for row in train} & {row["text"] for row in val}
     assert all(len(row["text"].split()[1]) == len(row["target"].split()) for row in train)
     with pytest.raises(FileExistsError):

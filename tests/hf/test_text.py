@@ -103,7 +103,7 @@ def test_a_bad_line_is_named_by_number(line, problem):
         (T5, "missing", {}, "cannot read missing"),
         (T5, ".", {}, "has no train.jsonl"),
         (T5, "empty.jsonl", {}, "has no examples"),
-        (T5, "a.csv", {}, "must be a .jsonl"),
+        (T5, "a.xlsx", {}, "must be a .jsonl"),
         (T5, "a.txt", {}, "is plain text"),
         (T5, "a.jsonl", {"fields": "text"}, "needs a text and a target"),
         (T5, "a.jsonl", {"pack": True}, "is for causal models"),
@@ -119,7 +119,7 @@ def test_a_bad_line_is_named_by_number(line, problem):
     ],
 )
 def test_data_that_cannot_be_used_is_refused(model, root, keys, problem):
-    for name in ("a.jsonl", "a.txt", "a.csv"):
+    for name in ("a.jsonl", "a.txt", "a.xlsx"):
         saved(name, LINES)
     saved("empty.jsonl", "\n")
     write_jsonl("long.jsonl", text=["w3 " * 9], target=["w4"], label=[0.5])

@@ -12,10 +12,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
 
@@ -77,6 +80,43 @@ def folder(request, tmp_path):
     else:
         with object_store(request.param) as store:
             yield RunFolder(store.url)
+
+
+@contextmanager
+def failing_reads():
+    """Puts a proxy before the store. It cuts a GET's answer off for each True in the list yielded.
+
+    The clients' own retries are turned off, so that xlatrain's are what is tested.
+    """
+    upstream = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+    cuts = []
+
+    class Proxy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            with closing(HTTPConnection(upstream)) as store:
+                store.request(self.command, self.path, headers=dict(self.headers))
+                answer = store.getresponse()
+                body = answer.read()
+            self.send_response_only(answer.status)
+            for name, value in answer.getheaders():
+                self.send_header(name, value)
+            self.end_headers()
+            is_cut = self.command == "GET" and "?" not in self.path and cuts and cuts.pop(0)
+            self.wfile.write(body[: len(body) // 2] if is_cut else body)
+
+        do_HEAD = do_GET
+
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server,
+        pointing_at(f"http://127.0.0.1:{server.server_port}"),
+        mock.patch("s3fs.S3FileSystem.retries", 1),
+        mock.patch("xlatrain.data.fetch.download.PAUSES_BEFORE_RETRIES", (0, 0, 0)),
+    ):
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield cuts
+        finally:
+            server.shutdown()
 
 
 def free_ports(count):

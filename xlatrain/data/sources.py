@@ -9,6 +9,7 @@ from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.objects import load_objects
 from xlatrain.data.splits import Splits, refuse_keys
+from xlatrain.data.text.corruption import Corrupted
 from xlatrain.data.text.loading import load_text
 from xlatrain.data.vision.loading import load_images, with_explicit_options
 from xlatrain.hf.library import load_tokenizer
@@ -43,7 +44,8 @@ def load_data(
             splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
     if splits.val is None and section.val_fraction is None:
         notice("The data has no validation split. Set data.val_fraction to hold one out.")
-    warn_of_random_draws(splits.val, splits.collate, "validation", notice)
+    if not isinstance(splits.val, Corrupted):
+        warn_of_random_draws(splits.val, splits.collate, "validation", notice)
     return splits
 
 

@@ -12,11 +12,12 @@ from xlatrain.recipe.lookup import suggest
 from xlatrain.recipe.names import HF_MODELS
 from xlatrain.recipe.schema import Model
 
-SEQ2SEQ, CAUSAL_LM, CLASSIFIER = HF_MODELS
+SEQ2SEQ, CAUSAL_LM, CLASSIFIER, MASKED_LM = HF_MODELS
 _AUTO_CLASSES = {
     SEQ2SEQ: "AutoModelForSeq2SeqLM",
     CAUSAL_LM: "AutoModelForCausalLM",
     CLASSIFIER: "AutoModelForSequenceClassification",
+    MASKED_LM: "AutoModelForMaskedLM",
 }
 # Any config takes these, whether or not its class lists them.
 _COMMON_ARGS = {"attn_implementation", "decoder_start_token_id", "tie_word_embeddings"}
@@ -93,8 +94,10 @@ def task_of(model: Any) -> str | None:
         if model.config.is_encoder_decoder:
             return SEQ2SEQ
         return None if peeks(model.config) else CAUSAL_LM
-    is_classifier = any("SequenceClassification" in cls.__name__ for cls in type(model).__mro__)
-    return CLASSIFIER if is_classifier else None
+    names = " ".join(cls.__name__ for cls in type(model).__mro__)
+    if "SequenceClassification" in names:
+        return CLASSIFIER
+    return MASKED_LM if "MaskedLM" in names else None
 
 
 def peeks(config: Any) -> bool:

@@ -60,7 +60,14 @@ SCOPES = (
     Scope("data.tokenizer", "data", ["text"], own=True, wording="text and your own data"),
     *(
         Scope(f"data.{key}", "data", ["text"])
-        for key in ("fields", "max_length", "max_target_length", "pack")
+        for key in (
+            "fields",
+            "max_length",
+            "max_target_length",
+            "pack",
+            "corruption",
+            "span_length",
+        )
     ),
     Scope(
         "data.val_fraction",

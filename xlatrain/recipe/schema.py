@@ -144,13 +144,19 @@ class Data(Named):
     mixup: NonNegative = key(0.0, "The alpha of mixup's Beta distribution; 0 is off.")
     tokenizer: Tokenizer | None = key(None, "A Hugging Face tokenizer; null is the model's own.")
     fields: Annotated[list[Text], ONE_OR_MANY] = key(
-        [], "The fields of a JSONL line that hold the text, then the target or the label."
+        [], "The fields or columns that hold the text, then the target or the label."
     )
     max_length: Lengths | None = key(None, "Tokens in a row, or a list of buckets; null is 128.")
     max_target_length: Lengths | None = key(
         None, "The same for a seq2seq model's target; null is `max_length`."
     )
     pack: Flag = key(False, "Join a causal model's examples into full rows.")
+    corruption: BelowOne | None = key(
+        None, "The share of raw text's tokens to hide; null is 0.15 for a masked model, else off."
+    )
+    span_length: Positive | None = key(
+        None, "The mean length of the spans that a seq2seq model must fill in; null is 3."
+    )
 
     @classmethod
     def spelled_out(cls, value: Any) -> Any:

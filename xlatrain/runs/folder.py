@@ -78,7 +78,7 @@ class RunFolder:
                 if Path(self.location).is_file():
                     raise self._not_a_folder()
         else:
-            _require_backend(location)
+            require_backend(location)
             self.location = location.rstrip("/")
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
@@ -293,7 +293,8 @@ def refuse_newer(found: object, known: int, location: str) -> None:
         )
 
 
-def _require_backend(url: str) -> None:
+def require_backend(url: str) -> None:
+    """Raises InputError unless the package for the URL's protocol is installed."""
     protocol = url.partition("://")[0]
     try:
         fsspec.get_filesystem_class(protocol)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,9 @@ from xlatrain.errors import InputError
 Report = Callable[[str], None]
 
 
-def ensure(target: Path, make: Callable[[Path], object], progress: Report) -> None:
+def ensure(
+    target: Path, make: Callable[[Path], object], progress: Report, remedy: str = "Set data.root"
+) -> None:
     """Unless `target` exists, have `make` write it under another name, then move it into place."""
     if target.exists():
         return
@@ -34,8 +37,17 @@ def ensure(target: Path, make: Callable[[Path], object], progress: Report) -> No
     except OSError as error:
         raise InputError(
             f"Cannot write {target}: {error.strerror or error}. "
-            "Set data.root to a writable folder with enough space."
+            f"{remedy} to a writable folder with enough space."
         ) from error
+
+
+def users_cache() -> Path:
+    """The user's cache folder, or a temporary one if that cannot be written to."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if os.access(nearest, os.W_OK) or "XDG_CACHE_HOME" in os.environ:
+        return folder / "xlatrain"
+    return Path(tempfile.gettempdir(), f"xlatrain-{os.getuid()}")
 
 
 @contextmanager

@@ -1,17 +1,25 @@
 """Turns records of text into the inputs of each kind of model."""
 
 import copy
+import hashlib
+import json
 from typing import Any
 
-import numpy as np
-
+from xlatrain.data.text.cache import Columns
 from xlatrain.data.text.textfiles import Record
-from xlatrain.data.text.tokens import IGNORED, Bucket, Example
-from xlatrain.hf.models import CLASSIFIER, SEQ2SEQ
+from xlatrain.data.text.tokens import IGNORED, Bucket
+from xlatrain.hf.models import CAUSAL_LM, CLASSIFIER, SEQ2SEQ
+
+# Settings that change how a tokenizer cuts or marks a text, and are not in its vocabulary.
+_SETTINGS = ("truncation_side", "split_special_tokens", "src_lang", "tgt_lang", "eos_token_id")
 
 
 class Encoder:
-    """Cuts examples to the lengths in `longest`, if given, and counts those that it cut."""
+    """Tokenises many records at a call, which the tokenizer spreads over the host's CPUs.
+
+    It cuts examples to the lengths in `longest`, if given, and counts those that it cut. A lone
+    text for a model that generates or fills in is given no labels: they follow from its ids.
+    """
 
     def __init__(self, task: str, tokenizer: Any, fields: list[str], longest: Bucket) -> None:
         # A tokenizer remembers its last truncation, and would be saved with it.
@@ -20,49 +28,77 @@ class Encoder:
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.cut = 0
 
-    def __call__(self, records: list[Record]) -> list[Example]:
-        """A classifier's labels are left to the caller, who knows all the classes."""
-        fields = self._fields[:-1] if self._task == CLASSIFIER else self._fields
-        texts = [[record.text(field) for record in records] for field in fields]
-        examples = self._encode(texts, {})
-        for i, example in enumerate(examples):
-            if any(len(example.get(name, ())) > most for name, most in self._longest.items()):
-                # The tokenizer knows which special tokens to keep at the end.
-                (shorter,) = self._encode([[column[i]] for column in texts], self._longest)
-                examples[i] = {name: ids[: self._longest[name]] for name, ids in shorter.items()}
-                self.cut += 1
-        return [
-            {name: np.array(ids, np.int32) for name, ids in example.items()} for example in examples
-        ]
+    def __call__(self, records: list[Record]) -> Columns:
+        """The records' token ids. A classifier's labels are left to the caller."""
+        texts = self._texts(records)
+        columns = self._encode(texts, {})
+        limits = {name: most for name, most in self._longest.items() if name in columns}
+        too_long = sorted(
+            {i for n, most in limits.items() for i, ids in enumerate(columns[n]) if len(ids) > most}
+        )
+        if too_long:
+            # The tokenizer knows which special tokens to keep at the end.
+            shorter = self._encode([[part[i] for i in too_long] for part in texts], self._longest)
+            for name, rows in shorter.items():
+                for i, ids in zip(too_long, rows, strict=True):
+                    columns[name][i] = ids[: limits[name]]
+            self.cut += len(too_long)
+        return columns
 
-    def _encode(self, texts: list[list[str]], longest: Bucket) -> list[dict[str, list[int]]]:
+    def _texts(self, records: list[Record]) -> list[list[str]]:
+        fields = self._fields[:-1] if self._task == CLASSIFIER else self._fields
+        if len(fields) < 3:
+            return [[record.text(field) for record in records] for field in fields]
+        # An instruction, an input that most examples leave empty, and the answer.
+        prompts = [
+            "\n\n".join(filter(None, (record.text(fields[0]), record.optional_text(fields[1]))))
+            + "\n\n" * (self._task == CAUSAL_LM)
+            for record in records
+        ]
+        return [prompts, [record.text(fields[2]) for record in records]]
+
+    def _encode(self, texts: list[list[str]], longest: Bucket) -> Columns:
         def tokenize(name: str, *texts: list[str], **options: Any) -> Any:
             limit = {"truncation": name in longest, "max_length": longest.get(name)}
-            return self._tokenizer(*texts, verbose=False, **limit, **options)
+            options |= {"verbose": False, "return_attention_mask": False}
+            return self._tokenizer(*texts, **limit, **options)
 
         if self._task == CLASSIFIER:
             found = tokenize("input_ids", *texts)
             # Segment ids tell the two texts of a pair apart.
             names = ["input_ids", "token_type_ids"][: len(texts)]
-            columns = {name: found[name] for name in names if name in found}
-            return [{n: column[i] for n, column in columns.items()} for i in range(len(texts[0]))]
+            return {name: found[name] for name in names if name in found}
+        if len(texts) == 1 and self._task != CAUSAL_LM:  # Raw text, to be corrupted.
+            rows = tokenize("input_ids", texts[0], add_special_tokens=False)["input_ids"]
+            separator = self._end or [self._tokenizer.sep_token_id]
+            return {"input_ids": [ids + separator * (separator != [None]) for ids in rows]}
         inputs = tokenize("input_ids", texts[0])["input_ids"]
+        if len(texts) == 1:
+            return {"input_ids": list(map(self._ended, inputs))}
         if self._task == SEQ2SEQ:
             targets = tokenize("labels", text_target=texts[1])["input_ids"]
-            pairs = zip(inputs, map(self._ended, targets), strict=True)
-            return [{"input_ids": ids, "labels": labels} for ids, labels in pairs]
-        if len(texts) == 1:
-            return [{"input_ids": ids, "labels": ids} for ids in map(self._ended, inputs)]
+            return {"input_ids": inputs, "labels": list(map(self._ended, targets))}
         targets = tokenize("labels", texts[1], add_special_tokens=False)["input_ids"]
-        pairs = zip(map(self._unended, inputs), map(self._ended, targets), strict=True)
-        return [
-            {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
-            for prompt, answer in pairs
-        ]
+        pairs = list(zip(map(self._unended, inputs), map(self._ended, targets), strict=True))
+        return {
+            "input_ids": [prompt + answer for prompt, answer in pairs],
+            "labels": [[IGNORED] * len(prompt) + answer for prompt, answer in pairs],
+        }
 
     def _ended(self, ids: list[int]) -> list[int]:
-        """A model must learn where to stop, and not every tokenizer marks it."""
+        """The ids with an end token: a model must learn to stop, and not all tokenizers mark it."""
         return self._unended(ids) + self._end
 
     def _unended(self, ids: list[int]) -> list[int]:
         return ids[:-1] if ids[-1:] == self._end else ids
+
+
+def tokenizer_digest(tokenizer: Any) -> str:
+    """Equal for tokenizers that give the same ids, wherever they were loaded from."""
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        rules = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    else:
+        rules = [sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs]
+    settings = [getattr(tokenizer, name, None) for name in _SETTINGS]
+    text = json.dumps([type(tokenizer).__name__, rules, settings], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,75 +1,86 @@
 """The `text` data set: a user's files, tokenised for the recipe's model."""
 
 import itertools
-from pathlib import Path
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from xlatrain.data.fetch import stores
 from xlatrain.data.fetch.files import Report
+from xlatrain.data.fetch.stores import Files
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.splits import Splits
-from xlatrain.data.text.encoding import Encoder
+from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.text import corruption
+from xlatrain.data.text.cache import Columns, Corpus, cached
+from xlatrain.data.text.corruption import Corrupted, Masking, SpanCorruption, SpanSizes
+from xlatrain.data.text.encoding import Encoder, tokenizer_digest
 from xlatrain.data.text.textfiles import find_files, is_plain, read_records
-from xlatrain.data.text.tokens import IGNORED, Bucket, Example, Tokens, pack
+from xlatrain.data.text.tokens import IGNORED, Bucket, Packed, Rows, Selected, Tokens
 from xlatrain.errors import InputError
 from xlatrain.hf.library import load_tokenizer
-from xlatrain.hf.models import CAUSAL_LM, CLASSIFIER, SEQ2SEQ, padding_id, read_config, task_of
+from xlatrain.hf.models import (
+    CAUSAL_LM,
+    CLASSIFIER,
+    MASKED_LM,
+    SEQ2SEQ,
+    padding_id,
+    read_config,
+    task_of,
+)
 from xlatrain.models.building import users_model
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Data, Model
 from xlatrain.recipe.values import shown
 
 DEFAULT_LENGTH = 128
-_LINES_AT_ONCE = 1000
+_RECORDS_AT_ONCE = 2000
+_ALPACA = ["instruction", "input", "output"]
 _FIELDS = {
-    SEQ2SEQ: ((2,), "a text and a target"),
-    CAUSAL_LM: ((1, 2), "a text, or a prompt and a target"),
+    SEQ2SEQ: ((2, 3), "a text and a target"),
+    CAUSAL_LM: ((1, 2, 3), "a text, or a prompt and a target"),
     CLASSIFIER: ((2, 3), "one or two texts and a label"),
+    MASKED_LM: ((1,), "one text"),
 }
 
 
 def load_text(section: Data, model: Model, seed: int, progress: Report, notice: Report) -> Splits:
-    files = [file for file in find_files(section.root) if file]
+    files = find_files(section.root)
     task, config = _task_and_config(model)
-    fields = _fields(section, task, files)
+    fields = _fields(section, task, [name for split in files for name in split])
     buckets = _buckets(section, task, config)
     if (source := section.tokenizer or config.name_or_path) == "":
         raise InputError("The model comes with no tokenizer. Set data.tokenizer.")
     tokenizer = load_tokenizer(source)
     if task == CLASSIFIER and len(fields) == 3 and "token_type_ids" in tokenizer("a", "b"):
         buckets = [bucket | {"token_type_ids": bucket["input_ids"]} for bucket in buckets]
+    corrupt = _corruption(section, task, buckets[-1], tokenizer)
 
-    encode = Encoder(task, tokenizer, fields, {} if section.pack else buckets[-1])
-    parts: list[Any] = []
-    labels: list[int | str] = []
-    for file in files:
-        parts.append([])
-        records = read_records(file)
-        while group := list(itertools.islice(records, _LINES_AT_ONCE)):
-            parts[-1] += encode(group)
-            labels += [record.label(fields[-1]) for record in group if task == CLASSIFIER]
-            progress(f"Tokenising {file}: {len(parts[-1]):,} examples")
-    examples = list(itertools.chain(*parts))
-    if encode.cut:
-        notice(
-            f"{encode.cut:,} of {len(examples):,} examples were too long, and were cut. To keep "
-            f"them whole, raise data.max_length{_other_remedy(task)}."
-        )
-    _refuse_unfit(examples, task, config)
-    if len(set(map(type, labels))) > 1:
-        name = next(label for label in labels if isinstance(label, str))
-        notice(f"Labels mix numbers with names, such as {shown(name)}. Each is taken as a class.")
-    classes, count = _number_labels(examples, labels, config) if labels else (None, None)
+    longest = {} if section.pack or corrupt else buckets[-1]
+    settings = [stores.absolute(section.root), task, fields, longest, tokenizer_digest(tokenizer)]
+    tokenise = partial(_tokenise, files, task, tokenizer, fields, longest, progress)
+    corpus, facts = cached(settings, files, tokenise, progress)
+    _tell_and_check(facts, task, config, corrupt.highest_id if corrupt else 0, notice)
+    if task == CAUSAL_LM:
+        corpus.setdefault("labels", corpus["input_ids"])
+    classes, numbers = _number_labels(facts["labels"], config) if facts["labels"] else (None, None)
 
-    def dataset(part: Any) -> Tokens:
-        rows = pack(list(part), buckets[-1]["input_ids"]) if section.pack else list(part)
-        return Tokens(rows, buckets, padding_id(config))
+    def dataset(rows: Rows) -> Tokens | Corrupted:
+        if corrupt:
+            return _corrupted(Packed(corpus, rows, corrupt.raw_length), corrupt)
+        if section.pack:
+            return Tokens(
+                Packed(corpus, rows, buckets[-1]["input_ids"]), buckets, padding_id(config)
+            )
+        return Tokens(Selected(corpus, rows, numbers), buckets, padding_id(config))
 
-    held = hold_out(Splits(*parts), section.val_fraction, seed)
-    val = None if held.val is None else dataset(held.val)
-    return Splits(dataset(held.train), val, classes, num_classes=count, tokenizer=tokenizer)
+    train, *val = map(dataset, _rows(corpus, facts, section, seed))
+    count = numbers and (len(classes) if classes else max(numbers) + 1)
+    return Splits(
+        train, val[0] if val else None, classes, num_classes=count or None, tokenizer=tokenizer
+    )
 
 
 def example_batch(section: Data, model: Model, batch_size: int) -> dict[str, torch.Tensor]:
@@ -81,6 +92,83 @@ def example_batch(section: Data, model: Model, batch_size: int) -> dict[str, tor
     return {name: torch.ones(shape, dtype=torch.int64) for name, shape in shapes.items()}
 
 
+def is_packed(section: Data, model: Model) -> bool:
+    """Whether the rows are text end to end, and not one for each record."""
+    return section.pack or _is_corrupted(section, _task_and_config(model)[0])
+
+
+def _tokenise(
+    files: list[Files],
+    task: str,
+    tokenizer: Any,
+    fields: list[str],
+    longest: Bucket,
+    progress: Report,
+    facts: dict[str, Any],
+) -> Iterator[Columns]:
+    """Yields the tokens, and notes in `facts` all that a later run must know without them."""
+    encode = Encoder(task, tokenizer, fields, longest)
+    labels: dict[int | str, int] = {}
+    facts |= {"counts": [], "highest_id": 0, "has_targets": False}
+    for split in files:
+        facts["counts"].append(0)
+        for file in split:
+            records = read_records(file)
+            while group := list(itertools.islice(records, _RECORDS_AT_ONCE)):
+                columns = encode(group)
+                rows = itertools.chain(*columns.values())
+                facts["highest_id"] = max(facts["highest_id"], *(max(r, default=0) for r in rows))
+                targets = columns.get("labels", columns["input_ids"])
+                facts["has_targets"] |= any(i != IGNORED for ids in targets for i in ids[1:])
+                if task == CLASSIFIER:
+                    found = (record.label(fields[-1]) for record in group)
+                    columns["labels"] = [[labels.setdefault(label, len(labels))] for label in found]
+                yield columns
+                facts["counts"][-1] += len(group)
+                progress(f"Tokenising {stores.shown(file)}: {facts['counts'][-1]:,} examples")
+    facts |= {"cut": encode.cut, "labels": list(labels)}
+
+
+def _rows(corpus: Corpus, facts: dict[str, Any], section: Data, seed: int) -> list[Rows]:
+    """Which of the corpus's examples are for training, and which for validation, if any are."""
+    edges = itertools.pairwise([0, *itertools.accumulate(facts["counts"])])
+    parts: list[Rows] = [range(*pair) for pair in edges]
+    if not section.val_fraction:
+        return parts
+    numbered = [Arrays((torch.arange(part[0], part[-1] + 1),)) for part in parts]
+    held: Any = hold_out(Splits(*numbered), section.val_fraction, seed)
+    return [split.columns[0].numpy() for split in (held.train, held.val)]
+
+
+def _is_corrupted(section: Data, task: str) -> bool:
+    return task == MASKED_LM or section.corruption is not None
+
+
+def _span_sizes(section: Data) -> SpanSizes:
+    assert section.corruption
+    length = (section.max_length or [DEFAULT_LENGTH])[-1]
+    span_length = section.span_length or corruption.DEFAULT_SPAN_LENGTH
+    return SpanSizes.filling(length, section.corruption, span_length)
+
+
+def _corruption(
+    section: Data, task: str, lengths: Bucket, tokenizer: Any
+) -> Masking | SpanCorruption | None:
+    if task == MASKED_LM:
+        share = section.corruption or corruption.DEFAULT_SHARE
+        return Masking(lengths["input_ids"], share, tokenizer)
+    return SpanCorruption(_span_sizes(section), lengths, tokenizer) if section.corruption else None
+
+
+def _corrupted(rows: Packed, corrupt: Masking | SpanCorruption) -> Corrupted:
+    if not rows.full_rows:
+        raise InputError(
+            f"A split has less text than the {corrupt.raw_length} tokens that make one row. Add "
+            "text, or lower data.max_length."
+        )
+    return Corrupted(rows, corrupt)
+
+
 def _task_and_config(section: Model) -> tuple[str, Any]:
     if not is_builtin(section.name):
         model = users_model(section)
@@ -89,22 +177,35 @@ def _task_and_config(section: Model) -> tuple[str, Any]:
     elif section.name in _FIELDS:
         return section.name, read_config(section)
     raise InputError(
-        "data: text is for Hugging Face's seq2seq, causal and sequence classification models. "
-        "For another model, give a data set of your own."
+        "data: text is for Hugging Face's seq2seq, causal, masked and sequence classification "
+        "models. For another model, give a data set of your own."
     )
 
 
-def _fields(section: Data, task: str, files: list[Path]) -> list[str]:
-    fields = section.fields or ["text", "label" if task == CLASSIFIER else "target"]
-    if task == CAUSAL_LM and not section.fields:
-        fields = fields if "target" in next(read_records(files[0])).fields else ["text"]
-    counts, wanted = _FIELDS[task]
+def _fields(section: Data, task: str, files: list[str]) -> list[str]:
+    fields = section.fields or _usual_fields(section, task, files[0])
+    counts, wanted = _FIELDS[MASKED_LM if _is_corrupted(section, task) else task]
     if len(fields) not in counts:
         raise InputError(f"data.fields: this model needs {wanted}, not {fields}.")
     for file in filter(is_plain, files):
         if fields != ["text"]:
-            raise InputError(f"{file} is plain text, but a line needs {fields}. Use a .jsonl file.")
+            remedy = ", or set data.corruption to pre-train on it" * (task == SEQ2SEQ)
+            raise InputError(
+                f"{stores.shown(file)} is plain text, but a line needs {fields}. Use a .jsonl "
+                f"file{remedy}."
+            )
     return fields
+
+
+def _usual_fields(section: Data, task: str, file: str) -> list[str]:
+    if task == CLASSIFIER:
+        return ["text", "label"]
+    if _is_corrupted(section, task):
+        return ["text"]
+    first = next(read_records(file)).fields
+    if {"instruction", "output"} <= first.keys() and "text" not in first:
+        return _ALPACA
+    return ["text", "target"] if task == SEQ2SEQ or "target" in first else ["text"]
 
 
 def _buckets(section: Data, task: str, config: Any) -> list[Bucket]:
@@ -112,8 +213,24 @@ def _buckets(section: Data, task: str, config: Any) -> list[Bucket]:
         raise InputError("data.max_target_length is for seq2seq models. Remove it.")
     if section.pack and task != CAUSAL_LM:
         raise InputError("data.pack is for causal models. Remove it.")
+    if section.corruption is not None and (
+        task not in (SEQ2SEQ, MASKED_LM) or not section.corruption
+    ):
+        raise InputError("data.corruption is a share above 0, for seq2seq and masked models.")
+    if section.span_length and not (task == SEQ2SEQ and section.corruption):
+        raise InputError("data.span_length is for a seq2seq model with data.corruption. Remove it.")
     inputs = section.max_length or [DEFAULT_LENGTH]
     targets = section.max_target_length or inputs
+    if _is_corrupted(section, task) and (inputs[1:] or targets[1:]):
+        raise InputError("Corrupted rows are full, and need no buckets. Give one data.max_length.")
+    if task == SEQ2SEQ and section.corruption:
+        needed = _span_sizes(section).targets
+        targets = section.max_target_length or [needed]
+        if targets[0] < needed:
+            raise InputError(
+                f"data.max_target_length is {targets[0]}, but the hidden spans take {needed} "
+                "tokens. Raise it, or leave it out."
+            )
     positions = getattr(config, "max_position_embeddings", None)
     for key, lengths in (("max_length", inputs), ("max_target_length", targets)):
         if positions and 0 < positions < lengths[-1]:
@@ -130,21 +247,29 @@ def _other_remedy(task: str) -> str:
     return {SEQ2SEQ: " or data.max_target_length", CAUSAL_LM: ", or set data.pack"}.get(task, "")
 
 
-def _refuse_unfit(examples: list[Example], task: str, config: Any) -> None:
-    highest = max(ids.max(initial=0) for example in examples for ids in example.values())
+def _tell_and_check(
+    facts: dict[str, Any], task: str, config: Any, highest_id: int, notice: Report
+) -> None:
+    if facts["cut"]:
+        notice(
+            f"{facts['cut']:,} of {sum(facts['counts']):,} examples were too long, and were cut. "
+            f"To keep them whole, raise data.max_length{_other_remedy(task)}."
+        )
+    highest = max(highest_id, facts["highest_id"])
     if highest >= (size := config.get_text_config().vocab_size):
         raise InputError(
             f"The tokenizer gave the id {highest}, but the model has {size} tokens. Use the "
             "model's own tokenizer, or raise model.args.vocab_size."
         )
-    if task == CAUSAL_LM and all((e["labels"][1:] == IGNORED).all() for e in examples):
+    if task == CAUSAL_LM and not facts["has_targets"]:
         raise InputError("No example has a token left to predict. Raise data.max_length.")
+    if len(set(map(type, facts["labels"]))) > 1:
+        name = next(label for label in facts["labels"] if isinstance(label, str))
+        notice(f"Labels mix numbers with names, such as {shown(name)}. Each is taken as a class.")
 
 
-def _number_labels(
-    examples: list[Example], labels: list[Any], config: Any
-) -> tuple[list[str] | None, int]:
-    """Gives each example its class's number. Returns the classes' names, if any, and count."""
+def _number_labels(labels: list[Any], config: Any) -> tuple[list[str] | None, list[int]]:
+    """The classes' names, if they have any, and each of the distinct labels' number."""
     classes = None
     if any(isinstance(label, str) for label in labels):
         names = set(map(str, labels))
@@ -153,8 +278,6 @@ def _number_labels(
         classes = known if names <= set(known) else sorted(names)
         numbers = {name: number for number, name in enumerate(classes)}
         labels = [numbers[str(label)] for label in labels]
-    if (count := len(classes) if classes else max(labels) + 1) < 2:
+    if (len(classes) if classes else max(labels) + 1) < 2:
         raise InputError("Every example has the same label. A classifier needs two classes.")
-    for example, label in zip(examples, labels, strict=True):
-        example["labels"] = np.array(label)
-    return classes, count
+    return classes, labels

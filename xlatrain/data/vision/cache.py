@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from xlatrain.data.columns import from_columns
-from xlatrain.data.fetch.files import Report, ensure
+from xlatrain.data.fetch.files import Report, ensure, users_cache
 from xlatrain.data.splits import Arrays
 from xlatrain.data.vision.images import ImageFiles
 from xlatrain.errors import InputError
@@ -26,7 +26,7 @@ def cached(images: ImageFiles, root: Path, split: str, progress: Report) -> Arra
     name = f"{family}-{_fingerprint(images, progress)}.uint8"
     path = root / ".xlatrain-cache" / name
     if not path.exists() and not os.access(path.parent if path.parent.exists() else root, os.W_OK):
-        path = _users_cache(root) / name
+        path = _elsewhere(root) / name
 
     def decoded(row: int) -> bytes | InputError:
         try:
@@ -68,6 +68,5 @@ def _fingerprint(images: ImageFiles, progress: Report) -> str:
     return digest.hexdigest()[:16]
 
 
-def _users_cache(root: Path) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return home / "xlatrain" / hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:16]
+def _elsewhere(root: Path) -> Path:
+    return users_cache() / hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:16]
