@@ -44,7 +44,7 @@ test: lint
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 test-all: lint
-	$(BIN)/pytest -n 2 --dist loadgroup -m ""
+	TEST_XLA_FLAGS= $(BIN)/pytest -n 2 --dist loadgroup -m ""
 
 test-core: setup
 	$(BIN)/pytest $(CORE_TESTS)

@@ -1,12 +1,25 @@
+import gc
 import os
 
 import pytest
 import warm
-from chips import PlayedTPU
 
 # Nothing that a test starts may ask a cloud's metadata server, or a model hub.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
+# The models are tiny, so OpenMP's threads would only spin.
+os.environ.update(OMP_NUM_THREADS="1")
 warm.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The objects of imported libraries are never garbage, and searching them is slow."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -28,4 +41,6 @@ def _cold_if_marked(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def played_tpu(tmp_path_factory):
+    from chips import PlayedTPU  # It imports torch, which must see the settings above.
+
     return PlayedTPU(tmp_path_factory.mktemp("played_tpu"))

@@ -64,15 +64,15 @@ def compile_all(traces):
     return listings
 
 
-def isolated(function, *arguments):
-    settings = {"PJRT_DEVICE": "CPU", "PYTHONPATH": os.pathsep.join(sys.path)}
+def isolated(function, *arguments, **settings):
+    settings |= {"PJRT_DEVICE": "CPU", "PYTHONPATH": os.pathsep.join(sys.path)}
     environment = os.environ | ENVIRONMENT | flags_for(parse_slice("v4-8")) | settings
     return call_isolated(f"{__name__}:{function.__name__}", arguments, environment, lambda: None)
 
 
 @pytest.fixture(scope="module")
 def traces():
-    return isolated(trace_all)
+    return isolated(trace_all, CPU_NUM_DEVICES="1")
 
 
 @pytest.fixture(scope="module")

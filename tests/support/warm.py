@@ -30,6 +30,15 @@ from pathlib import Path
 # A process with this in its environment, and all that it starts, is started for real.
 COLD = "TEST_COLD_STARTS"
 
+# Tiny programs take far longer to compile than to run. These halve that, and change only how XLA
+# makes the CPU's machine code. `make test-all` and cold tests go without them.
+_QUICK_COMPILING = os.getenv(
+    "TEST_XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
+# The compiler spends a fifth of its time in malloc.
+_MALLOC = "glibc.malloc.tcache_count=20000:glibc.malloc.mxfast=0"
 _SUPPORT = Path(__file__).parent
 _PRELOADED = ["torch_xla", "torchvision", "sklearn.datasets", "pytest"]
 # Slow to import, so they are loaded only if the collected tests use them.
@@ -138,7 +147,7 @@ class _Server:
         os.posix_spawn(
             sys.executable,
             [sys.executable, "-P", "-c", _SERVER, *paths, _ROOM, *_PRELOADED, *used],
-            _at_start | settings,
+            _at_start | settings | {"GLIBC_TUNABLES": _MALLOC},
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)],
             setpgroup=0,
         )
@@ -283,6 +292,7 @@ def _prepare_python(request, set_by_imports):
     for name, value in (set_by_imports | {"PJRT_DEVICE": "CPU"}).items():
         os.environ.setdefault(name, value)
     sys.modules["torch_xla"]._setup_xla_flags()
+    os.putenv("XLA_FLAGS", f"{_QUICK_COMPILING} {os.environ['XLA_FLAGS']}".strip())
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     tempfile.tempdir = None
