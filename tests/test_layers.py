@@ -21,8 +21,6 @@ LAYERS = [
 ]
 # What the compiled step, as a library, knows nothing of.
 TRAINERS_OWN = {"recipe", "worker", "data"}
-# Imports that break a rule and are to be removed. None may be added.
-EXCEPTIONS = {("backends/xla/runtime", "worker"), ("compiled/placement", "recipe")}
 
 
 def imports():
@@ -43,11 +41,7 @@ def imported_layers():
     found = {
         (module, name.split(".")[1]) for module, name in imports() if name.startswith("xlatrain.")
     }
-    return sorted(
-        (module, layer if layer in LAYERS else "__init__")
-        for module, layer in found
-        if (str(module), layer) not in EXCEPTIONS
-    )
+    return sorted((module, layer if layer in LAYERS else "__init__") for module, layer in found)
 
 
 def test_each_part_has_one_layer():

@@ -1,5 +1,8 @@
 """The errors that xlatrain raises. Each message names the cause, and the fix where one is known."""
 
+# The exit status of a worker process that could not open its device.
+RUNTIME_DID_NOT_START = 69
+
 
 class InputError(ValueError):
     """A bad recipe, data set or environment. Shown without a traceback; exit status 2."""

@@ -109,7 +109,7 @@ def evaluate(recipe: Recipe, summary: dict[str, Any]) -> dict[str, float]:
 def predict(recipe: Recipe, inputs: Any) -> list[Any]:
     """The model's output for each batch of `inputs`, in order."""
     hardware = choose_hardware(recipe, find_chips())
-    if hardware.is_spmd:  # Every core gets all the outputs of an execution.
+    if recipe.parallel != "replicas":  # Every core gets all the outputs of an execution.
         recipe = recipe.model_copy(update={"steps_per_execution": 1})
     outputs: dict[int, Any] = {}
     with closing(Console()) as console:

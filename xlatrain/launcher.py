@@ -23,6 +23,7 @@ from xlatrain.errors import RunError
 from xlatrain.worker.explanations import CALLER_DIED, describe_exception
 from xlatrain.worker.job import Launch
 from xlatrain.worker.link import STOP, STOP_SIGNALS, end_all_processes
+from xlatrain.worker.sharing import SharedValues
 
 
 def main() -> None:
@@ -35,12 +36,14 @@ def main() -> None:
     try:
         # torch's million objects are never garbage, and searching them slows every start and step.
         gc.disable()
-        from xlatrain.backends.xla import runtime
+        from xlatrain.backends import load_backend
         from xlatrain.training.entry import run_core
 
+        backend, hardware = load_backend(), launch.hardware
         gc.freeze()
         gc.enable()
-        runtime.spawn(partial(run_core, launch=launch), launch.hardware)
+        map_fn = partial(run_core, launch=launch, shared=SharedValues())
+        backend.spawn(map_fn, hardware.one_of_many, hardware.is_spmd)
     except BrokenExecutor:
         # `_watch` can tell how the worker died, unless it never saw it alive.
         time.sleep(30 if workers else 3)

@@ -110,6 +110,7 @@ def _trained_model(recipe: Recipe, facts: dict[str, Any], location: str) -> "nn.
 
     with keeping_generators(), seeded(recipe.seed):
         model = build_model(recipe.model, **facts)
+    model.train()  # The weights were saved in this mode, and a module may change them in eval().
     start_from(model, location, print, new_head=False)
     return model.eval()
 

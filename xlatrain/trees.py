@@ -76,7 +76,7 @@ def flatten(tree: Tree) -> tuple[Skeleton, Tensors]:
 
 
 def _is_row(node: Any) -> bool:
-    return type(node) is list and set(map(type, node)) <= {torch.Tensor}
+    return type(node) is list and all(issubclass(t, torch.Tensor) for t in set(map(type, node)))
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Tree) -> Tree:
@@ -88,14 +88,14 @@ def shapes(tensors: Sequence[torch.Tensor]) -> list[tuple[torch.Size, torch.dtyp
 
 
 class Signature(NamedTuple):
-    """Equal, in any process, for trees that one program can take."""
+    """A tree's structure and shapes: equal, in any process, for trees that one program takes."""
 
     skeleton: str
     tensors: tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
 
 
 def signature_of(tree: Tree, leading: int = 0) -> Signature:
-    """The form that `tree` has once `leading` axes are indexed away."""
+    """The signature that `tree` has once `leading` axes are indexed away."""
     tensors = tuple(
         (keystr(path), tuple(leaf.shape[leading:]), leaf.dtype)
         for path, leaf in tree_flatten_with_path(tree)[0]

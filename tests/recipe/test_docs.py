@@ -22,6 +22,8 @@ def kind_in(annotation):
 
 def rows():
     for path, field in all_keys():
+        if path[0] == "optimizers" and path[1:] not in [(), ("match",), ("schedule",)]:
+            continue  # They are the keys of `optimizer` and of `schedule`.
         if field.is_required():
             default = "required"
         elif isinstance(field.default, Section):

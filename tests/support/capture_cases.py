@@ -10,6 +10,7 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
+from xlatrain.backends import load_backend
 from xlatrain.backends.xla.program import Program
 from xlatrain.backends.xla.transfer import XLAC, upload
 from xlatrain.compiled.operations.corrections import corrected
@@ -173,6 +174,8 @@ if __name__ == "__main__":
     verdicts = {"state_before": state(), "special_error": special_error()}
     verdicts["reuses_donated_memory"] = reuses_donated_memory()
     for name, step in CASES.items():
-        verdict = capture(step, (upload(torch.ones(3)),), PythonState({"step": step}, {}))
+        verdict = capture(
+            load_backend(), step, (upload(torch.ones(3)),), PythonState({"step": step}, {})
+        )
         verdicts[name] = vars(verdict) if isinstance(verdict, Unsafe) else "replayed"
     print(json.dumps(verdicts | {"state_after": state()}))

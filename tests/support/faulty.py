@@ -97,13 +97,13 @@ def fill(path):
 
 def delay_core_one():
     """As a host that swaps would: after the cores have agreed on a step, and before it runs."""
-    from xlatrain.training.step import Step
+    from xlatrain.training.programs import CompiledStep
 
-    replay = Step.replay
+    replay = CompiledStep.__call__
 
     def late(*arguments):
         if is_core_one():
             time.sleep(3600)
         return replay(*arguments)
 
-    Step.replay = late
+    CompiledStep.__call__ = late

@@ -9,8 +9,9 @@ from reference import global_batches
 from torch.utils._pytree import tree_leaves
 
 from xlatrain.compiled.operations.convolution import conv2d
+from xlatrain.compiled.settings import Setting
 from xlatrain.data.feed.sampling import evaluation_indices, training_indices
-from xlatrain.optim.schedules import Setting, build_schedule
+from xlatrain.optim.schedules import build_schedule
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.trees import flatten
 
@@ -45,7 +46,7 @@ def test_validation_sees_each_example_at_most_once_and_misses_none(examples, mos
 
 def curves(schedule, total, **group):
     section = make_recipe(model="mlp", data="digits", schedule=schedule).schedule
-    built = build_schedule(section, [{"lr": 0.5, **group}], total, None)
+    built = build_schedule(section, [{"lr": 0.5, **group}], total, None, print)
     return {setting: curve(np.arange(total)) for setting, curve in built.items()}
 
 

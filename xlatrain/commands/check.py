@@ -34,7 +34,11 @@ def run(arguments: Namespace) -> int:
     recipe = recipe.model_copy(update={"backend": hardware.backend})
     exact = {"precision": "fp32", "reduce_dtype": "fp32", "matmul_precision": "highest"}
     whole = {"cores": 1, "parallel": "replicas", "mesh": {}, "sharding": {}, "remat": []}
-    optimizer = recipe.optimizer.model_copy(update={"lookahead": None})
+    plain = {"lookahead": None}
+    optimizer = recipe.optimizer.model_copy(update=plain)
+    whole["optimizers"] = {
+        name: o.model_copy(update=plain) for name, o in recipe.optimizers.items()
+    }
     recipe = recipe.model_copy(
         update={"accumulate": 1, "callbacks": [], "optimizer": optimizer, **whole, **exact}
     )

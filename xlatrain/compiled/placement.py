@@ -1,34 +1,40 @@
 """Where tensors lie: whole on each core, or under SPMD split over a mesh."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from xlatrain.backends.xla import sharding
-from xlatrain.backends.xla.transfer import download, upload
+from xlatrain.backends.interface import Backend
 from xlatrain.errors import InputError
-from xlatrain.recipe.schema import Recipe
 from xlatrain.sharding.folding import MOST_DIMENSIONS, fold
 from xlatrain.sharding.mesh import DATA, Mesh, Spec
-from xlatrain.sharding.pieces import Pieces
 from xlatrain.sharding.rules import fully_sharded, specs_by_rule
 from xlatrain.trees import Named, Tree, map_tensors
 
+# For a pattern of parameter names, the mesh axis that splits each dimension.
+Rules = Mapping[str, Sequence[str | None]]
+
 
 class Placement:
-    """Without a mesh nothing is split. A name is a parameter's, or "parameter/key" for a slot."""
+    """Decides how each tensor is split over the mesh, and moves it so. With no mesh none is.
 
-    def __init__(self, recipe: Recipe, host: nn.Module, mesh: Mesh | None) -> None:
-        self.mesh = mesh
-        self._shapes = {name: weight.shape for name, weight in host.named_parameters()}
-        self._specs = {} if mesh is None else _specs(recipe, host, mesh)
-        self._pins_activations = mesh is not None and recipe.parallel == "fsdp"
+    A name is a parameter's, or "parameter/key" for the optimizer's state.
+    """
+
+    def __init__(
+        self, backend: Backend, cpu_model: nn.Module, mesh: Mesh | None, rules: Rules, is_fsdp: bool
+    ) -> None:
+        self.backend, self.mesh = backend, mesh
+        self._shapes = {name: weight.shape for name, weight in cpu_model.named_parameters()}
+        self._specs = {} if mesh is None else _specs(cpu_model, mesh, rules, is_fsdp)
+        self._is_fsdp = mesh is not None and is_fsdp
 
     def spec(self, name: str, like: torch.Tensor) -> Spec:
-        """Gradients and slots follow their parameter, if they have its shape."""
+        """How a tensor is split. Gradients and state follow a parameter of their shape."""
         owner = name if name in self._shapes else name.rpartition("/")[0]
         is_split = owner in self._specs and self._shapes[owner] == like.shape
         return self._specs[owner] if is_split else _whole(like)
@@ -37,32 +43,35 @@ class Placement:
         return any(self.spec(name, like))
 
     def batch_spec(self, tensor: torch.Tensor, axis: int, size: int) -> Spec:
-        """XLA pads a batch that does not divide, such as evaluation's last."""
+        """Split the examples. XLA pads a batch that does not divide, such as evaluation's last."""
         is_split = tensor.shape[axis : axis + 1] == (size,)
         return tuple(DATA if is_split and i == axis else None for i in range(tensor.ndim))
 
-    def bytes_on_core(self, tensor: torch.Tensor, spec: Spec) -> int:
-        shape = self.mesh.piece_shape(tensor.shape, spec) if self.mesh else tensor.shape
-        return torch.Size(shape).numel() * tensor.element_size()
-
     def upload(self, named: Named) -> Named:
-        whole = upload({name: t for name, t in named.items() if not self.is_split(name, t)})
+        whole = self.backend.upload(
+            {name: t for name, t in named.items() if not self.is_split(name, t)}
+        )
         return {
-            name: sharding.upload_sharded(tensor, self.mesh, self.spec(name, tensor))
+            name: self.backend.sharding().upload_sharded(tensor, self.mesh, self.spec(name, tensor))
             if self.mesh and name not in whole
             else whole[name]
             for name, tensor in named.items()
         }
 
-    def download(self, name: str, tensor: torch.Tensor) -> torch.Tensor | Pieces:
-        if self.mesh and self.is_split(name, tensor):
-            return sharding.download_pieces(tensor, self.mesh, self.spec(name, tensor))
-        return download(tensor)
+    def download(self, named: Named) -> list[Any]:
+        """Each tensor on the host, or this host's `Pieces` of one that is split."""
+        whole = self.backend.download({n: t for n, t in named.items() if not self.is_split(n, t)})
+        return [
+            self.backend.sharding().download_pieces(tensor, self.mesh, self.spec(name, tensor))
+            if self.mesh and name not in whole
+            else whole[name]
+            for name, tensor in named.items()
+        ]
 
     def upload_batches(self, tree: Tree, axis: int, size: int, is_part: bool) -> Tree:
-        """Examples run along `axis`. With `is_part`, the `size` here are just this host's."""
+        """Upload `size` examples that run along `axis`. With `is_part`, other hosts have more."""
         if (mesh := self.mesh) is None:
-            return upload(tree)
+            return self.backend.upload(tree)
         index, parts = mesh.data_share if is_part else (0, 1)
 
         def send(tensor: torch.Tensor) -> torch.Tensor:
@@ -72,25 +81,30 @@ class Placement:
                         "Under spmd and fsdp, a pod needs every tensor of a batch to have one row "
                         f"an example, but one has the shape {list(tensor.shape[axis:])}."
                     )
-                return upload(tensor)
+                return self.backend.upload(tensor)
             shape, start = list(tensor.shape), [0] * tensor.ndim
             shape[axis], start[axis] = size * parts, size * index
             spec = self.batch_spec(torch.empty(shape, device="meta"), axis, size * parts)
-            return sharding.upload_sharded(tensor, mesh, spec, shape, start)
+            return self.backend.sharding().upload_sharded(tensor, mesh, spec, shape, start)
 
         return map_tensors(send, fold(tree, axis, size))
 
     def pin(self, named: Named) -> Named:
-        """In a trace. Left to itself, the compiler might split each program's results anew."""
+        """Fix the sharding of traced tensors, which the compiler might otherwise choose anew."""
         if (mesh := self.mesh) is None:
             return named
-        return {name: sharding.pin(t, mesh, self.spec(name, t)) for name, t in named.items()}
+        return {
+            name: self.backend.sharding().pin(t, mesh, self.spec(name, t))
+            for name, t in named.items()
+        }
 
     def pin_whole(self, tree: Tree) -> Tree:
-        """For what the host reads: downloading a split tensor compiles a program each time."""
+        """Keep whole what the host reads: downloading a split tensor compiles each time."""
         if (mesh := self.mesh) is None:
             return tree
-        return map_tensors(lambda tensor: sharding.pin(tensor, mesh, _whole(tensor)), tree)
+        return map_tensors(
+            lambda tensor: self.backend.sharding().pin(tensor, mesh, _whole(tensor)), tree
+        )
 
     @contextmanager
     def splitting_activations(self, model: nn.Module, batch_size: int) -> Iterator[None]:
@@ -98,8 +112,11 @@ class Placement:
 
         def pin(tensor: torch.Tensor) -> torch.Tensor:
             spec = self.batch_spec(tensor, 0, batch_size)
-            can_split = any(spec) and tensor.ndim <= MOST_DIMENSIONS
-            return _Pin.apply(tensor, self.mesh, spec) if can_split else tensor
+            if not (self.mesh and any(spec) and tensor.ndim <= MOST_DIMENSIONS):
+                return tensor
+            return _Pin.apply(
+                tensor, partial(self.backend.sharding().pin, mesh=self.mesh, spec=spec)
+            )
 
         def hook(_: nn.Module, __: Any, output: Any) -> Any:
             if isinstance(output, torch.Tensor):
@@ -107,7 +124,7 @@ class Placement:
             return map_tensors(pin, output) if type(output) is tuple else None
 
         with ExitStack() as stack:
-            for name, module in model.named_modules() if self._pins_activations else ():
+            for name, module in model.named_modules() if self._is_fsdp else ():
                 specs = (self._specs.get(n, ()) for n, _ in module.named_parameters(name, False))
                 is_tensor_parallel = any(set(spec) - {None, DATA} for spec in specs)
                 if any(True for _ in module.parameters()) and not is_tensor_parallel:
@@ -117,32 +134,32 @@ class Placement:
 
 class _Pin(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
-        context.split = mesh, spec
-        return sharding.pin(tensor, mesh, spec)
+    def forward(
+        context: Any, tensor: torch.Tensor, pin: Callable[..., torch.Tensor]
+    ) -> torch.Tensor:
+        context.pin = pin
+        return pin(tensor)
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         # Through `apply`, so that a gradient penalty can differentiate this in turn.
-        return _Pin.apply(gradients[0], *context.split), None, None
+        return _Pin.apply(gradients[0], context.pin), None
 
 
 def _whole(tensor: torch.Tensor) -> Spec:
     return (None,) * tensor.ndim
 
 
-def _specs(recipe: Recipe, host: nn.Module, mesh: Mesh) -> dict[str, Spec]:
-    """Of the parameters that are split. A rule may name a tied one by any of its names."""
-    weights = dict(host.named_parameters(remove_duplicate=False))
+def _specs(cpu_model: nn.Module, mesh: Mesh, rules: Rules, is_fsdp: bool) -> dict[str, Spec]:
+    """The specs of the parameters that are split. A rule may use any name of a tied one."""
+    weights = dict(cpu_model.named_parameters(remove_duplicate=False))
     ruled: dict[int, Spec] = {}
-    for name, spec in specs_by_rule(
-        {n: w.shape for n, w in weights.items()}, recipe.sharding
-    ).items():
+    for name, spec in specs_by_rule({n: w.shape for n, w in weights.items()}, rules).items():
         ruled.setdefault(id(weights[name]), spec)
     specs = {}
-    for name, weight in host.named_parameters():
+    for name, weight in cpu_model.named_parameters():
         spec = ruled.get(id(weight), _whole(weight))
-        if recipe.parallel == "fsdp":
+        if is_fsdp:
             spec = fully_sharded(weight.shape, spec, mesh)
         if weight.numel() and weight.ndim <= MOST_DIMENSIONS:
             specs[name] = tuple(axis if mesh.size(axis) > 1 else None for axis in spec)

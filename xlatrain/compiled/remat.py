@@ -14,15 +14,15 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from xlatrain.backends.xla.graph import barrier
+from xlatrain.backends.interface import Backend
 from xlatrain.patterns import matching
 from xlatrain.trees import Tensors, Tree, flatten
 
-Setting = Callable[[], AbstractContextManager[Any]]
+Context = Callable[[], AbstractContextManager[Any]]
 
 
 def modules_to_recompute(model: nn.Module, patterns: list[str]) -> list[nn.Module]:
-    """The outermost that match and can be called, which a ModuleList cannot."""
+    """The outermost modules that match and can be called, which a ModuleList cannot."""
     modules = {name: module for name, module in model.named_modules() if name}
     chosen: list[str] = []
     for name in matching(modules, patterns, "remat", "module"):
@@ -33,11 +33,11 @@ def modules_to_recompute(model: nn.Module, patterns: list[str]) -> list[nn.Modul
 
 
 @contextmanager
-def recomputing(modules: list[nn.Module], setting: Setting) -> Iterator[None]:
-    """`setting` is what the forward pass runs in, which the backward pass has left."""
+def recomputing(modules: list[nn.Module], backend: Backend, context: Context) -> Iterator[None]:
+    """Recompute `modules`. `context` is what the forward pass runs in, and is entered again."""
     own = [vars(module).get("forward") for module in modules]
     for module in modules:
-        module.forward = partial(_forward, module, module.forward, setting)
+        module.forward = partial(_forward, module, module.forward, backend, context)
     try:
         yield
     finally:
@@ -48,11 +48,17 @@ def recomputing(modules: list[nn.Module], setting: Setting) -> Iterator[None]:
 
 
 def _forward(
-    module: nn.Module, forward: Callable[..., Tree], setting: Setting, /, *args: Any, **kwargs: Any
+    module: nn.Module,
+    forward: Callable[..., Tree],
+    backend: Backend,
+    context: Context,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tree:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    call = _Call(module, forward, setting, (args, kwargs))
+    call = _Call(module, forward, backend, context, (args, kwargs))
     skeleton, outputs = flatten(checkpoint(call, use_reentrant=False, preserve_rng_state=False))
     live = [output for output in outputs if output.requires_grad]
     gated = iter(_Gate.apply(call, *live) if live else ())
@@ -63,9 +69,15 @@ class _Call:
     """Runs the module, and the second time on copies of all that the first run started from."""
 
     def __init__(
-        self, module: nn.Module, forward: Callable[..., Tree], setting: Setting, arguments: Tree
+        self,
+        module: nn.Module,
+        forward: Callable[..., Tree],
+        backend: Backend,
+        context: Context,
+        arguments: Tree,
     ) -> None:
-        self._forward, self._setting, self._arguments = forward, setting, arguments
+        self._forward, self._context, self._arguments = forward, context, arguments
+        self._barrier, kind = backend.barrier, backend.device().type
         self._skeleton, inputs = flatten(arguments)
         self._places = [
             (holder, key)
@@ -77,18 +89,18 @@ class _Call:
         self._first: Tensors = [*(holder[key] for holder, key in self._places), *inputs]  # type: ignore[list-item]
         self._needs_gradient = [tensor.requires_grad for tensor in self._first]
         self._kept = [tensor.detach().clone() for tensor in self._first]
-        self._autocast = torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._draws: _Draws | None = None
 
     def wait_for(self, gradients: Tensors) -> Tensors:
         """Put off the second run until the backward pass has got here."""
-        tied = barrier([*self._kept, *gradients])
+        tied = self._barrier([*self._kept, *gradients])
         self._kept = tied[: len(self._kept)]
         return tied[len(self._kept) :]
 
     def __call__(self) -> Tree:
         if self._draws is None:
-            self._draws, (args, kwargs) = _Draws(), self._arguments
+            self._draws, (args, kwargs) = _Draws(self._barrier), self._arguments
             with self._draws:
                 return self._forward(*args, **kwargs)
         distinct: dict[int, torch.Tensor] = {}  # Attention asks whether `query is key`.
@@ -100,10 +112,9 @@ class _Call:
         ]
         args, kwargs = self._skeleton.fill(copies[len(self._places) :])
         current = [holder[key] for holder, key in self._places]
-        is_cast, dtype = self._autocast
         try:
             self._put(copies)  # So BatchNorm's statistics are not moved twice.
-            with self._setting(), torch.autocast("xla", dtype, is_cast), self._draws.again():
+            with self._context(), torch.autocast(*self._autocast), self._draws.again():
                 return self._forward(*args, **kwargs)
         finally:
             self._put(current)
@@ -131,8 +142,9 @@ class _Gate(torch.autograd.Function):
 class _Draws(TorchDispatchMode):
     """Keeps what random operations gave, for a second run. A dropout mask takes a byte a value."""
 
-    def __init__(self) -> None:
+    def __init__(self, barrier: Callable[[Tensors], Tensors]) -> None:
         super().__init__()
+        self._barrier = barrier
         self._kept: list[Tensors] = []
         self._to_repeat: Iterator[Tensors] | None = None
 
@@ -149,7 +161,7 @@ class _Draws(TorchDispatchMode):
         skeleton, drawn = flatten(result)
         if self._to_repeat is None:
             is_mask = operation.overloadpacket is torch.ops.aten.bernoulli
-            self._kept.append(kept := barrier([t.bool() if is_mask else t for t in drawn]))
+            self._kept.append(kept := self._barrier([t.bool() if is_mask else t for t in drawn]))
         else:
-            kept = barrier(next(self._to_repeat))
+            kept = self._barrier(next(self._to_repeat))
         return skeleton.fill([old.to(new.dtype) for old, new in zip(kept, drawn, strict=True)])

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from xlatrain import pickling
-from xlatrain.errors import InputError, RunError
+from xlatrain.errors import RUNTIME_DID_NOT_START, InputError, RunError
 from xlatrain.launching.processes import Event, Processes
 from xlatrain.launching.stacks import collect_stacks
 from xlatrain.tpu.environment import check_settings, worker_environment
 from xlatrain.worker.explanations import describe_death, describe_failed_start, describe_stall
-from xlatrain.worker.job import RUNTIME_DID_NOT_START, Hardware, Job
+from xlatrain.worker.job import Hardware, Job
 from xlatrain.worker.link import STOP_SIGNALS
 
 # Starting, loading data and compiling get this many times the recipe's `timeout`.

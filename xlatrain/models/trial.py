@@ -3,10 +3,11 @@
 import torch
 from torch import nn
 
+from xlatrain.models.modes import modes_of, restore_modes
+
 
 def run_on_zeros(model: nn.Module, input_shape: tuple[int, ...]) -> None:
-    modes = {module: module.training for module in model.modules()}
+    modes = modes_of(model)
     with torch.no_grad():
         model.eval()(torch.zeros(1, *input_shape))
-    for module, training in modes.items():
-        module.training = training
+        restore_modes(modes)

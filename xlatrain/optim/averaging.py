@@ -37,10 +37,11 @@ def slot(kind: str, name: str) -> str:
     return f"{name}/xlatrain_{kind}"
 
 
-def follow(weights: Named, slots: Named, rate: Named) -> None:
+def follow(names: list[str], weights: Named, slots: Named, rate: Named) -> None:
     """After the optimizer's step: the average samples the weights, then Lookahead pulls back."""
-    for name, weight in weights.items():
-        for kind in (AVERAGE, SLOW):
+    for name in names:
+        weight = weights[name]
+        for kind in filter(rate.__contains__, (AVERAGE, SLOW)):
             if (key := slot(kind, name)) in slots:
                 moved = slots[key] + rate[kind] * (weight - slots[key])
                 slots[key] = moved.to(weight.dtype)

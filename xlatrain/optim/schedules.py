@@ -1,15 +1,16 @@
 """Each step's learning rate, and whatever else a schedule moves, as numbers to feed the step."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from xlatrain.compiled.settings import Setting, settings_in
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Schedule
@@ -18,24 +19,8 @@ Values = NDArray[np.float64]
 Steps = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class Setting:
-    """A number in one of the optimizer's groups; `index` is its place in a pair such as betas."""
-
-    group: int
-    key: str
-    index: int | None = None
-
-    def get(self, groups: list[dict[str, Any]]) -> Any:
-        value = groups[self.group][self.key]
-        return value if self.index is None else value[self.index]
-
-    def set(self, groups: list[dict[str, Any]], value: Any) -> None:
-        group = groups[self.group]
-        if self.index is not None:
-            value = tuple(value if i == self.index else v for i, v in enumerate(group[self.key]))
-        group[self.key] = value
-
+# What torch's schedulers call the number of their steps until something happens.
+_HORIZONS = ("T_max", "T_0", "step_size", "total_iters", "total_steps")
 
 # Step 0 is the first update.
 Curves = dict[Setting, Callable[[Steps], Values]]
@@ -46,20 +31,24 @@ def build_schedule(
     groups: list[dict[str, Any]],
     total_steps: int | None,
     steps_per_epoch: int | None,
+    notice: Callable[[str], None],
 ) -> Curves:
+    """Give a curve over the steps for each setting in `groups` that the schedule moves."""
     if total_steps is None and section.name not in ("constant", "step"):
         raise InputError(
             "This schedule needs the run's length, and the data has none. Set max_steps."
         )
     if not is_builtin(section.name):
         assert total_steps is not None
-        return _recorded(section, groups, total_steps)
-    rates = {Setting(i, "lr"): g["lr"] for i, g in enumerate(groups) if g.get("lr") is not None}
+        return _recorded(section, groups, total_steps, steps_per_epoch, notice)
+    rates = {
+        Setting(i, "lr"): float(g["lr"]) for i, g in enumerate(groups) if g.get("lr") is not None
+    }
     if section.name == "one_cycle":
         assert total_steps is not None
         return _one_cycle(section, groups, rates, total_steps)
     factor = _factor(section, total_steps or 1, steps_per_epoch)
-    return {setting: _scaled(factor, float(rate)) for setting, rate in rates.items()}
+    return {setting: _scaled(factor, rate) for setting, rate in rates.items()}
 
 
 def _scaled(curve: Callable[[Steps], Values], scale: float) -> Callable[[Steps], Values]:
@@ -119,43 +108,64 @@ def _cosine(start: float, end: float, progress: Values) -> Values:
     return end + (start - end) * (1 + np.cos(np.pi * progress)) / 2
 
 
-def _recorded(section: Schedule, groups: list[dict[str, Any]], total: int) -> Curves:
+def _recorded(
+    section: Schedule,
+    groups: list[dict[str, Any]],
+    total: int,
+    per_epoch: int | None,
+    notice: Callable[[str], None],
+) -> Curves:
     """Run a torch scheduler to the end beside the real optimizer, and note all that it moves."""
-    copies = [group | {"params": [torch.zeros(())]} for group in groups]
-    shadow = torch.optim.Optimizer(copies, {k: v for k, v in groups[0].items() if k != "params"})
+    period = per_epoch if section.interval == "epoch" else 1
+    if period is None:
+        raise InputError("schedule.interval: epoch needs data with a length. Remove it.")
+    count = -(-total // period)
+    # Deep copies, as a scheduler changes a setting in place if that is a tensor.
+    copies = [copy.deepcopy(group | {"params": [torch.zeros(())]}) for group in groups]
+    shadow = torch.optim.Optimizer(copies, {k: v for k, v in copies[0].items() if k != "params"})
     factory = resolve(section.name)
     arguments = dict(section.args)
     if "total_steps" in inspect.signature(factory).parameters:
-        arguments.setdefault("total_steps", total)
+        arguments.setdefault("total_steps", count)
     scheduler = factory(shadow, **arguments)
     if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         raise InputError("A schedule must follow from the step alone, unlike ReduceLROnPlateau.")
 
-    settings = _numbers_in(groups)
-    table = np.empty((total, len(settings)))
+    settings = settings_in(groups)
+    table = np.empty((count, len(settings)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That the shadow optimizer never steps.
-        for step in range(total):
-            table[step] = [setting.get(shadow.param_groups) for setting in settings]
-            if step < total - 1:
+        for row in range(count):
+            table[row] = [float(setting.get(shadow.param_groups)) for setting in settings]
+            if row < count - 1:
                 scheduler.step()
+    columns = dict(zip(settings, table.T, strict=True))
+    rates = [column for setting, column in columns.items() if setting.key == "lr"]
+    if section.interval is None and per_epoch and rates:
+        _warn_if_sized_in_epochs(scheduler, np.max(rates, axis=0), per_epoch, notice)
     return {
-        setting: _looked_up(column)
-        for setting, column in zip(settings, table.T, strict=True)
-        if setting.key == "lr" or (column != setting.get(groups)).any()
+        setting: _looked_up(column, period)
+        for setting, column in columns.items()
+        if setting.key == "lr" or (column != float(setting.get(groups))).any()
     }
 
 
-def _looked_up(column: Values) -> Callable[[Steps], Values]:
-    return lambda steps: column[np.minimum(steps, len(column) - 1)]
+def _looked_up(column: Values, period: int) -> Callable[[Steps], Values]:
+    return lambda steps: column[np.minimum(steps // period, len(column) - 1)]
 
 
-def _numbers_in(groups: list[dict[str, Any]]) -> list[Setting]:
-    settings = []
-    for i, group in enumerate(groups):
-        for key, value in group.items():
-            if type(value) in (int, float):
-                settings.append(Setting(i, key))
-            elif key != "params" and isinstance(value, tuple | list):
-                settings += [Setting(i, key, j) for j, v in enumerate(value) if type(v) is float]
-    return settings
+def _warn_if_sized_in_epochs(
+    scheduler: Any, rates: Values, per_epoch: int, notice: Callable[[str], None]
+) -> None:
+    """Its horizon is no longer than the run has epochs, or its rate is spent almost at once."""
+    epochs = -(-len(rates) // per_epoch)
+    parts = getattr(scheduler, "_schedulers", [scheduler])
+    horizons = [getattr(part, key) for part in parts for key in _HORIZONS if hasattr(part, key)]
+    horizons += [step for part in parts for step in getattr(part, "milestones", ())]
+    is_short = bool(horizons) and max(horizons) <= epochs
+    is_spent = rates[len(rates) // 4 :].max() < 0.01 * rates.max()
+    if per_epoch > 1 and epochs > 1 and (is_short or is_spent):
+        notice(
+            f"{type(scheduler).__name__} is stepped at each of the run's {len(rates):,} steps, but "
+            f"seems sized for its {epochs} epochs. Set schedule.interval to epoch, or else to step."
+        )

@@ -21,7 +21,8 @@ def build_weightless(recipe: Recipe, **facts: Any) -> nn.Module:
     if is_builtin(section.name) and section.name not in HF_MODELS:
         args = {key: value for key, value in section.args.items() if key != "weights"}
         section = section.model_copy(update={"pretrained": False, "args": args})
-    if is_builtin(recipe.optimizer.name):  # Others are tried out on the weights.
+    # Any other optimizer is tried out on the weights.
+    if all(is_builtin(optimizer.name) for optimizer in recipe.all_optimizers().values()):
         # A constructor may need values. If it has a real fault, it will raise that again.
         with suppress(Exception), torch.device("meta"), _StayOnMeta(tracing=False):
             model = build_model(section, **facts)

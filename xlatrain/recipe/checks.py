@@ -83,6 +83,7 @@ SCOPES = (
     Scope("optimizer.betas", "optimizer", ["adam", "adamw"], own=True),
     Scope("optimizer.eps", "optimizer", ["adam", "adamw", "rmsprop"], own=True),
     Scope("schedule.args", "schedule", [], own=True, wording="a schedule of your own"),
+    Scope("schedule.interval", "schedule", [], own=True, wording="a schedule of your own"),
     Scope("schedule.warmup_steps", "schedule", names.SCHEDULES, wording="built-in schedules"),
     Scope("schedule.final_factor", "schedule", ["cosine", "linear"]),
     Scope("schedule.every_steps", "schedule", ["step"]),
@@ -100,6 +101,7 @@ RIVALS = (
 
 def check(recipe: "Recipe") -> None:
     _check_references(recipe)
+    _check_own_step(recipe)
     for first, second in RIVALS:
         if _get(recipe, first) and _get(recipe, second):
             raise Conflict(f"set {first} or {second}, not both.", first, second)
@@ -115,6 +117,31 @@ def check(recipe: "Recipe") -> None:
     _check_parallel(recipe)
     _check_optimization(recipe)
     _check_statistics(recipe)
+
+
+def _check_own_step(recipe: "Recipe") -> None:
+    if recipe.step and not recipe.optimizers:
+        message = "this needs optimizers, as in {main: {name: adam}}. It gets them by those names."
+        raise Conflict(message, "step", "optimizers")
+    if recipe.step and recipe.accumulate > 1:
+        message = "this has no effect with step, which decides itself when to update. Remove it."
+        raise Conflict(message, "accumulate", "step")
+    if recipe.step and recipe.data.mixup:
+        raise Conflict("this has no effect with step. Remove it.", "data.mixup", "step")
+    if recipe.optimizers and recipe.optimizer != type(recipe.optimizer)():
+        raise Conflict("set optimizers or optimizer, not both.", "optimizers", "optimizer")
+    for name, section in recipe.optimizers.items():
+        if not name.isidentifier():
+            raise Conflict(f"{shown(name)} must be letters, digits and underscores.", "optimizers")
+        alone = {"optimizer": section, "schedule": section.schedule or recipe.schedule}
+        try:  # Each obeys the rules for `optimizer` and `schedule`.
+            check(recipe.model_copy(update=alone | {"step": None, "optimizers": {}}))
+        except Conflict as conflict:
+            within = {"optimizer": f"optimizers.{name}"}
+            within |= {"schedule": f"optimizers.{name}.schedule"} if section.schedule else {}
+            split = (key.partition(".") for key in conflict.keys)
+            keys = (within.get(head, head) + dot + rest for head, dot, rest in split)
+            raise Conflict(str(conflict), *keys) from None
 
 
 def _get(recipe: "Recipe", key: str) -> Any:
@@ -135,7 +162,7 @@ def _is_set(recipe: "Recipe", key: str) -> bool:
 
 def _check_references(recipe: "Recipe") -> None:
     callbacks = [f"callbacks.{index}" for index in range(len(recipe.callbacks))]
-    for key in ("model", "data", "loss", "objective", "optimizer", "schedule", *callbacks):
+    for key in ("model", "data", "loss", "objective", "step", "optimizer", "schedule", *callbacks):
         if (section := _get(recipe, key)) is not None:
             _check_reference(f"{key}.name", section.name, section.builtins)
     for key in ("data.transform", "data.collate_fn", "data.device_transform"):

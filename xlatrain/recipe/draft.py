@@ -12,7 +12,7 @@ from xlatrain.recipe.scalars import is_null, meaning
 from xlatrain.recipe.schema import Named, Section, all_keys, section_in
 
 _SECTIONS = {path: section_in(field.annotation) for path, field in all_keys()}
-_NAMED = ("model", "data", "loss", "optimizer", "schedule", "objective")
+_NAMED = ("model", "data", "loss", "optimizer", "schedule", "objective", "step")
 
 
 def key_path(dotted: str) -> KeyPath:
@@ -24,6 +24,8 @@ def dotted(path: KeyPath) -> str:
 
 
 def without_indices(path: KeyPath) -> tuple[str, ...]:
+    """A path as the schema has it: with no place in a list, and no optimizer's name."""
+    path = path[:1] + path[2:] if path[:1] == ("optimizers",) else path
     return tuple(part for part in path if isinstance(part, str))
 
 
@@ -83,6 +85,8 @@ class Draft:
             for winner, loser in (pair, pair[::-1]):
                 if self._is_chosen(winner):
                     self._drop(loser)
+        if self.is_overridden(("optimizers",)) and self.get(("optimizers",)):
+            self._drop("optimizer")
         if self.is_overridden(("parallel",)):
             is_replicas = str(self.get(("parallel",))).strip().lower() == "replicas"
             for key in ("mesh", "sharding") if is_replicas else ("reduce_dtype",):
@@ -138,7 +142,7 @@ def _section(path: KeyPath) -> type[Section] | None:
 
 
 def _merges(path: KeyPath) -> bool:
-    is_list = path in (("callbacks",), ("optimizer", "groups"))
+    is_list = path == ("callbacks",) or (path[-1] == "groups" and _section(path) is not None)
     return (path[-1] == "args" or _section(path) is not None) and not is_list
 
 

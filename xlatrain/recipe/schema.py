@@ -105,6 +105,16 @@ class Model(Named):
         None, "A hub name, folder or file with a Hugging Face config; the weights are random."
     )
     freeze: Patterns = key([], "Glob patterns over the names of parameters that stay fixed.")
+    keep_eval: Patterns = key([], "Modules that stay in evaluation mode while training.")
+
+    @classmethod
+    def spelled_out(cls, value: Any) -> Any:
+        parts = value.values() if isinstance(value, dict) and "name" not in value else ()
+        if parts and all(hasattr(part, "named_modules") for part in parts):
+            from torch import nn  # The caller has imported it.
+
+            value = nn.ModuleDict(value)
+        return super().spelled_out(value)
 
 
 # The data.val_fraction of `xlatrain eval --whole`. No recipe may give it: nothing is left to train.
@@ -231,6 +241,14 @@ class Schedule(Named):
     every_steps: Count | None = key(None, "Steps between drops of the learning rate.")
     every_epochs: Count | None = key(None, "Epochs between drops of the learning rate.")
     gamma: Factor | None = key(None, "What each drop multiplies the rate by; null is 0.1.")
+    interval: Annotated[Literal["step", "epoch"], one_of("step", "epoch")] | None = key(
+        None, "When your own scheduler is stepped; null is at each step."
+    )
+
+
+class NamedOptimizer(Optimizer):
+    match: Patterns = key([], "Glob patterns over the parameters that it trains; none is all.")
+    schedule: Schedule | None = key(None, "Its own schedule; null is the recipe's.")
 
 
 class Eval(Section):
@@ -238,7 +256,7 @@ class Eval(Section):
     max_examples: Count | None = key(None, "Validate on at most this many examples.")
     metric: Text = key("val_loss", "Picks the best checkpoint, and drives early stopping.")
     mode: Annotated[Literal["auto", "min", "max"], one_of("auto", "min", "max")] = key(
-        "auto", "Which way is better; auto is max for a name with `accuracy`, else min."
+        "auto", "Which way is better; auto knows the usual metrics by name."
     )
 
 
@@ -257,11 +275,18 @@ class EarlyStopping(Section):
 class Recipe(Section):
     model: Model = key(..., "What to train.")
     data: Data = key(..., "What to train on.")
-    loss: Loss | None = key(None, "What to minimize; `cross_entropy` unless `objective` is set.")
+    loss: Loss | None = key(
+        None, "What to minimize; `cross_entropy` unless `objective` or `step` is set."
+    )
     objective: Named | None = key(
         None, "Replaces `loss`: `fn(model, batch)` returns the loss, or a dict with it."
     )
+    step: Named | None = key(
+        None,
+        "Your own step: `fn(model, optimizers, batch)` updates the weights, and returns the loss.",
+    )
     optimizer: Optimizer = key(Optimizer(), "How the weights are updated.")
+    optimizers: dict[Text, NamedOptimizer] = key({}, "Replaces `optimizer`: several, by name.")
     schedule: Schedule = key(Schedule(), "How the learning rate changes.")
     epochs: Count | None = key(None, "Passes over the data; 1 unless `max_steps` is set.")
     max_steps: Count | None = key(None, "Optimizer updates. The first limit reached ends the run.")
@@ -324,12 +349,12 @@ class Recipe(Section):
         if not isinstance(value, dict):
             return value
         keys = dict(value)
-        for name, other, default in (
-            ("loss", "objective", Loss()),
-            ("batch_size", "global_batch_size", 32),
-            ("epochs", "max_steps", 1),
+        for name, others, default in (
+            ("loss", ("objective", "step"), Loss()),
+            ("batch_size", ("global_batch_size",), 32),
+            ("epochs", ("max_steps",), 1),
         ):
-            if is_null(keys.get(name)) and is_null(keys.get(other)):
+            if all(is_null(keys.get(given)) for given in (name, *others)):
                 keys[name] = default
         return keys
 
@@ -338,9 +363,19 @@ class Recipe(Section):
         check(self)
         return self
 
+    def all_optimizers(self) -> dict[str | None, NamedOptimizer]:
+        """The entries of `optimizers`, or else `optimizer` under None, each with its schedule."""
+        sections: dict[Any, NamedOptimizer] = self.optimizers or {
+            None: NamedOptimizer.model_construct(**dict(self.optimizer))
+        }
+        return {
+            name: section.model_copy(update={"schedule": section.schedule or self.schedule})
+            for name, section in sections.items()
+        }
+
 
 def section_in(annotation: Any) -> type[Section] | None:
-    """The section that a key of this type holds, alone or in a list."""
+    """The section that a key of this type holds, alone, in a list or by name."""
     if inner := get_args(annotation):
         return next(filter(None, map(section_in, inner)), None)
     return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None

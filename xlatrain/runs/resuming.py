@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import BaseModel
 
@@ -99,6 +99,8 @@ def _with_defaults(value: Any, annotation: Any) -> Any:
     if not isinstance(value, dict):
         return value
     section = section_in(annotation)
+    if section and get_origin(annotation) is dict:
+        return {name: _with_defaults(item, section) for name, item in value.items()}
     fields = section.model_fields if section else {}
     defaults = {
         key: field.get_default(call_default_factory=True)

@@ -1,1 +1,1 @@
-"""The side of a run that every core executes."""
+"""A worker's side of a job: the setup, the step, the loop and its hooks."""

@@ -9,123 +9,135 @@ import numpy as np
 import torch
 from torch import nn
 
-from xlatrain.backends.xla.transfer import download, upload
+from xlatrain.compiled.alarms import sound
 from xlatrain.compiled.operations.fixed_randomness import FixedRandomness
 from xlatrain.compiled.safety.snapshot import Snapshot
+from xlatrain.compiled.state import NamedState, PackedState
+from xlatrain.data.feed.feeding import Feed
 from xlatrain.data.feed.table import take
+from xlatrain.errors import InputError
 from xlatrain.models.building import copy_model
 from xlatrain.optim.building import build_optimizer
 from xlatrain.seeding import seeded
-from xlatrain.training.forward import Forward
-from xlatrain.training.fused import of_model, of_optimizer
-from xlatrain.training.layout import Groups, Layout
-from xlatrain.training.progress import Timetable, too_few_examples
-from xlatrain.training.replica import Replica
-from xlatrain.training.scores import refuse_bad_indices, weigh
-from xlatrain.training.step import Step
-from xlatrain.training.update import Update, initial_groups
-from xlatrain.training.windows import to_device
-from xlatrain.trees import Named, Signature, Tree
+from xlatrain.training.batches import Batch, DeviceChunk, to_device
+from xlatrain.training.forward import BatchResult, Forward
+from xlatrain.training.metrics import weigh
+from xlatrain.training.programs import StandardStep
+from xlatrain.training.progress import too_few_examples
+from xlatrain.training.setup import Setup, build
+from xlatrain.training.step import SplitParts, train_step
+from xlatrain.trees import Named
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job
 
 
 def check(worker: Worker, job: Job) -> dict[str, Any]:
-    """Each step starts from the device's weights on both sides, so rounding cannot pile up.
+    """Compare some steps. Each starts from the device's weights, so rounding cannot pile up.
 
     All of the device's steps come first: the two sides may share a global or a closure.
     """
-    replica = Replica(worker, job, job.recipe.init_from)
-    timetable = Timetable(job.recipe, replica.examples, job.batch_size)
-    update = Update(job.recipe, replica.host, replica.model, timetable)
-    plain = _Plain(replica, update)
-    untouched = Snapshot(replica.forward.python_state), Snapshot(update.python_state)
+    if job.recipe.step:
+        raise InputError("check compares a loss or an objective, and cannot yet take a `step`.")
+    setup = build(worker, job, job.recipe.init_from)
+    feed = setup.feed(setup.data.train)
+    step = StandardStep(setup, feed.table)
+    plain = _Plain(step)
+    untouched = Snapshot(setup.forward.python_state), Snapshot(step.update.python_state)
 
-    step, steps = _on_device(replica, update, job)
+    steps = list(_on_device(step, feed))
     for snapshot in untouched:
         snapshot.restore()
     rows = []
     for number, on_device in enumerate(steps):
         worker.tick()
-        rows.append(plain.compare(number, **on_device))
+        rows.append(plain.compare(number, *on_device))
     return {"replayed": not step.is_retraced, "rows": rows}
 
 
-def _on_device(replica: Replica, update: Update, job: Job) -> tuple[Step, list[dict[str, Any]]]:
-    groups = initial_groups(replica.host, update)
-    replica.layout = layout = Layout(groups, replica.placement)
-    state = layout.upload(groups)
-    feed = replica.feed(replica.data.train)
-    step = Step(replica, update, feed.table)
-    table = download(feed.table)
+class _WatchedParts(SplitParts):
+    """Keeps what the forward and backward pass gave."""
 
-    def without_chance(*arguments: Tree) -> tuple[Groups, Tree]:
+    result: BatchResult
+
+    def forward_backward(self, state: PackedState, batch: int) -> tuple[PackedState, BatchResult]:
+        changes, self.result = super().forward_backward(state, batch)
+        return changes, self.result
+
+
+def _on_device(step: StandardStep, feed: Feed) -> Iterator[tuple[Batch, BatchResult, Named]]:
+    """Yield each step's batch, its result and the weights after it, on the host."""
+    setup, backend = step.setup, step.setup.backend
+
+    def without_chance(*arguments: Any) -> tuple[NamedState, BatchResult]:
         with FixedRandomness():
-            return replica.forward.gradients(*arguments)
+            return setup.forward.gradients(*arguments)
 
-    def batches() -> Iterator[tuple[Signature, Tree]]:
-        for epoch in itertools.count():
-            chunk = None
-            chunks = feed.epoch(epoch, 0, job.steps)
-            for chunk in to_device(chunks, feed, replica.placement, replica.worker):
-                for row in range(chunk.steps):
-                    yield from zip(chunk.batch_forms, chunk.batches(row), strict=True)
-            if chunk is None:
-                raise too_few_examples("run out, with", job.batch_size)
-
-    fixed = replica.stage("The training step", without_chance)
-    seen = []
-    for number, (form, batch) in enumerate(itertools.islice(batches(), job.steps)):
-        given = batch, feed.table, upload(torch.tensor(number))
+    fixed = setup.compiled("The training step", without_chance)
+    parts = _WatchedParts(setup, fixed, step.optimizer, feed.table)
+    state, table = setup.packing.upload(setup.initial_state), backend.download(feed.table)
+    for number, (chunk, row) in enumerate(itertools.islice(_rows(setup, feed), setup.job.steps)):
+        parts.inputs = inputs = step.host_inputs(chunk, row, number)
         # The verdict is the real step's, and the comparison then goes the same way.
-        step.gradients.graph(form, of_model(state), partial(tuple, given))
-        changed, result = fixed(form, number, of_model(state), *given)
-        gradients, scheduled = result["gradients"], update.scheduled(np.array([number]))[0]
-        arguments = (
-            gradients,
-            *upload((download(result["sums"])["loss"][1], torch.tensor(scheduled).float())),
+        given = inputs.batches[0], feed.table, backend.upload(inputs.scalars.number)
+        step.main.graph(
+            inputs.signatures[0], state.only("weights", "buffers"), partial(tuple, given)
         )
-        updated, _ = step.update(
-            tuple(gradients), number, of_optimizer(state), *arguments, on_host=scheduled
-        )
-        state = state | changed | updated
-        batch, result = download((batch, result))
-        refuse_bad_indices(result["bad_indices"])
+        state, _ = train_step(parts, state)
+        batch, result = backend.download((inputs.batches[0], parts.result))
+        sound(result.alarms, setup.worker.notice)
         if table is not None:
             batch["examples"] = take(table, batch["indices"])
-        after = layout.download({"weights": state["weights"]})["weights"]
-        seen.append({"batch": batch, "result": result, "after": after})
-    return step, seen
+        yield batch, result, setup.packing.download(state.only("weights")).weights
+
+
+def _rows(setup: Setup, feed: Feed) -> Iterator[tuple[DeviceChunk, int]]:
+    for epoch in itertools.count():
+        chunk, chunks = None, feed.epoch(epoch, 0, setup.job.steps)
+        for chunk in to_device(chunks, feed, setup.placement, setup.worker.clock):
+            yield from ((chunk, row) for row in range(chunk.steps))
+        if chunk is None:
+            raise too_few_examples("run out, with", setup.job.batch_size)
 
 
 class _Plain:
-    def __init__(self, replica: Replica, update: Update) -> None:
-        recipe = replica.recipe
-        self._forward = Forward(recipe, replica.model, replica.data, replica.examples)
-        self._model, self._update = copy_model(replica.host).train(), update
-        self._weights = dict(self._model.named_parameters())
-        self._optimizer = build_optimizer(recipe.optimizer, {**self._weights})
-        self._clip_norm = recipe.optimizer.clip_norm
+    """The same step in plain PyTorch, on the CPU."""
 
-    def compare(self, number: int, batch: Tree, result: Tree, after: Named) -> dict[str, float]:
-        total, weight = result["sums"]["loss"].tolist()
+    def __init__(self, step: StandardStep) -> None:
+        setup = step.setup
+        assert setup.timetable is not None
+        examples = setup.timetable.examples
+        self._forward = Forward(setup.recipe, setup.model, setup.data, examples, setup.worker)
+        self._model = copy_model(setup.cpu_model)
+        self._weights = dict(self._model.named_parameters())
+        self._rowwise = {name for ours in step.update.optimizers for name in ours.rowwise}
+        self._optimizers = [
+            (ours, build_optimizer(ours.section, {n: self._weights[n] for n in ours.weights}))
+            for ours in step.update.optimizers
+        ]
+
+    def compare(
+        self, number: int, batch: Batch, result: BatchResult, after: Named
+    ) -> dict[str, float]:
+        assert result.sums and result.gradients
+        total, normalizer = result.sums["loss"].tolist()
         loss, gradients = self._gradients(number, batch)
         before = {name: w.detach().clone() for name, w in self._weights.items()}
-        self._step(number, {name: g / (weight or 1) for name, g in result["gradients"].items()})
+        self._step(number, {name: g / (normalizer or 1) for name, g in result.gradients.items()})
         # Rows that the device leaves alone on purpose would move here.
-        names = [name for name in before if name not in self._update.rowwise]
+        names = [name for name in before if name not in self._rowwise]
         moves = [{n: new[n].detach() - before[n] for n in names} for new in (after, self._weights)]
         with torch.no_grad():
             for name, value in after.items():
                 self._weights[name].copy_(value)
         return {
-            "loss": total / (weight or 1),
+            "loss": total / (normalizer or 1),
             "plain_loss": loss,
-            "gradient_gap": _gap(result["gradients"], gradients),
+            "gradient_gap": _gap(result.gradients, gradients),
             "update_gap": _gap(*moves),
         }
 
-    def _gradients(self, number: int, batch: Tree) -> tuple[float, Named]:
+    def _gradients(self, number: int, batch: Batch) -> tuple[float, Named]:
+        assert self._forward.objective is not None
         self._model.zero_grad()
         examples, indices = batch["examples"], batch["indices"]
         with seeded(number), FixedRandomness(on_host=True):
@@ -135,20 +147,22 @@ class _Plain:
             scores = self._forward.objective(self._model, examples, step=step, indices=indices)
             loss, sums = weigh(scores, len(indices))
             loss.backward()
-        total, weight = sums["loss"].tolist()
+        total, normalizer = sums["loss"].tolist()
         weights = self._weights.items()
-        found = {n: w.grad.to_dense() * weight for n, w in weights if w.grad is not None}
-        return total / (weight or 1), found
+        found = {n: w.grad.to_dense() * normalizer for n, w in weights if w.grad is not None}
+        return total / (normalizer or 1), found
 
     def _step(self, number: int, gradients: Named) -> None:
-        for name, weight in self._weights.items():
-            weight.grad = gradients[name].clone() if name in gradients else None
-        if self._clip_norm is not None:
-            nn.utils.clip_grad_norm_(self._weights.values(), self._clip_norm)
-        for setting, curve in self._update.curves.items():
-            setting.set(self._optimizer.param_groups, float(curve(np.array([number]))[0]))
-        with seeded(number):
-            self._optimizer.step()
+        for ours, optimizer in self._optimizers:
+            weights = {name: self._weights[name] for name in ours.weights}
+            for name, weight in weights.items():
+                weight.grad = gradients[name].clone() if name in gradients else None
+            if ours.section.clip_norm is not None:
+                nn.utils.clip_grad_norm_(weights.values(), ours.section.clip_norm)
+            for setting, curve in ours.curves.items():
+                setting.set(optimizer.param_groups, float(curve(np.array([number]))[0]))
+            with seeded(number):
+                optimizer.step()
 
 
 def _gap(ours: Named, plain: Named) -> float:

@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 
-from xlatrain.backends.xla import collectives, runtime
+from xlatrain.backends import load_backend
+from xlatrain.backends.interface import Backend
 from xlatrain.training import checking, inference, loop
 from xlatrain.worker.explanations import describe_exception
-from xlatrain.worker.identity import Worker, is_working_alone, once_per_process
+from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job, Launch, Task
 from xlatrain.worker.link import Link
 from xlatrain.worker.rendezvous import meet
+from xlatrain.worker.sharing import Once, SharedValues
 
 _TASKS: dict[Task, Callable[[Worker, Job], dict[str, Any]]] = {
     "train": loop.map_fn,
@@ -28,14 +30,14 @@ _TASKS: dict[Task, Callable[[Worker, Job], dict[str, Any]]] = {
 _this_thread = threading.local()
 
 
-def run_core(ordinal: int, launch: Launch) -> None:
-    link = once_per_process("link", lambda: _set_up_process(launch))
+def run_core(ordinal: int, launch: Launch, shared: SharedValues) -> None:
+    backend, once = load_backend(), Once(shared)
+    link = once(lambda: _set_up_process(launch, backend))
     link.send("hello", core=ordinal, pid=os.getpid(), thread=threading.get_ident())
     try:
-        worker = meet(launch, link)
-        _this_thread.exchange = worker.exchange
-        job = once_per_process("job", lambda: _read_job(launch))
-        runtime.set_matmul_precision(job.recipe.matmul_precision)
+        _this_thread.worker = worker = meet(launch, link, backend, once)
+        job = once(lambda: _read_job(launch))
+        backend.set_matmul_precision(job.recipe.matmul_precision)
         outcome = _TASKS[job.task](worker, job)
         with worker.waiting_for_hosts():
             worker.exchange(None)
@@ -46,17 +48,18 @@ def run_core(ordinal: int, launch: Launch) -> None:
     threading.Event().wait()  # The caller now ends every process of the run.
 
 
-def _set_up_process(launch: Launch) -> Link:
+def _set_up_process(launch: Launch, backend: Backend) -> Link:
     faulthandler.enable(all_threads=False)
     # The host's part of a step is small, and OpenMP's idle threads would spin on XLA's CPUs.
     torch.set_num_threads(1)
-    collectives.route_rendezvous(_rendezvous)
+    backend.route_rendezvous(_rendezvous)
     return Link(launch)
 
 
 def _rendezvous(payload: bytes) -> list[bytes]:
-    """A data function may hold the tutorial's own download guard, which ours makes needless."""
-    return [payload] if is_working_alone() else _this_thread.exchange(payload)
+    """Meet on the host. A download guard in a data function meets nobody, as ours does its job."""
+    worker: Worker = _this_thread.worker
+    return [payload] if worker.once.is_making else worker.exchange(payload)
 
 
 def _read_job(launch: Launch) -> Job:

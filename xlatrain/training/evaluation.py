@@ -1,17 +1,16 @@
-"""The one model that the cores' copies stand for, and its scores."""
+"""Merging the cores' states into one model, and scoring it on the validation data."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from xlatrain.backends.xla.program import Program
+from xlatrain.backends.interface import Program
+from xlatrain.compiled.state import PackedState, TrainState
 from xlatrain.optim.averaging import averaged
-from xlatrain.training.layout import State
-from xlatrain.training.model import tensors_of
-from xlatrain.training.replica import Replica
-from xlatrain.training.scores import add_up, means
-from xlatrain.training.sweep import Stopped, Sweep
+from xlatrain.training.metrics import Totals, add_up, means
+from xlatrain.training.passes import DataPass, Stopped
+from xlatrain.training.setup import Setup
 from xlatrain.trees import Named, map_tensors
 
 T = TypeVar("T")
@@ -19,92 +18,107 @@ T = TypeVar("T")
 # Before the end of a run, BatchNorm's statistics are refreshed on this many batches a core.
 # At the end it is an epoch, or as many batches as the run had steps: a stream may never end.
 _REFRESH_BATCHES = 32
+# A normalization layer's. Any other buffer, such as a queue, may mean nothing once averaged.
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Evaluator:
-    def __init__(self, replica: Replica, averages_weights: bool = False) -> None:
-        self._replica, self._worker, self._layout = replica, replica.worker, replica.layout
-        self.averages_weights = averages_weights
-        self._initial_buffers = tensors_of(replica.host)["buffers"]
+    """Makes the model that is validated and saved, and scores it."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._worker, self._packing = setup, setup.worker, setup.packing
+        self.averages_weights = bool(setup.update and setup.update.averages_weights)
+        self._initial_buffers = setup.initial_state.buffers
         self._pick_average: Program | None = None
         # Of the last evaluation: rows are the true classes, and columns the predicted ones.
         self.confusion: list[list[int]] | None = None
-        forward, data = replica.forward, replica.data
-        self._validation = self._refresh = None
+        forward, data = setup.forward, setup.data
+        self.validation = self._refresh = None
+        if forward.objective is None:
+            if data.val is not None:
+                self._worker.notice("Nothing is validated. Beside `step`, set loss or objective.")
+            return
         if data.val is not None:
-            self._validation = Sweep(replica, "Evaluation", forward.scores, replica.feed(data.val))
-        if averages_weights and forward.norms:
-            feed = replica.feed(data.train)
-            self._refresh = Sweep(replica, "Refreshing BatchNorm", forward.statistics, feed)
+            self.validation = DataPass(setup, "Evaluation", forward.scores, setup.feed(data.val))
+        if self.averages_weights and forward.norms:
+            feed = setup.feed(data.train)
+            self._refresh = DataPass(setup, "Refreshing BatchNorm", forward.statistics, feed)
 
-    def changed_buffers(self, state: State) -> list[Named]:
+    def changed_buffers(self, state: PackedState) -> list[Named]:
         """For each core, the buffers that training has moved."""
-        mine = self._layout.download({"buffers": state["buffers"]})["buffers"]
+        mine = self._packing.download(state.only("buffers")).buffers
         moved = {n: b.clone() for n, b in mine.items() if not b.equal(self._initial_buffers[n])}
         return self._worker.from_replicas(moved)
 
-    def mean_buffers(self, by_core: list[Named]) -> Named:
-        """Counters and flags are core 0's."""
-        buffers = dict(self._initial_buffers)
+    def merge_buffers(self, by_core: list[Named]) -> Named:
+        """Average the cores' running statistics, and take every other buffer from core 0."""
+        buffers = self._initial_buffers | by_core[0]
         for name in {name for changed in by_core for name in changed}:
-            copies = torch.stack([changed.get(name, buffers[name]) for changed in by_core])
-            is_real = copies.is_floating_point()
-            buffers[name] = copies.double().mean(0).to(copies.dtype) if is_real else copies[0]
+            if name.rpartition(".")[2] in _STATISTICS:
+                copies = torch.stack([c.get(name, self._initial_buffers[name]) for c in by_core])
+                buffers[name] = copies.double().mean(0).to(copies.dtype)
         return buffers
 
-    def model(self, state: State, step: int, final: bool) -> State:
-        """Averaged weights if the optimizer keeps them, with the cores' buffers averaged."""
-        buffers = self.mean_buffers(self.changed_buffers(state))
-        model = {"weights": self._weights(state), **self._layout.upload({"buffers": buffers})}
-        if self._refresh is not None:
-            buffers |= self._fresh_statistics(self._refresh, model, step, final)
-            model |= self._layout.upload({"buffers": buffers})
-        return model
+    def model(self, state: PackedState, step: int, final: bool) -> PackedState:
+        """The weights, or their average if an optimizer keeps one, with the merged buffers."""
+        weights, buffers = self._weights(state), self.merge_buffers(self.changed_buffers(state))
 
-    def score(self, model: State, step: int) -> dict[str, float]:
-        """Empty without validation data."""
-        if (sweep := self._validation) is None:
+        def with_buffers() -> PackedState:
+            return self._packing.upload(TrainState({}, buffers, {}))._replace(weights=weights)
+
+        if self._refresh is not None:
+            buffers |= self._fresh_statistics(self._refresh, with_buffers(), step, final)
+        return with_buffers()
+
+    def score(self, model: PackedState, step: int) -> dict[str, float]:
+        """The `val_` metrics over the whole validation set; none if there is no such set."""
+        if (validation := self.validation) is None:
             return {}
 
-        def my_totals() -> tuple[int, dict[str, list[float]], Any]:
-            chunks = sweep.feed.in_order(self._replica.recipe.eval.max_examples)
-            examples, rows, confusion = 0, [], 0
-            for size, result in sweep(model, chunks, step):
-                examples += size
-                rows.append({name: pair.tolist() for name, pair in result["sums"].items()})
-                for classes, (labels, guesses) in result.get("guesses", {}).items():
-                    cells = (labels * classes + guesses)[labels >= 0]
+        def my_totals() -> tuple[int, Totals, Any, bool]:
+            chunks = validation.feed.in_order(self._setup.recipe.eval.max_examples)
+            examples, rows, is_sum = 0, [], False
+            confusion: Any = 0
+            for size, result in validation(model, chunks, step):
+                examples, is_sum = examples + size, result.is_sum
+                rows.append({name: pair.tolist() for name, pair in (result.sums or {}).items()})
+                if result.predictions:
+                    labels, predicted, classes = result.predictions
+                    cells = (labels * classes + predicted)[labels >= 0]
                     confusion += cells.bincount(minlength=classes**2).view(classes, classes)
-            return examples, add_up(rows), confusion
+            return examples, add_up(rows), confusion, is_sum
 
-        counts, totals, confusions = zip(*self._from_all_cores(my_totals), strict=True)
+        counts, totals, confusions, are_sums = zip(*self._from_all_cores(my_totals), strict=True)
         confusion = sum(confusions)
         self.confusion = confusion.tolist() if isinstance(confusion, torch.Tensor) else None
-        return {**means(totals, "val_"), "val_examples": sum(counts)}
+        summed = {"val_loss": add_up(totals)["loss"][0]} if any(are_sums) else {}
+        return means(totals, "val_") | summed | {"val_examples": sum(counts)}
 
-    def _weights(self, state: State) -> list[torch.Tensor]:
+    def _weights(self, state: PackedState) -> list[torch.Tensor]:
         if not self.averages_weights:
-            return state["weights"]
+            return state.weights
 
-        def pick(state: State) -> State:
-            groups = self._layout.unpack(state)
-            return self._layout.pack({"weights": averaged(groups["weights"], groups["slots"])})
+        def pick(state: PackedState) -> PackedState:
+            named = self._packing.unpack(state)
+            return self._packing.pack(TrainState(averaged(named.weights, named.optimizer), {}, {}))
 
         if self._pick_average is None:
             with self._worker.long_phase("compiling"):
-                self._pick_average = Program(pick, state)
-        return self._pick_average(state)["weights"]
+                self._pick_average = self._worker.backend.compile(pick, state)
+        return self._pick_average(state).weights
 
-    def _fresh_statistics(self, sweep: Sweep, model: State, step: int, final: bool) -> Named:
-        """Statistics gathered under the live weights are wrong for their average."""
+    def _fresh_statistics(
+        self, refresh: DataPass, model: PackedState, step: int, final: bool
+    ) -> Named:
+        """Measure BatchNorm's statistics anew: the live weights' are wrong for their average."""
 
         def my_totals() -> tuple[int, Named]:
             count = 0
             totals: Named = {}
-            chunks = sweep.feed.epoch(0, 0, max(step * final, _REFRESH_BATCHES))
-            for _, result in sweep(model, chunks, step):
+            chunks = refresh.feed.epoch(0, 0, max(step * final, _REFRESH_BATCHES))
+            for _, result in refresh(model, chunks, step):
                 count += 1
-                found = map_tensors(torch.Tensor.double, result["statistics"])
+                found = map_tensors(torch.Tensor.double, result.output)
                 totals = {name: t + totals.get(name, 0) for name, t in found.items()}
             return count, totals
 
@@ -116,7 +130,7 @@ class Evaluator:
         }
 
     def _from_all_cores(self, work: Callable[[], T]) -> list[T]:
-        """If any core was stopped, all are."""
+        """Do `work` and give every core's result. If any core was stopped, all are."""
         try:
             mine: T | None = work()
         except Stopped:

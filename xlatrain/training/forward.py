@@ -3,141 +3,208 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from xlatrain.compiled.operations.corrections import Corrections, corrected
+from xlatrain.compiled.alarms import Alarms
+from xlatrain.compiled.operations.corrections import corrected
 from xlatrain.compiled.remat import modules_to_recompute, recomputing
 from xlatrain.compiled.safety.python_state import PythonState
+from xlatrain.compiled.state import NamedState, TrainState
 from xlatrain.data.feed.table import take
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
+from xlatrain.models.modes import modes_of, restore_modes
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Recipe
 from xlatrain.sharding.folding import unfold
-from xlatrain.training.layout import Groups
+from xlatrain.training.batches import Batch
+from xlatrain.training.metrics import Predictions, Sum, Sums, weigh
 from xlatrain.training.model import HALVES, DeviceModel, own_copy
-from xlatrain.training.objectives import build_objective
-from xlatrain.training.scores import Guesses, weigh
-from xlatrain.trees import Tree, map_tensors
+from xlatrain.training.objectives import UserFunction, build_objective
+from xlatrain.trees import Named, Tree, map_tensors
+from xlatrain.worker.identity import Worker
+
+_UNCHANGED: NamedState = TrainState({}, {}, {})
+
+
+class BatchResult(NamedTuple):
+    """What one pass of the model over one batch gives."""
+
+    alarms: Alarms
+    sums: Sums | None = None
+    # Multiplied by the loss's normalizer, so that they add up over batches and cores.
+    gradients: Named | None = None
+    predictions: Predictions | None = None
+    # The loss is a sum over the examples, and no mean.
+    is_sum: bool = False
+    output: Any = None
 
 
 class Forward:
-    """Each method takes `(groups, batch, table, step)`, and gives changed groups and a result."""
+    """Runs the model on a batch. `table` is the data set, if that is kept on the device.
 
-    def __init__(self, recipe: Recipe, model: DeviceModel, data: Splits, examples: int | None):
-        self._model, self._placement = model, model.placement
+    `gradients`, `scores`, `outputs` and `statistics` are functions of the state, to be compiled.
+    """
+
+    def __init__(
+        self, recipe: Recipe, model: DeviceModel, data: Splits, examples: int | None, worker: Worker
+    ) -> None:
+        self._model, self._placement, self._backend = model, model.placement, worker.backend
         self._in_bf16 = recipe.precision == "bf16"
+        self._batches_in_step = worker.replicas * recipe.accumulate
         self._recomputed = modules_to_recompute(model.module, recipe.remat)
-        self.objective = build_objective(recipe, examples)
+        self.objective = build_objective(recipe, examples, worker.backend)
+        self.own_step = recipe.step and UserFunction.of(recipe.step, examples, worker.backend)
         transforms = (data.prepare, resolve(recipe.data.device_transform))
-        self.transforms = [own_copy(transform) for transform in transforms if transform]
+        self.transforms = [own_copy(t, worker.backend) for t in transforms if t]
         self.norms = [
             module
             for module in model.module.modules()
             if isinstance(module, _BatchNorm) and module.track_running_stats
         ]
+        roots: dict[str, Any]
         roots = {"model": model.module, "objective": self.objective, "transform": self.transforms}
+        roots |= {"step": self.own_step} if self.own_step else {}
         self.python_state = PythonState(roots, model.names_by_id())
 
-    def gradients(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
-        with (
-            self._running(groups, inputs[0], training=True),
-            recomputing(self._recomputed, corrected),
-        ):
-            loss, result = self._score(*inputs)
+        loss = self.objective and self.objective.users_code
+        others = [m for m in (loss, *self.transforms) if isinstance(m, nn.Module)]
+        self.modules = [model.module, *others]
+        self._training_modes = modes_of(*self.modules)
+        if isinstance(loss, nn.Module) and (held := self.objective and self.objective.untrained):
+            worker.notice(
+                f"The loss has parameters ({', '.join(held[:3])}) that are not trained, as only "
+                "the model's are. To train them, move them into the model."
+            )
+
+    def gradients(
+        self, state: NamedState, batch: Batch, table: Tree, step: torch.Tensor
+    ) -> tuple[NamedState, BatchResult]:
+        with self.training(state, batch) as alarms, self._refusing_changed_weights():
+            loss, result = self._score(batch, table, step, alarms, self._batches_in_step)
             if not loss.requires_grad:
                 raise InputError("The loss does not depend on any parameter that is trained.")
             loss.backward()
             # Weighed afterwards, so that hooks see the gradients that they would in PyTorch.
-            share = result["sums"]["loss"][1]
+            normalizer = (result.sums or {})["loss"][1]
             gradients = {
-                name: torch.where(share > 0, weight.grad * share, 0)
+                name: torch.where(normalizer > 0, weight.grad * normalizer, 0)
                 for name, weight in self._model.weights.items()
                 if weight.grad is not None
             }
-            result["gradients"] = self._placement.pin(gradients)
-            return {"buffers": self._model.current_buffers()}, result
+            result = self._placement.pin_whole(result)
+            changes = _UNCHANGED._replace(buffers=self._model.current_buffers())
+            return changes, result._replace(gradients=self._placement.pin(gradients))
 
-    def scores(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
-        with self._running(groups, inputs[0], training=False), torch.no_grad():
-            return {}, self._score(*inputs)[1]
+    def scores(
+        self, state: NamedState, batch: Batch, table: Tree, step: torch.Tensor
+    ) -> tuple[NamedState, BatchResult]:
+        with self._evaluating(state, batch) as alarms:
+            return _UNCHANGED, self._placement.pin_whole(self._score(batch, table, step, alarms)[1])
 
     def outputs(
-        self, groups: Groups, batch: Tree, table: Tree, _: Any, arguments: int | None
-    ) -> tuple[Groups, Tree]:
-        """The model gets the first `arguments` parts of each example."""
+        self, state: NamedState, batch: Batch, table: Tree, _: torch.Tensor, arguments: int | None
+    ) -> tuple[NamedState, BatchResult]:
+        """Call the model on the first `arguments` parts of each example."""
         model = self._model.module
-        with self._running(groups, batch, training=False), torch.no_grad():
-            with self._tracing(batch, table) as (examples, corrections):
+        with self._evaluating(state, batch) as alarms:
+            examples = self.examples(batch, table)
+            with self.autocast():
                 if isinstance(examples, dict):
                     output = model(**examples)
                 elif isinstance(examples, tuple | list):
                     output = model(*examples[:arguments])
                 else:
                     output = model(examples)
-            result = {"output": _tensors_in(output), "bad_indices": corrections.bad_indices}
-            return {}, self._placement.pin_whole(result)
+            result = BatchResult(dict(alarms), output=_tensors_in(output))
+            return _UNCHANGED, self._placement.pin_whole(result)
 
-    def statistics(self, groups: Groups, *inputs: Tree) -> tuple[Groups, Tree]:
-        """Each BatchNorm's mean and variance over this batch alone."""
+    def statistics(
+        self, state: NamedState, batch: Batch, table: Tree, step: torch.Tensor
+    ) -> tuple[NamedState, BatchResult]:
+        """Give each BatchNorm's mean and variance over this batch alone, by buffer name."""
         momenta = [norm.momentum for norm in self.norms]
         names = self._model.names_by_id()
         try:
             for norm in self.norms:
                 norm.momentum = 1.0
-            with self._running(groups, inputs[0], training=True), torch.no_grad():
-                bad_indices = self._score(*inputs)[1]["bad_indices"]
+            with self.training(state, batch) as alarms, torch.no_grad():
+                self._score(batch, table, step, alarms)
                 tracked = (t for norm in self.norms for t in (norm.running_mean, norm.running_var))
                 found = {names[id(tensor)]: tensor.clone() for tensor in tracked}  # type: ignore[union-attr]
-                return {}, {
-                    "statistics": self._placement.pin_whole(found),
-                    "bad_indices": bad_indices,
-                }
+                result = BatchResult(dict(alarms), output=found)
+                return _UNCHANGED, self._placement.pin_whole(result)
         finally:
             for norm, momentum in zip(self.norms, momenta, strict=True):
                 norm.momentum = momentum
 
-    def _score(self, batch: Tree, table: Tree, step: torch.Tensor) -> tuple[torch.Tensor, Tree]:
-        indices = batch["indices"]
-        with self._tracing(batch, table) as (examples, corrections):
+    @contextmanager
+    def training(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:
+        """Have the model hold `state`, in training mode. What this yields fills with alarms."""
+        recomputed = recomputing(self._recomputed, self._backend, corrected)
+        with self._holding(state, batch) as alarms, recomputed:
+            yield alarms
+
+    def examples(self, batch: Batch, table: Tree) -> Any:
+        """The batch as the user's code gets it, after the transforms."""
+        examples = unfold(batch["examples"]) if table is None else take(table, batch["indices"])
+        examples = map_tensors(_widened, examples)
+        for transform in self.transforms:
+            examples = transform(examples, self._model.module.training)
+        return examples
+
+    def autocast(self, cache: bool = True) -> torch.autocast:
+        return torch.autocast(self._backend.device().type, torch.bfloat16, self._in_bf16, cache)
+
+    def _score(
+        self, batch: Batch, table: Tree, step: torch.Tensor, alarms: Alarms, batches: int = 1
+    ) -> tuple[torch.Tensor, BatchResult]:
+        assert self.objective is not None
+        examples, indices = self.examples(batch, table), batch["indices"]
+        with self.autocast():
             scores = self.objective(self._model.module, examples, step=step, indices=indices)
-        loss, sums = weigh(scores, len(indices))
-        result = {"sums": sums, "bad_indices": corrections.bad_indices}
-        if isinstance(guesses := scores.get("guesses"), Guesses):
-            result["guesses"] = {guesses.classes: guesses.pairs}
-        return loss, self._placement.pin_whole(result)
+        loss, sums = weigh(scores, len(indices), batches)
+        all_alarms, is_sum = alarms | scores.alarms, isinstance(scores.loss, Sum)
+        return loss, BatchResult(all_alarms, sums, predictions=scores.predictions, is_sum=is_sum)
 
     @contextmanager
-    def _running(self, groups: Groups, batch: Tree, training: bool) -> Iterator[None]:
-        module = self._model.module
-        module.train(training)
-        splitting = self._placement.splitting_activations(module, len(batch["indices"]))
+    def _evaluating(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:
+        # The mode changes while the weights are bound, as a module may merge some in `eval()`.
+        with self._holding(state, batch) as alarms, torch.no_grad():
+            for module in self.modules:
+                module.eval()
+            with self._refusing_changed_weights():
+                yield alarms
+
+    @contextmanager
+    def _holding(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:
+        model = self._model
+        splitting = self._placement.splitting_activations(model.module, len(batch["indices"]))
         # Autograd's threads number their nodes apart, so gradients of gradients would be added
         # up in another order at each trace.
         on_this_thread = torch.autograd.set_multithreading_enabled(False)
-        with on_this_thread, self._model.bound(groups), splitting:
-            versions = {name: weight._version for name, weight in self._model.weights.items()}
-            yield
-            for name, weight in self._model.weights.items():
-                if weight._version != versions[name]:
-                    raise InputError(
-                        f"The model changes its parameter {name} in place during the forward pass, "
-                        "so the cores' weights could drift apart. Make it a buffer, or change it "
-                        "in your optimizer's step."
-                    )
+        with on_this_thread, model.bound(state), splitting, corrected() as corrections:
+            try:
+                yield corrections.bad_indices
+            finally:
+                with torch.no_grad():
+                    restore_modes(self._training_modes)
 
     @contextmanager
-    def _tracing(self, batch: Tree, table: Tree) -> Iterator[tuple[Tree, Corrections]]:
-        examples = unfold(batch["examples"]) if table is None else take(table, batch["indices"])
-        examples = map_tensors(_widened, examples)
-        with corrected() as corrections:
-            for transform in self.transforms:
-                examples = transform(examples, self._model.module.training)
-            with torch.autocast("xla", torch.bfloat16, enabled=self._in_bf16):
-                yield examples, corrections
+    def _refusing_changed_weights(self) -> Iterator[None]:
+        versions = {name: weight._version for name, weight in self._model.weights.items()}
+        yield
+        for name, weight in self._model.weights.items():
+            if weight._version != versions[name]:
+                raise InputError(
+                    f"The model changes its parameter {name} in place during the forward pass, "
+                    "so the cores' weights could drift apart. Make it a buffer, or change it "
+                    "in your optimizer's step."
+                )
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
@@ -145,7 +212,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _tensors_in(output: Any) -> Tree:
-    """Anything else, such as a transformer's cache, would be left over from tracing."""
+    """Keep only tensors. Anything else, such as a transformer's cache, would be the trace's."""
     if isinstance(output, torch.Tensor):
         return _widened(output)
     if isinstance(output, dict) or is_dataclass(output):

@@ -1,18 +1,14 @@
 """What a core measures about itself: speed, memory, and where its time goes."""
 
-from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
-from xlatrain.backends.xla import runtime
-from xlatrain.backends.xla.flops import count_flops
-from xlatrain.backends.xla.graph import Graph
-from xlatrain.backends.xla.memory import device_memory
 from xlatrain.tpu.chips import find_chips
 from xlatrain.tpu.specs import spec_for
-from xlatrain.training.windows import DeviceChunk
+from xlatrain.training.programs import CompiledStep, Execution
+from xlatrain.trees import Signature
 from xlatrain.worker.clock import TRAINING
 from xlatrain.worker.identity import Worker
 
@@ -30,31 +26,32 @@ class _Mark:
 
 
 class Gauges:
+    """Measures a run, for its records and its summary."""
+
     def __init__(self, worker: Worker, step: int) -> None:
         self._worker, self._process = worker, psutil.Process()
         self._peak_flops = _peak_flops(worker.hardware.device)
-        self._flops_by_form: dict[Hashable, int] = {}
+        self._step_flops: dict[Signature, int] = {}
         self._counted_steps = self._counted_flops = 0
-        self._compiles, self._training_compiles = runtime.compiles()[0], 0
+        self._compiles, self._training_compiles = self._worker.backend.compiles()[0], 0
         self._warm: _Mark | None = None
         self._mark = self._now(step)
         self.steps_per_second: float | None = None
 
-    def count(self, graphs: Mapping[Hashable, Graph], chunk: DeviceChunk, steps: int) -> None:
-        """Note an execution. `graphs` has none for a step that is traced each time."""
+    def count(self, execution: Execution, step: CompiledStep) -> None:
         if not self._worker.leads_host:
             return
+        chunk, steps = execution.chunk, len(execution.rows)
         self._warm = self._warm or self._now(0)
-        if chunk.form not in self._flops_by_form:
+        if chunk.signature not in self._step_flops:
             with self._worker.clock.during("compiling"):
-                flops = sum(count_flops(graphs[f]) for f in chunk.batch_forms if f in graphs)
-            self._flops_by_form[chunk.form] = flops * self._worker.replicas
+                self._step_flops[chunk.signature] = step.count_flops(chunk) * self._worker.replicas
         self._counted_steps += steps
-        self._counted_flops += steps * self._flops_by_form[chunk.form]
+        self._counted_flops += steps * self._step_flops[chunk.signature]
 
     def count_compiles(self, in_training: bool) -> None:
         """Put down the compiles since the last call to training, or to something else."""
-        before, self._compiles = self._compiles, runtime.compiles()[0]
+        before, self._compiles = self._compiles, self._worker.backend.compiles()[0]
         self._training_compiles += in_training * (self._compiles - before)
 
     def read(self, step: int) -> dict[str, float]:
@@ -74,7 +71,7 @@ class Gauges:
                 reading["peak_flops_share"] = rate / self._peak_flops / self._worker.hardware.cores
         reading["host_memory_bytes"] = self._process.memory_info().rss
         reading["host_free_bytes"] = psutil.virtual_memory().available
-        return reading | device_memory()
+        return reading | self._worker.backend.device_memory()
 
     def totals(self) -> dict[str, Any]:
         """A summary's keys, so far."""
@@ -82,7 +79,7 @@ class Gauges:
             "seconds": dict(self._worker.clock.seconds),
             "compiles": self._compiles,
             "training_compiles": self._training_compiles,
-            "fallbacks": runtime.fallbacks(),
+            "fallbacks": self._worker.backend.fallbacks(),
         }
         if self._warm:
             totals["warm_seconds"] = _spent(self._warm, self._now(0))

@@ -5,10 +5,11 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from xlatrain.backends.xla.transfer import download
+from xlatrain.compiled.alarms import sound
 from xlatrain.errors import RunError
-from xlatrain.training.scores import add_up, means, refuse_bad_indices
-from xlatrain.trees import Tree
+from xlatrain.training.metrics import Totals, add_up, means
+from xlatrain.training.step import StepResult
+from xlatrain.worker.identity import Worker
 
 Record = dict[str, Any]
 
@@ -17,7 +18,7 @@ _MOST_RECENT = 100
 
 
 class Diverged(RunError):
-    """Every core raises this at the same step, as all of them read the same sums."""
+    """The loss or a weight is not finite. All cores read the same sums, so all raise it."""
 
     def __init__(self, what: str) -> None:
         super().__init__(
@@ -27,26 +28,31 @@ class Diverged(RunError):
 
 
 @dataclass(frozen=True)
-class Execution:
+class UnreadResult:
+    """What an execution reported, still on the device."""
+
     last_step: int
     epoch: int
-    # The rows of `results` that it filled; None if they are one step's, with no rows.
+    # The rows of `result` that it filled; None if it is one step's, with no rows.
     rows: range | None
-    results: Tree
+    result: StepResult
 
 
 class History:
-    def __init__(self, log_every: int, step: int = 0) -> None:
+    """Turns the steps' results into records of their means."""
+
+    def __init__(self, worker: Worker, log_every: int, step: int = 0) -> None:
+        self._worker = worker
         self.records: list[Record] = []
         self.steps_read = step
         self._log_every = log_every
-        self._unread: deque[Execution] = deque()
+        self._unread: deque[UnreadResult] = deque()
         # Each step's sums: since the last record, and for the last few.
-        self._since_record: list[dict[str, list[float]]] = []
-        self._recent: deque[dict[str, list[float]]] = deque(maxlen=min(log_every, _MOST_RECENT))
+        self._since_record: list[Totals] = []
+        self._recent: deque[Totals] = deque(maxlen=min(log_every, _MOST_RECENT))
 
-    def add(self, execution: Execution) -> None:
-        self._unread.append(execution)
+    def add(self, result: UnreadResult) -> None:
+        self._unread.append(result)
 
     @property
     def has_unread(self) -> bool:
@@ -66,15 +72,13 @@ class History:
         """
         executions = [self._unread.popleft() for _ in range(len(self._unread) - leave_running)]
         records = []
-        for execution, results in zip(
-            executions, download([e.results for e in executions]), strict=True
-        ):
-            bad_indices = results["bad_indices"]
-            for found in bad_indices if isinstance(bad_indices, list) else [bad_indices]:
-                refuse_bad_indices(found)
+        results = self._worker.backend.download([execution.result for execution in executions])
+        for execution, result in zip(executions, results, strict=True):
+            for alarms in result.alarms:
+                sound(alarms, self._worker.notice)
             rows = execution.rows
             filled = None if rows is None else slice(rows.start, rows.stop)
-            sums = {name: column[filled].tolist() for name, column in results["sums"].items()}
+            sums = {name: column[filled].tolist() for name, column in result.sums.items()}
             for pairs in zip(*sums.values(), strict=True):
                 self._count(dict(zip(sums, pairs, strict=True)))
                 is_held = hold_last and self.steps_read == executions[-1].last_step
@@ -83,7 +87,7 @@ class History:
         return records
 
     def close_record(self, epoch: int) -> Record:
-        """The mean of the steps since the last record."""
+        """Make a record of the means since the last one."""
         record = {
             "step": self.steps_read,
             "epoch": epoch + 1,
@@ -95,7 +99,7 @@ class History:
     def recent_means(self) -> dict[str, float]:
         return means(self._recent, "train_")
 
-    def _count(self, row: dict[str, list[float]]) -> None:
+    def _count(self, row: Totals) -> None:
         self.steps_read += 1
         if not all(map(math.isfinite, row["loss"])):
             raise Diverged(f"The loss became {row['loss'][0]} at step {self.steps_read}")

@@ -3,35 +3,41 @@
 import time
 from typing import Any
 
-from xlatrain.backends.xla.memory import bytes_on_core
+from xlatrain.compiled.state import PackedState
 from xlatrain.data.feed.feeding import Feed
 from xlatrain.reporting.wording import describe_bytes, describe_record
 from xlatrain.training.gauges import Gauges
 from xlatrain.training.history import History, Record
-from xlatrain.training.layout import State
-from xlatrain.training.replica import Replica
-from xlatrain.training.update import Update
+from xlatrain.training.setup import Setup
 from xlatrain.trees import flatten
-from xlatrain.worker.job import Job
 
 # A small model makes a hundred records a second. All are stored, and these few are printed.
 _SECONDS_BETWEEN_LINES = 1.0
 
 
 class Log:
-    gauges: Gauges
+    """Sends the caller the run's banner at once, and then each record."""
 
-    def __init__(
-        self, job: Job, replica: Replica, update: Update, feed: Feed, total_steps: int | None
-    ) -> None:
-        self._job, self._replica, self._worker = job, replica, replica.worker
-        self._update, self._feed, self._total_steps = update, feed, total_steps
+    def __init__(self, setup: Setup, feed: Feed, history: History, state: PackedState) -> None:
+        assert setup.timetable and setup.update
+        self._setup, self._worker, self._feed, self._history = setup, setup.worker, feed, history
+        self._timetable, self._update = setup.timetable, setup.update
+        self._total_steps = setup.timetable.total_steps
         self._printed_at = 0.0
-        self.callback_asked_to_stop = False
+        self.gauges = Gauges(setup.worker, history.steps_read)
+        # By a callback.
+        self.told_to_stop = False
+        self._begin(state)
 
-    def begin(self, history: History, state: State) -> None:
-        worker, feed, recipe = self._worker, self._feed, self._job.recipe
-        self.gauges = Gauges(worker, history.steps_read)
+    def flush(self, leave_running: bool = False, hold_last: bool = False) -> None:
+        """Read the steps' results from the device, as `History.read` does, and write them."""
+        with self._worker.clock.waiting_for("device"):
+            records = self._history.read(leave_running, hold_last)
+        self.write(records)
+
+    def _begin(self, state: PackedState) -> None:
+        setup, worker, feed, history = self._setup, self._worker, self._feed, self._history
+        recipe = setup.recipe
         hardware = worker.hardware
         facts: dict[str, Any] = {
             "device": hardware.device,
@@ -39,11 +45,11 @@ class Log:
             "global_batch_size": feed.share.global_batch_size,
             "total_steps": self._total_steps,
             "resumed_from_step": history.steps_read,
-            "parameters": sum(weight.numel() for weight in self._replica.host.parameters()),
+            "parameters": sum(weight.numel() for weight in setup.cpu_model.parameters()),
             "train_examples": feed.examples,
-            "state_bytes": bytes_on_core(flatten(state)[1]),
-            "classes": self._replica.data.classes,
-            "model_facts": self._replica.model_facts,
+            "state_bytes": worker.backend.bytes_on_core(flatten(state)[1]),
+            "classes": setup.data.classes,
+            "model_facts": setup.inputs.model_facts,
         }
         worker.tell("started", facts=facts, records=history.records)
         examples = "a stream of" if feed.examples is None else f"{feed.examples:,}"
@@ -54,25 +60,30 @@ class Log:
             f"Training {facts['parameters']:,} parameters on {hardware.cores} {device} "
             f"core{'s' * (hardware.cores > 1)}{hosts}, with {examples} examples{where}.\n"
             f"Global batch {facts['global_batch_size']:,}; steps per execution: "
-            f"{'up to ' * (feed.is_paced and feed.capacity > 1)}{feed.capacity}.\n"
+            f"{setup.executions.describe(feed.capacity)}.\n"
             f"Compute in {recipe.precision}, all-reduce in {recipe.reduce_dtype}; weights, "
             "optimizer state, loss and metrics in fp32."
         )
-        if mesh := self._replica.placement.mesh:
+        if mesh := setup.placement.mesh:
             axes = " x ".join(f"{axis} {size}" for axis, size in mesh.axes)
             whole = describe_bytes(sum(tensor.nbytes for tensor in flatten(state)[1]))
             worker.print(
                 f"{recipe.parallel} over a mesh of {axes}. Each core holds "
                 f"{describe_bytes(facts['state_bytes'])} of the {whole} of weights and state."
             )
+        for line in setup.inputs.modes:
+            worker.print(line)
+        if setup.data.val is not None and setup.forward.objective is not None:
+            worker.print(self._timetable.describe_metric(worker.notice))
         if history.steps_read:
             worker.print(f"Resuming from step {history.steps_read}.")
 
-    def write(self, history: History, records: list[Record], last: bool = False) -> None:
-        """`last` marks the record that an evaluation has just closed."""
+    def write(self, records: list[Record], ends_evaluation: bool = False) -> None:
+        """Complete `records`, keep them, send them to the caller, and print the last."""
+        history = self._history
         if not self._worker.leads_host:
             return
-        self.gauges.count_compiles(in_training=not last)
+        self.gauges.count_compiles(in_training=not ends_evaluation)
         if records and history.records and records[0]["step"] == history.records[-1]["step"]:
             self._amend(history, records[0])
         else:
@@ -81,7 +92,7 @@ class Log:
             self._send(history.steps_read, records)
         if not records:
             return
-        if last or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+        if ends_evaluation or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
             self._worker.tell("measured", totals=self.gauges.totals())
             self._worker.print(describe_record(history.records[-1], self._total_steps))
@@ -89,22 +100,21 @@ class Log:
     def _complete(self, records: list[Record], steps_read: int) -> None:
         reading = self.gauges.read(steps_read) if records else {}
         for record in records:
-            if (rate := self._update.learning_rate(record["step"] - 1)) is not None:
-                record["lr"] = rate
+            record |= self._update.learning_rates(record["step"] - 1)
             record |= self._pace(record) | (reading if record is records[-1] else {})
 
     def _amend(self, history: History, scores: Record) -> None:
-        """A callback's stop evaluates a step whose record has been written."""
+        """Add scores to a record that is written already, as after a callback's stop."""
         if scores.keys() - history.records[-1].keys():
             history.records[-1] = scores | history.records[-1]
             self._send(history.steps_read, history.records[-1:], amends=True)
 
     def _send(self, step: int, records: list[Record], **more: bool) -> None:
         link = self._worker.link
-        if records and self._job.has_callbacks:
+        if records and self._setup.job.has_callbacks:
             with self._worker.clock.during("callbacks"):
                 stop = link.ask("stepped", step=step, records=records, **more)
-            self.callback_asked_to_stop |= stop
+            self.told_to_stop |= stop
         else:
             link.send("stepped", step=step, records=records, **more)
 

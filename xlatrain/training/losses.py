@@ -1,8 +1,10 @@
 """The objective that a `loss` stands for."""
 
+import copy
 import inspect
 from collections.abc import Callable
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from xlatrain.backends.xla.transfer import upload
+from xlatrain.backends.interface import Backend
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Loss
-from xlatrain.training.model import own_copy
-from xlatrain.training.scores import Guesses, Mean, Scores, as_scores
+from xlatrain.training.metrics import Mean, Predictions, Scores
+from xlatrain.training.model import own_copy, trainable_names
+from xlatrain.training.reductions import ReductionWatcher, grows_with_the_batch, label_normalizer
 from xlatrain.trees import Tree, map_tensors
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
@@ -32,23 +35,27 @@ _MOST_CLASSES_SHOWN = 100
 
 
 class Supervised:
-    """`loss(model(*inputs), target)` for a batch `(*inputs, target)`."""
+    """Scores `loss(model(*inputs), target)` for a batch `(*inputs, target)`."""
 
-    def __init__(self, section: Loss, mixup: float) -> None:
+    def __init__(self, section: Loss, mixup: float, backend: Backend) -> None:
         self.name = section.name if is_builtin(section.name) else None
         self.options = dict(section.args)
+        self._device_type = backend.device().type
+        self.untrained: list[str] = []
+        self._is_sum: bool | None = None
         if self.name is None:
             loss = resolve(section.name)
             if isinstance(loss, type):
                 loss, self.options = loss(**self.options), {}
-            self.loss = own_copy(loss)
+            self.loss, self.untrained = own_copy(loss, backend), trainable_names(loss)
+            self._on_cpu = partial(loss, **self.options)
         else:
             self.loss = _LOSSES[self.name]
-            self.options = _builtin_options(section)
+            self.options = _builtin_options(section, backend)
         # Beta's sampler does not run on the device, so a draw picks one of its quantiles.
-        self.mixing_shares = upload(_beta_quantiles(mixup)) if mixup else None
+        self.mixing_shares = backend.upload(_beta_quantiles(mixup)) if mixup else None
 
-    def __call__(self, model: nn.Module, batch: Tree, **_: torch.Tensor) -> Scores:
+    def __call__(self, model: nn.Module, batch: Tree) -> Scores:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
             raise InputError(
                 "A loss needs examples of the form (input, target). For any other kind, set "
@@ -62,11 +69,11 @@ class Supervised:
         share = torch.maximum(share, 1 - share)  # So that accuracy is of the stronger label.
         output = model(*(share * x + (1 - share) * x.roll(1, 0) for x in inputs))
         own, other = self._score(output, target), self._score(output, target.roll(1, 0))
-        return own | {"loss": share * own["loss"] + (1 - share) * other["loss"]}
+        return replace(own, loss=share * own.loss + (1 - share) * other.loss)  # type: ignore[operator]
 
     def _score(self, output: Tree, target: Any) -> Scores:
         output = map_tensors(lambda t: t.float() if t.is_floating_point() else t, output)
-        with torch.autocast("xla", enabled=False):
+        with torch.autocast(self._device_type, enabled=False):
             if self.name is None:
                 return self._score_with_users_loss(output, target)
             output = getattr(output, "logits", output)
@@ -80,21 +87,21 @@ class Supervised:
             return self._score_values(output, target)
 
     def _score_with_users_loss(self, output: Tree, target: Any) -> Scores:
-        scores = as_scores(self.loss(output, target, **self.options))
-        if not _are_classes(output, target):
-            return scores
-        ignored = getattr(self.loss, "ignore_index", -100)
-        labelled = _label_scores(output, target, ignored, getattr(self.loss, "weight", None))
-        # Only PyTorch's own losses are known to average over the labels that count.
-        if type(self.loss) not in (nn.CrossEntropyLoss, nn.NLLLoss):
-            labelled = {"accuracy": labelled["accuracy"]}
-        return labelled | scores
+        with ReductionWatcher() as watcher:
+            scores = Scores.of(self.loss(output, target, **self.options), "A loss")
+        if watcher.saw_a_sum and self._is_sum is None:
+            self._is_sum = grows_with_the_batch(copy.deepcopy(self._on_cpu), output, target)
+        if _are_classes(output, target):
+            ignored = getattr(self.loss, "ignore_index", watcher.ignore_index)
+            accuracy = _accuracy(output, target, -100 if ignored is None else ignored)
+            scores.metrics = {"accuracy": accuracy} | scores.metrics
+        return watcher.weigh_loss(scores, self._is_sum)
 
     def _score_classes(self, output: torch.Tensor, target: torch.Tensor) -> Scores:
         if target.is_floating_point() and target.shape == output.shape:
             right = output.argmax(1) == target.argmax(1)
             loss = self.loss(output, target, **self.options)
-            return {"loss": loss, "accuracy": right.float().mean()}
+            return Scores(loss, {"accuracy": right.float().mean()})
         if output.ndim == 2 and target.shape == (len(output), 1):
             target = target[:, 0]
         if not _are_classes(output, target):
@@ -106,10 +113,11 @@ class Supervised:
         target = target.long()
         ignored, weights = self.options.get("ignore_index", -100), self.options.get("weight")
         loss = self.loss(output, target, **self.options)
-        scores = {"loss": loss, **_label_scores(output, target, ignored, weights)}
+        accuracy = _accuracy(output, target, ignored)
+        scores = Scores(loss, {"accuracy": accuracy}, label_normalizer(target, ignored, weights))
         if output.ndim == 2 and output.shape[1] <= _MOST_CLASSES_SHOWN and not output.requires_grad:
             labels = torch.where(target == ignored, -1, target)
-            scores["guesses"] = Guesses(torch.stack([labels, output.argmax(1)]), output.shape[1])
+            scores.predictions = Predictions(labels, output.argmax(1), output.shape[1])
         return scores
 
     def _score_values(self, output: torch.Tensor, target: torch.Tensor) -> Scores:
@@ -120,13 +128,13 @@ class Supervised:
                 f"{list(output.shape)} and {list(target.shape)}."
             )
         target = target.reshape(output.shape).float()
-        scores = {"loss": self.loss(output, target, **self.options)}
+        scores = Scores(self.loss(output, target, **self.options))
         if self.name == "bce_with_logits":
-            scores["accuracy"] = ((output > 0) == (target > 0.5)).float().mean()
+            scores.metrics["accuracy"] = ((output > 0) == (target > 0.5)).float().mean()
         return scores
 
 
-def _builtin_options(section: Loss) -> dict[str, Any]:
+def _builtin_options(section: Loss, backend: Backend) -> dict[str, Any]:
     options = dict(section.args)
     known = list(inspect.signature(_LOSSES[section.name]).parameters)[2:]
     allowed = [name for name in known if name not in ("size_average", "reduce", "reduction")]
@@ -134,7 +142,7 @@ def _builtin_options(section: Loss) -> dict[str, Any]:
         if name not in allowed:
             raise InputError(f"loss.args: {section.name} takes {allowed}, not '{name}'.")
         if name in ("weight", "pos_weight"):
-            options[name] = upload(torch.as_tensor(options[name], dtype=torch.float32))
+            options[name] = backend.upload(torch.as_tensor(options[name], dtype=torch.float32))
     if section.label_smoothing:
         options["label_smoothing"] = section.label_smoothing
     return options
@@ -147,17 +155,9 @@ def _are_classes(output: Any, target: Any) -> bool:
     return one_per_score and not target.is_floating_point()
 
 
-def _label_scores(
-    output: torch.Tensor, target: torch.Tensor, ignored: int, class_weights: torch.Tensor | None
-) -> Scores:
-    """The loss is a mean over `weight`, which class weights move away from the labels' count."""
-    counts = (target != ignored).float()
-    count = counts.sum()
-    accuracy = ((output.argmax(1) == target) * counts).sum() / count
-    weight = count
-    if isinstance(class_weights, torch.Tensor):
-        weight = (class_weights[target.clamp(0, len(class_weights) - 1)] * counts).sum()
-    return {"weight": weight, "accuracy": Mean(accuracy, count)}
+def _accuracy(output: torch.Tensor, target: torch.Tensor, ignored: int) -> Mean:
+    counted = (target != ignored).float()
+    return Mean(((output.argmax(1) == target) * counted).sum() / counted.sum(), counted.sum())
 
 
 @cache

@@ -8,25 +8,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from xlatrain.backends.xla.transfer import placeholder, upload
+from xlatrain.backends.interface import Backend
 from xlatrain.compiled.placement import Placement
+from xlatrain.compiled.state import NamedState, TrainState
 from xlatrain.errors import InputError
 from xlatrain.models.building import copy_model
-from xlatrain.training.layout import Groups
 from xlatrain.trees import Named
 
 HALVES = (torch.bfloat16, torch.float16)
 
 
 class DeviceModel:
-    """Holds no memory between steps. Tensors are moved by identity, so ties survive."""
+    """A copy of the model whose tensors are placeholders, until a trace binds its own.
 
-    def __init__(self, host: nn.Module, placement: Placement) -> None:
-        _refuse_hidden_ties(host)
+    So it holds no memory between steps. Tensors are swapped by identity, and ties survive.
+    """
+
+    def __init__(self, cpu_model: nn.Module, placement: Placement) -> None:
+        _refuse_hidden_ties(cpu_model)
         self.placement = placement
-        shells: dict[int, torch.Tensor] = {id(b): placeholder(b) for b in host.buffers()}
-        shells |= {id(p): _shell(p) for p in host.parameters()}
-        self.module = copy_model(host, shells)
+        self._placeholder = placeholder = placement.backend.placeholder
+        shells: dict[int, torch.Tensor] = {id(b): placeholder(b) for b in cpu_model.buffers()}
+        shells |= {id(p): _shell(p, placeholder(p)) for p in cpu_model.parameters()}
+        self.module = copy_model(cpu_model, shells)
         self.weights: Named = dict(self.module.named_parameters())
         self.buffers: Named = dict(self.module.named_buffers())
         name_of = {id(buffer): name for name, buffer in self.buffers.items()}
@@ -41,9 +45,10 @@ class DeviceModel:
         return {id(tensor): name for name, tensor in (self.weights | self.buffers).items()}
 
     @contextmanager
-    def bound(self, groups: Groups) -> Iterator[None]:
+    def bound(self, state: NamedState) -> Iterator[None]:
+        """Have the module hold the weights and buffers of `state`."""
         shells = self.weights | self.buffers
-        values = groups["weights"] | groups.get("buffers", {})
+        values = state.weights | state.buffers
         with torch.no_grad():
             for name, value in values.items():
                 shells[name].copy_(value)
@@ -55,13 +60,13 @@ class DeviceModel:
             with torch.no_grad():
                 for name in values:
                     shell = shells[name] if name in self.weights else shells[name].detach_()
-                    shell.copy_(placeholder(shell)).grad = None
+                    shell.copy_(self._placeholder(shell)).grad = None
 
     def current_weights(self) -> Named:
         return {name: weight.detach().clone() for name, weight in self.weights.items()}
 
     def current_buffers(self) -> Named:
-        """A module may have assigned a new tensor to its buffer, in place of changing the old."""
+        """The buffers' values, also where a module has assigned a new tensor to one."""
         current = dict(self.buffers)
         for holder, key, name in self._buffer_places:
             if holder[key] is not self.buffers[name]:
@@ -69,8 +74,8 @@ class DeviceModel:
         return {name: buffer.detach().clone() for name, buffer in current.items()}
 
 
-def _shell(weight: nn.Parameter) -> nn.Parameter:
-    shell = nn.Parameter(placeholder(weight), weight.requires_grad)
+def _shell(weight: nn.Parameter, value: torch.Tensor) -> nn.Parameter:
+    shell = nn.Parameter(value, weight.requires_grad)
     vars(shell).update(vars(weight))
     for hook in (weight._backward_hooks or {}).values():
         shell.register_hook(hook)
@@ -79,41 +84,48 @@ def _shell(weight: nn.Parameter) -> nn.Parameter:
     return shell
 
 
-def widen_weights(host: nn.Module, notice: Callable[[str], None]) -> None:
-    if any(weight.dtype in HALVES for weight in host.parameters()):
+def widen_weights(cpu_model: nn.Module, notice: Callable[[str], None]) -> None:
+    if any(weight.dtype in HALVES for weight in cpu_model.parameters()):
         notice("The model's weights are trained in fp32. For speed, set precision: bf16.")
-        host.float()
+        cpu_model.float()
 
 
-def own_copy(function: Any) -> Any:
-    """Cores on threads must not share a callable's state. A module's tensors go to the device."""
+def own_copy(function: Any, backend: Backend) -> Any:
+    """Copy a callable, as cores on threads must share no state. A module's goes to the device."""
     if not isinstance(function, nn.Module):
         return copy.deepcopy(function)
-    moved = {id(buffer): upload(buffer) for buffer in function.buffers()}
-    moved |= {id(p): nn.Parameter(upload(p), requires_grad=False) for p in function.parameters()}
+    moved = {id(buffer): backend.upload(buffer) for buffer in function.buffers()}
+    moved |= {
+        id(p): nn.Parameter(backend.upload(p), requires_grad=False) for p in function.parameters()
+    }
     return copy_model(function, moved)
 
 
-def tensors_of(host: nn.Module) -> Groups:
-    return {
-        "weights": {name: weight.detach() for name, weight in host.named_parameters()},
-        "buffers": {name: buffer.detach() for name, buffer in host.named_buffers()},
+def trainable_names(function: Any) -> list[str]:
+    weights = function.named_parameters() if isinstance(function, nn.Module) else ()
+    return [name for name, weight in weights if weight.requires_grad]
+
+
+def state_of(cpu_model: nn.Module) -> NamedState:
+    weights = {name: weight.detach() for name, weight in cpu_model.named_parameters()}
+    return TrainState(weights, {name: b.detach() for name, b in cpu_model.named_buffers()}, {})
+
+
+def state_dict_of(cpu_model: nn.Module, values: Named) -> Named:
+    """The state dict that `cpu_model` would have with `values`: tied weights under each name."""
+    name_of = {
+        id(t): name for name, t in (*cpu_model.named_parameters(), *cpu_model.named_buffers())
     }
-
-
-def state_dict_of(host: nn.Module, values: Named) -> Named:
-    """The state dict that `host` would have with `values`: tied weights under each name."""
-    name_of = {id(t): name for name, t in (*host.named_parameters(), *host.named_buffers())}
     return {
         key: values[name_of[id(tensor)]] if id(tensor) in name_of else tensor.detach()
-        for key, tensor in host.state_dict(keep_vars=True).items()
+        for key, tensor in cpu_model.state_dict(keep_vars=True).items()
         if isinstance(tensor, torch.Tensor)
     }
 
 
-def _refuse_hidden_ties(host: nn.Module) -> None:
+def _refuse_hidden_ties(cpu_model: nn.Module) -> None:
     owners: dict[int, str] = {}
-    for name, weight in host.named_parameters():
+    for name, weight in cpu_model.named_parameters():
         if weight.data_ptr() and owners.setdefault(weight.data_ptr(), name) != name:
             raise InputError(
                 f"{owners[weight.data_ptr()]} and {name} are two parameters in the same memory, "

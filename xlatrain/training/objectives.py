@@ -4,55 +4,89 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
+from xlatrain.backends.interface import Backend
 from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model
 from xlatrain.hf.objective import OwnLoss
 from xlatrain.recipe.lookup import resolve
-from xlatrain.recipe.schema import Recipe
+from xlatrain.recipe.schema import Named, Recipe
 from xlatrain.training.losses import Supervised
-from xlatrain.training.model import own_copy
-from xlatrain.training.scores import Scores, as_scores
-from xlatrain.trees import Tree
+from xlatrain.training.metrics import Scores
+from xlatrain.training.model import own_copy, trainable_names
+from xlatrain.training.reductions import ReductionWatcher
 
 
-def build_objective(recipe: Recipe, examples: int | None) -> Callable[..., Scores]:
-    """Gives `objective(model, batch, step=..., indices=...)`."""
-    if recipe.objective is None:
-        assert recipe.loss is not None
-        return Automatic(Supervised(recipe.loss, recipe.data.mixup), OwnLoss(recipe))
-    function = own_copy(resolve(recipe.objective.name))
-    parameters = inspect.signature(getattr(function, "forward", function)).parameters
-    arguments = dict(recipe.objective.args)
-    if "dataset_size" in parameters:
-        if examples is None:
-            raise InputError("The objective takes dataset_size, but the data set has no __len__.")
-        arguments["dataset_size"] = examples
-    wanted = tuple(name for name in ("step", "indices") if name in parameters)
-    return Custom(partial(function, **arguments), wanted)
+@dataclass
+class UserFunction:
+    """A user's objective or step, which also gets whatever it has a parameter for."""
+
+    function: partial[Any]
+    wanted: tuple[str, ...]
+    # The parameters that it has, if it is a module, and would have liked trained.
+    untrained: list[str]
+
+    @classmethod
+    def of(cls, section: Named, examples: int | None, backend: Backend) -> Self:
+        given = resolve(section.name)
+        function = own_copy(given, backend)
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters
+        arguments = dict(section.args)
+        if "dataset_size" in parameters:
+            if examples is None:
+                raise InputError("Your function takes dataset_size, but the data has no __len__.")
+            arguments["dataset_size"] = examples
+        wanted = tuple(name for name in ("step", "indices") if name in parameters)
+        return cls(partial(function, **arguments), wanted, trainable_names(given))
+
+    @property
+    def users_code(self) -> Callable[..., Any]:
+        return self.function.func
+
+    def call(self, *arguments: Any, **context: torch.Tensor) -> Any:
+        return self.function(*arguments, **{name: context[name] for name in self.wanted})
+
+
+class Custom(UserFunction):
+    """The recipe's `objective`."""
+
+    def __call__(self, model: nn.Module, batch: Any, **context: torch.Tensor) -> Scores:
+        with ReductionWatcher() as watcher:
+            result = self.call(model, batch, **context)
+        return watcher.weigh_loss(Scores.of(result))
 
 
 @dataclass
 class Automatic:
-    """A Hugging Face model computes its own loss from a dict. Any other is scored on a target."""
+    """The recipe's `loss`, or for a Hugging Face model that is given a dict, the model's own."""
 
     supervised: Supervised
     own_loss: OwnLoss
 
-    def __call__(self, model: nn.Module, batch: Tree, **context: torch.Tensor) -> Scores:
+    @property
+    def users_code(self) -> Callable[..., Any]:
+        return self.supervised.loss
+
+    @property
+    def untrained(self) -> list[str]:
+        return self.supervised.untrained
+
+    def __call__(self, model: nn.Module, batch: Any, **_: torch.Tensor) -> Scores:
         if is_hf_model(model) and isinstance(batch, dict):
-            return self.own_loss(model, batch)
-        return self.supervised(model, batch, **context)
+            return Scores.of(self.own_loss(model, batch))
+        return self.supervised(model, batch)
 
 
-@dataclass
-class Custom:
-    function: Callable[..., Any]
-    wanted: tuple[str, ...]
-
-    def __call__(self, model: nn.Module, batch: Tree, **context: torch.Tensor) -> Scores:
-        return as_scores(self.function(model, batch, **{n: context[n] for n in self.wanted}))
+def build_objective(
+    recipe: Recipe, examples: int | None, backend: Backend
+) -> Custom | Automatic | None:
+    """Give `objective(model, batch, step=..., indices=...)`. A run with a `step` may have none."""
+    if recipe.objective is not None:
+        return Custom.of(recipe.objective, examples, backend)
+    if recipe.loss is None:
+        return None
+    return Automatic(Supervised(recipe.loss, recipe.data.mixup, backend), OwnLoss(recipe))

@@ -1,16 +1,18 @@
 """Where a run stands, and what is due there."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import suggest
 from xlatrain.recipe.schema import Recipe
+from xlatrain.training.metrics import is_higher_better
 
 
 @dataclass
 class Position:
-    """Stored in checkpoints as it is."""
+    """How far a run has come. Checkpoints store it as it is."""
 
     step: int = 0
     epoch: int = 0
@@ -34,15 +36,17 @@ class Position:
 
 
 class Timetable:
-    """Follows from the recipe and the position alone, so all cores keep it alike."""
+    """Says what is due. That follows from the recipe and the position, so all cores agree."""
 
     def __init__(self, recipe: Recipe, examples: int | None, global_batch_size: int) -> None:
-        self._recipe = recipe
+        self._recipe, self.examples = recipe, examples
         self.steps_per_epoch = None if examples is None else examples // global_batch_size
         if self.steps_per_epoch == 0:
             raise too_few_examples(f"{examples} examples,", global_batch_size)
         by_epochs = self.steps_per_epoch and recipe.epochs and self.steps_per_epoch * recipe.epochs
         self.total_steps = min(filter(None, (by_epochs, recipe.max_steps)), default=None)
+        mode = recipe.eval.mode
+        self._rises = is_higher_better(recipe.eval.metric) if mode == "auto" else mode == "max"
 
     def is_finished(self, at: Position) -> bool:
         recipe, stopping = self._recipe, self._recipe.early_stopping
@@ -63,11 +67,25 @@ class Timetable:
         every = self._recipe.checkpoint.every_steps
         return every is not None and at.step % every == 0
 
-    def steps_until_due(self, at: Position, logs_are_awaited: bool) -> float:
-        recipe = self._recipe
-        periods = [recipe.eval.every_steps, recipe.checkpoint.every_steps, recipe.max_steps]
-        periods.append(recipe.log_every if logs_are_awaited else None)
-        return min((every - at.step % every for every in periods if every), default=math.inf)
+    def describe_metric(self, notice: Callable[[str], None]) -> str:
+        """Say which way the metric must go, and warn if that is a guess."""
+        metric = self._recipe.eval.metric
+        if self._rises is None:
+            notice(
+                f"The name {metric} does not tell which way is better, so lower is assumed. Set "
+                "eval.mode to min or max."
+            )
+        return f"The best checkpoint has the {'highest' if self._rises else 'lowest'} {metric}."
+
+    def describe_end(self, at: Position) -> str:
+        """Tell a user who starts a finished run again what would make it go on."""
+        stopping = self._recipe.early_stopping
+        if stopping is not None and at.stale >= stopping.patience:
+            return (
+                "The run had already stopped early, and more epochs do not extend it. To train "
+                "on, choose another output_dir, and set init_from to this one."
+            )
+        return "The run had already ended. More epochs or max_steps extend it."
 
     def judge(self, at: Position, metrics: dict[str, float]) -> bool:
         """Note an evaluation, and say whether it is the best so far."""
@@ -77,11 +95,10 @@ class Timetable:
                 f"eval.metric is '{section.metric}', but the metrics are {', '.join(metrics)}."
                 + suggest(section.metric, metrics)
             )
-        rises = "accuracy" in section.metric if section.mode == "auto" else section.mode == "max"
         score = metrics[section.metric]
 
         def beats(other: float | None, margin: float = 0.0) -> bool:
-            gain = math.inf if other is None else (score - other) * (1 if rises else -1)
+            gain = math.inf if other is None else (score - other) * (1 if self._rises else -1)
             return math.isfinite(score) and gain > margin
 
         if stopping is not None:

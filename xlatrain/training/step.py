@@ -1,200 +1,200 @@
-"""The training step: gradients, all-reduce and update, as one program wherever all cores can."""
+"""The training step, written once, and the two ways in which its parts can run.
+
+Fused, the parts are graphs inside one program. Split, each is a program of its own or is retraced,
+and only the all-reduce is shared: so cores whose graphs differ still cannot hang.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 
-from xlatrain.backends.xla.collectives import optimizer_step
-from xlatrain.backends.xla.loops import is_slow_in_a_loop
-from xlatrain.backends.xla.program import Program
-from xlatrain.backends.xla.transfer import download, upload
-from xlatrain.compiled.safety.checks import Unsafe
-from xlatrain.data.feed.chunks import Chunk, pad_rows
-from xlatrain.errors import InputError
-from xlatrain.training.extras import round_seed, shared_seed, step_extras
-from xlatrain.training.fused import (
-    FusedSteps,
-    add,
-    gradient_shapes,
-    of_model,
-    of_optimizer,
-    reduce_dtype_of,
-    to_reduce,
-)
-from xlatrain.training.layout import State
-from xlatrain.training.replica import Replica
-from xlatrain.training.stage import Stage
-from xlatrain.training.update import Update
-from xlatrain.training.windows import DeviceChunk, window
+from xlatrain.backends.interface import Body, Graph, Program
+from xlatrain.compiled.alarms import Alarms
+from xlatrain.compiled.function import CompiledFunction
+from xlatrain.compiled.loops import scan
+from xlatrain.compiled.state import NamedState, PackedState, TrainState
+from xlatrain.optim.schedules import Values
+from xlatrain.training.batches import Batch, StepScalars
+from xlatrain.training.forward import BatchResult
+from xlatrain.training.metrics import Sums
+from xlatrain.training.setup import Setup
 from xlatrain.trees import Named, Signature, Tree, map_tensors, signature_of
 
-_CORES_DIFFER = (
-    "The cores trace different steps, so each runs its own, one at a time, which is slower. Look "
-    "for code in the step that depends on the core."
-)
-_HOSTS_DIFFER = (
-    "The hosts trace different steps, and under spmd and fsdp they must run one program. Look for "
-    "code in the step that depends on the host."
-)
-_SLOW_CONVOLUTIONS = (
-    "On the CPU device, convolutions are several times slower inside the loops of "
-    "steps_per_execution and accumulate."
-)
-_NOT_PRIMED = Unsafe(
-    "its first step differs from the rest",
-    "Start its state from values that do not depend on the first gradient, such as zeros.",
-)
+
+class StepResult(NamedTuple):
+    """What a step reports. That of a fused execution has a row for each step."""
+
+    # Averaged over the cores.
+    sums: Sums
+    alarms: list[Alarms]
 
 
-class Step:
-    def __init__(self, replica: Replica, update: Update, table: Tree) -> None:
-        self._recipe, self._worker, self._layout = replica.recipe, replica.worker, replica.layout
-        self._update, self._table = update, table
-        self._reduce_dtype = reduce_dtype_of(self._recipe)
-        self._trainable = {n: w for n, w in replica.host.named_parameters() if w.requires_grad}
-        self.gradients = replica.stage("The training step", replica.forward.gradients, leads=True)
-        self.update = Stage(
-            "The optimizer",
-            update,
-            update.python_state,
-            self._layout,
-            self._worker,
-            self._recipe.capture,
-        )
-        if not update.is_primed and not self.update.is_retraced:
-            self.update.give_up(_NOT_PRIMED)
-        self._fused: dict[tuple[Signature, bool], Program | None] = {}
-        self._helpers: dict[tuple[str, Signature], Program] = {}
+class Totals(NamedTuple):
+    """What the rounds of accumulation add up, and the cores then average in one all-reduce."""
 
-    @property
-    def is_retraced(self) -> bool:
-        return self.gradients.is_retraced or self.update.is_retraced
+    gradients: Named
+    sums: Sums
 
-    def with_extras(self, chunk: Chunk, first: int) -> Chunk:
-        steps = np.arange(first, first + chunk.steps)
-        extras = step_extras(self._recipe, self._update, steps, self._worker.replica)
-        rows = len(chunk.parts[0]["indices"])
-        return replace(chunk, extras=map_tensors(lambda column: pad_rows(column, rows), extras))
+    def plus(self, other: "Totals") -> "Totals":
+        return Totals(*map(_add, self, other))
 
-    def fused(self, state: State, chunk: DeviceChunk, steps: int) -> Program | None:
-        """The program for `steps` steps of this chunk. All cores call this, with one form."""
-        unroll = self._recipe.unroll and steps == chunk.rows
-        key = chunk.form, unroll
-        if self._worker.hardware.rehearsal:
-            return None
-        if key not in self._fused:
-            program = self._compile(state, chunk, unroll) if len(chunk.parts) == 1 else None
-            with self._worker.long_phase("compiling"):
-                keys = self._worker.exchange(program and program.graph.fingerprint)
-            self._fused[key] = program if len(set(keys)) == 1 else None
-            if self._worker.hardware.is_spmd and len(set(keys)) > 1:
-                raise InputError(_HOSTS_DIFFER)
-            if None not in keys and len(set(keys)) > 1:
-                self._worker.notice(_CORES_DIFFER)
-        return self._fused[key]
 
-    def replay(
-        self, program: Program, state: State, chunk: DeviceChunk, start: int, stop: int
-    ) -> tuple[State, Tree]:
-        return program(state, chunk.parts[0], chunk.extras, self._table, window(start, stop))
+class StepParts(Protocol):
+    """What `train_step` is made of."""
 
-    def runs_singly(self, chunk: DeviceChunk) -> bool:
-        """Whether a captured chunk's steps are taken one at a time, with no loop."""
-        if self._recipe.steps_per_execution == 1:
-            return True
-        is_ours_to_choose = self._recipe.steps_per_execution == "auto" and not self._recipe.unroll
-        return is_ours_to_choose and is_slow_in_a_loop(self.gradients.graphs[chunk.batch_forms[0]])
+    def zero_totals(self) -> Totals: ...
 
-    def _compile(self, state: State, chunk: DeviceChunk, unroll: bool) -> Program | None:
-        def first_batch() -> Tree:
-            return chunk.batches(0)[0], self._table, upload(torch.tensor(0))
+    def for_each_batch(self, body: Body, carry: Tree) -> tuple[Tree, list[Alarms]]: ...
 
-        gradients = self.gradients.graph(chunk.batch_forms[0], of_model(state), first_batch)
-        if gradients is None:
-            return None
-        used = list(gradient_shapes(gradients))
-        update = self.update.graph(tuple(used), of_optimizer(state), lambda: self._trial(used))
-        if update is None:
-            return None
+    def forward_backward(self, state: Any, batch: Any) -> tuple[Any, BatchResult]: ...
 
-        one_row = self.runs_singly(chunk)
-        loops = self._recipe.accumulate > 1 or (chunk.rows > 1 and not (unroll or one_row))
-        if loops and is_slow_in_a_loop(gradients):
-            self._worker.notice(_SLOW_CONVOLUTIONS)
-        steps = FusedSteps(gradients, update, self._layout, self._reduce_dtype, unroll, one_row)
-        arguments = (state, chunk.parts[0], chunk.extras, self._table, window(0, 1))
-        with self._worker.long_phase("compiling"):
-            return Program(steps, *arguments, donate=True)
+    def add(self, first: Totals, second: Totals) -> Totals: ...
 
-    def in_stages(
-        self, state: State, chunk: DeviceChunk, row: int, step: int
-    ) -> tuple[State, Tree]:
-        """One step, for cores whose graphs may differ. Only a fixed program runs the all-reduce."""
-        total: Tree = None
-        bad_indices: list[Tree] = []
-        counter = upload(torch.tensor(step))
-        for i, (form, batch) in enumerate(zip(chunk.batch_forms, chunk.batches(row), strict=True)):
-            seed = round_seed(self._recipe, step, self._worker.replica, i)
-            changed, result = self.gradients(
-                form, seed, of_model(state), batch, self._table, counter
-            )
-            state = state | changed
-            bad_indices.append(result.pop("bad_indices"))
-            total = result if total is None else self._helper(_add_results, total, result)
+    def optimizer_step(self, state: Any, totals: Totals) -> tuple[Any, Sums]:
+        """`xm.optimizer_step`: average `totals` over the cores, then update."""
 
-        # A parameter that any core used gets the others' zeros; one that none used is left alone.
-        mine = list(total["gradients"]), list(total["sums"])
-        everyones = self._worker.exchange(mine)
-        named = {name for names, _ in everyones for name in names}
-        used = [name for name in self._trainable if name in named]
-        metrics = list({name: None for _, names in everyones for name in names})
-        complete = {
-            "gradients": self._filled(total["gradients"], {n: self._trainable[n] for n in used}),
-            "sums": self._filled(total["sums"], dict.fromkeys(metrics, torch.zeros(2))),
-        }
-        mean = self._helper(self._reduce, complete, together=True)
-        if self._worker.hardware.rehearsal:
-            mean = upload(
-                tree_map(lambda *t: sum(t) / len(t), *self._worker.exchange(download(mean)))
-            )
 
-        scheduled = self._update.scheduled(np.array([step]))[0]
-        arguments = mean["gradients"], mean["weight"], upload(torch.from_numpy(scheduled).float())
-        seed = shared_seed(self._recipe, step)
-        changed, _ = self.update(
-            tuple(used), seed, of_optimizer(state), *arguments, on_host=scheduled
-        )
-        return state | changed, {"sums": mean["sums"], "bad_indices": bad_indices}
+def train_step(parts: StepParts, state: TrainState[Any]) -> tuple[TrainState[Any], StepResult]:
+    """Accumulate the gradients of this step's batches, all-reduce them, and update the weights."""
 
-    def _reduce(self, total: Tree) -> Tree:
-        mean = optimizer_step(to_reduce(**total, dtype=self._reduce_dtype), lambda mean: mean)
-        return mean | {"weight": mean["sums"]["loss"][1]}
+    def accumulate(carry: Tree, batch: Any) -> tuple[Tree, Alarms]:
+        buffers, totals = carry
+        changes, result = parts.forward_backward(state._replace(buffers=buffers), batch)
+        totals = parts.add(totals, Totals(result.gradients or {}, result.sums or {}))
+        return (changes.buffers, totals), result.alarms
 
-    def _helper(
-        self, function: Callable[..., Tree], *arguments: Tree, together: bool = False
-    ) -> Tree:
-        key = function.__name__, signature_of(arguments)
-        if key not in self._helpers:
-            with self._worker.long_phase("compiling"):
-                self._helpers[key] = Program(function, *arguments)
-                if together:
-                    self._worker.exchange(None)
-        return self._helpers[key](*arguments)
+    start = state.buffers, parts.zero_totals()
+    (buffers, totals), alarms = parts.for_each_batch(accumulate, start)
+    changes, sums = parts.optimizer_step(state, totals)
+    return state.updated(changes._replace(buffers=buffers)), StepResult(sums, alarms)
 
-    def _trial(self, used: list[str]) -> Tree:
-        """Arguments on which to try the update out."""
-        ones = {n: torch.ones_like(self._trainable[n], dtype=self._reduce_dtype) for n in used}
-        scheduled = torch.from_numpy(self._update.scheduled(np.array([0]))[0]).float()
-        return self._layout.placement.upload(ones), *upload((torch.tensor(1.0), scheduled))
+
+def for_all_reduce(gradients: Named, setup: Setup) -> Named:
+    """Cast the gradients to the recipe's `reduce_dtype`."""
+    if setup.recipe.reduce_dtype != "bf16":
+        return gradients
+    return {name: g if g.is_complex() else g.bfloat16() for name, g in gradients.items()}
+
+
+class FusedParts:
+    """One step's parts as graphs, for use inside a trace."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        gradients: Graph,
+        update: Graph,
+        batches: Batch,
+        scalars: StepScalars,
+        table: Tree,
+    ) -> None:
+        self._setup, self._gradients, self._update = setup, gradients, update
+        self._batches, self._scalars, self._table = batches, scalars, table
+
+    def zero_totals(self) -> Totals:
+        result = self._gradients.result_placeholders()[1]
+        return map_tensors(torch.zeros_like, Totals(result.gradients, result.sums))
+
+    def for_each_batch(self, body: Body, carry: Tree) -> tuple[Tree, list[Alarms]]:
+        carry, alarms = scan(self._setup.backend, body, carry, (self._batches, self._scalars.seeds))
+        return carry, [alarms]
+
+    def forward_backward(
+        self, state: NamedState, batch: tuple[Batch, torch.Tensor]
+    ) -> tuple[NamedState, BatchResult]:
+        (examples, seed), model = batch, state.only("weights", "buffers")
+        return self._gradients(model, examples, self._table, self._scalars.number, seed=seed)
+
+    def add(self, first: Totals, second: Totals) -> Totals:
+        return first.plus(second)
+
+    def optimizer_step(self, state: NamedState, totals: Totals) -> tuple[NamedState, Sums]:
+        def update(mean: Totals) -> tuple[NamedState, Sums]:
+            arguments = mean.gradients, mean.sums["loss"][1], self._scalars.scheduled
+            held = state.only("weights", "optimizer")
+            return self._update(held, *arguments, seed=self._scalars.shared_seed)[0], mean.sums
+
+        totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._setup))
+        return self._setup.backend.optimizer_step(totals, update)
+
+
+class HostInputs(NamedTuple):
+    """One step's inputs, for parts that the host drives."""
+
+    batches: list[Batch]
+    signatures: list[Signature]
+    # On the host.
+    scalars: StepScalars
+    scheduled: Values
+
+
+class SplitParts:
+    """A step's parts as separate programs. Set `inputs` before each step."""
+
+    inputs: HostInputs
+
+    def __init__(
+        self, setup: Setup, gradients: CompiledFunction, update: CompiledFunction, table: Tree
+    ) -> None:
+        self._setup, self._gradients, self._update, self._table = setup, gradients, update, table
+        self._backend, self._worker = setup.backend, setup.worker
+        self._trainable = {n: w for n, w in setup.cpu_model.named_parameters() if w.requires_grad}
+        self._programs: dict[tuple[str, Signature], Program] = {}
+
+    def zero_totals(self) -> Totals:
+        return Totals({}, {})
+
+    def for_each_batch(self, body: Body, carry: Tree) -> tuple[Tree, list[Alarms]]:
+        alarms = []
+        for round_ in range(len(self.inputs.batches)):
+            carry, found = body(carry, round_)
+            alarms.append(found)
+        return carry, alarms
+
+    def forward_backward(self, state: PackedState, batch: int) -> tuple[PackedState, BatchResult]:
+        batches, signatures, scalars, _ = self.inputs
+        arguments = batches[batch], self._table, self._backend.upload(scalars.number)
+        model = state.only("weights", "buffers")
+        return self._gradients(signatures[batch], int(scalars.seeds[batch]), model, *arguments)
+
+    def add(self, first: Totals, second: Totals) -> Totals:
+        return self._run(Totals.plus, first, second) if first.sums else second
+
+    def optimizer_step(self, state: PackedState, totals: Totals) -> tuple[PackedState, Sums]:
+        mean, normalizer = self._run(self._all_reduce, self._completed(totals), together=True)
+        _, _, scalars, on_host = self.inputs
+        held, seed = state.only("weights", "optimizer"), int(scalars.shared_seed)
+        arguments = mean.gradients, normalizer, self._backend.upload(scalars.scheduled)
+        changes, _ = self._update(tuple(mean.gradients), seed, held, *arguments, on_host=on_host)
+        return changes, mean.sums
+
+    def _all_reduce(self, totals: Totals) -> tuple[Totals, torch.Tensor]:
+        totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._setup))
+        return self._backend.optimizer_step(totals, lambda mean: (mean, mean.sums["loss"][1]))
+
+    def _completed(self, totals: Totals) -> Totals:
+        """Add zeros for what only other cores have. A parameter that none used is left alone."""
+        everyones = self._worker.exchange((list(totals.gradients), list(totals.sums)))
+        used = {name for names, _ in everyones for name in names}
+        weights: Named = {name: w for name, w in self._trainable.items() if name in used}
+        metrics = {name: torch.zeros(2) for _, names in everyones for name in names}
+        return Totals(self._filled(totals.gradients, weights), self._filled(totals.sums, metrics))
 
     def _filled(self, found: Named, wanted: Named) -> Named:
         zeros = {name: torch.zeros_like(t) for name, t in wanted.items() if name not in found}
-        zeros = self._layout.placement.upload(zeros)
+        zeros = self._setup.placement.upload(zeros)
         return {name: found[name] if name in found else zeros[name] for name in wanted}
 
+    def _run(self, function: Callable[..., Any], *arguments: Totals, together: bool = False) -> Any:
+        key = function.__name__, signature_of(arguments)
+        if key not in self._programs:
+            with self._worker.long_phase("compiling"):
+                self._programs[key] = self._backend.compile(function, *arguments)
+                if together:
+                    self._worker.exchange(None)
+        return self._programs[key](*arguments)
 
-def _add_results(first: Tree, second: Tree) -> Tree:
-    return {kind: add(first[kind], second[kind]) for kind in first}
+
+def _add(first: Named, second: Named) -> Named:
+    return first | second | {name: first[name] + second[name] for name in first if name in second}

@@ -1,46 +1,37 @@
-"""One core's view of the run: its place, the other cores, and the caller."""
+"""A worker's view of the run: its place, its device, the other workers, and the caller."""
 
 import io
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from xlatrain.backends.xla import collectives
+from xlatrain.backends.interface import Backend
 from xlatrain.worker.clock import Clock
 from xlatrain.worker.exchange import Exchange
 from xlatrain.worker.job import Hardware
 from xlatrain.worker.link import STOP, Link
 from xlatrain.worker.seats import Seat
+from xlatrain.worker.sharing import Once
 
 T = TypeVar("T")
 
-_shared: dict[str, Any] = {}
-_alone: set[int] = set()
-_sharing = threading.RLock()
-
-
-def once_per_process(name: str, make: Callable[[], T]) -> T:
-    """For what cores only read, so that cores on threads need not each hold a copy."""
-    with _sharing:
-        if name not in _shared:
-            _alone.add(threading.get_ident())
-            try:
-                _shared[name] = make()
-            finally:
-                _alone.discard(threading.get_ident())
-        return _shared[name]
-
-
-def is_working_alone() -> bool:
-    """Whether this thread is inside `once_per_process`, where other cores cannot be met."""
-    return threading.get_ident() in _alone
-
 
 class Worker:
-    """Under SPMD one stands for all of a host's cores, and the hosts together run one replica."""
+    """What runs `map_fn`: one for each core, or under SPMD one for each host.
 
-    def __init__(self, seat: Seat, hardware: Hardware, link: Link, exchange: Exchange) -> None:
+    Under SPMD the workers together run one replica of the model.
+    """
+
+    def __init__(
+        self,
+        seat: Seat,
+        hardware: Hardware,
+        link: Link,
+        exchange: Exchange,
+        backend: Backend,
+        once: Once,
+    ) -> None:
+        self.backend, self.once = backend, once
         self.seat, self.hardware, self.link, self.exchange = seat, hardware, link, exchange
         self.ordinal, self.is_master, self.leads_host = (
             seat.ordinal,
@@ -55,12 +46,12 @@ class Worker:
         return self.exchange(value)[: self.replicas]
 
     def within_replica(self, value: T) -> list[T]:
-        """From those that must run every program together with this one."""
+        """Exchange with the workers that must run every program together with this one."""
         return self.exchange(value) if self.hardware.is_spmd else [value]
 
     def print(self, text: str) -> None:
         if self.is_master:
-            collectives.master_print(text, self._log)
+            self.backend.master_print(text, self._log)
 
     def tell(self, kind: str, **fields: Any) -> None:
         """Send each host's caller an event that all cores would word alike."""
@@ -68,8 +59,12 @@ class Worker:
             self.link.send(kind, **fields)
 
     def notice(self, text: str) -> None:
-        """Something that a user should know. The caller shows each text once."""
+        """Tell the user something. The caller shows each text once."""
         self.link.send("notice", text=text)
+
+    def progress(self, text: str) -> None:
+        """Show what is being loaded."""
+        self.link.send("loading", text=text)
 
     def tick(self) -> bool:
         """Report progress to the watchdog, and learn whether a stop has been asked for."""
@@ -78,7 +73,7 @@ class Worker:
 
     @contextmanager
     def long_phase(self, name: str) -> Iterator[None]:
-        """Work that may be silent for minutes, and is no part of training's speed."""
+        """Mark work that may be silent for minutes, and is no part of training's speed."""
         with self.patiently(name), self.clock.during(name):
             yield
 
@@ -89,8 +84,16 @@ class Worker:
         yield
         self.link.send("phase", core=self.seat.host_ordinal, name=None)
 
+    @contextmanager
+    def retracing(self) -> Iterator[None]:
+        """Mark a step that is traced anew. Only what it compiles counts as compiling."""
+        _, before = self.backend.compiles()
+        with self.patiently("tracing"):
+            yield
+        self.clock.credit("compiling", self.backend.compiles()[1] - before)
+
     def waiting_for_hosts(self) -> AbstractContextManager[None]:
-        """Another host may be in a long phase, of which this one's watchdog hears nothing."""
+        """Ask for more time, as this host's watchdog hears nothing of another's long phase."""
         return (
             self.patiently("waiting for other hosts") if self.hardware.hosts > 1 else nullcontext()
         )

@@ -8,10 +8,7 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.folder import RunFolder
 from xlatrain.tpu.runtimes import BackendName
 
-# The exit status of a worker process that could not open its device.
-RUNTIME_DID_NOT_START = 69
-
-Task = Literal["train", "evaluate", "predict", "check"]
+Task = Literal["train", "evaluate", "predict", "check", "plan"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,6 @@ class Hardware:
     # One process on each host drives all of its cores.
     is_spmd: bool = False
     backend: BackendName = "torch_xla"
-    rehearsal = None  # Until training/step.py no longer asks.
 
     @property
     def cores_on_host(self) -> int:
@@ -58,6 +54,10 @@ class Job:
     steps: int = 0
     # A notebook's cells have no files, and tracebacks from the cores should still quote them.
     cells: dict[str, Any] = field(default_factory=_cells)
+
+    @property
+    def takes_steps(self) -> bool:
+        return self.task not in ("evaluate", "predict")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
-from xlatrain.backends.xla import collectives, runtime
+from xlatrain.backends.interface import Backend
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs.folder import RunFolder
 from xlatrain.worker.exchange import Exchange, free_address
@@ -15,6 +15,7 @@ from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Launch
 from xlatrain.worker.link import Link
 from xlatrain.worker.seats import Seat
+from xlatrain.worker.sharing import Once
 
 _PROBE = ".xlatrain-probe"
 # A network file system may show another host's file a little late.
@@ -23,8 +24,8 @@ _PROBE_SECONDS = 5.0
 _ENDING_SECONDS = 15.0
 
 
-def meet(launch: Launch, link: Link) -> Worker:
-    hardware, place = launch.hardware, runtime.place()
+def meet(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
+    hardware, place = launch.hardware, backend.place()
     if (place.device, place.cores) != (hardware.device, hardware.cores):
         raise InputError(
             f"The run should have {hardware.cores} {hardware.device} cores, but XLA started "
@@ -34,9 +35,12 @@ def meet(launch: Launch, link: Link) -> Worker:
     if hardware.hosts == 1:
         exchange = Exchange(f"{launch.address}-cores", launch.key, place.ordinal, place.count)
     else:
-        exchange = Exchange(*_invitation(launch, place.ordinal), place.ordinal, place.count)
+        exchange = Exchange(
+            *_invitation(launch, backend, place.ordinal), place.ordinal, place.count
+        )
         threading.Thread(target=_report_a_lost_host, args=(exchange, link), daemon=True).start()
-    return Worker(Seat.among(exchange(launch.address), place.ordinal), hardware, link, exchange)
+    seat = Seat.among(exchange(launch.address), place.ordinal)
+    return Worker(seat, hardware, link, exchange, backend, once)
 
 
 def _report_a_lost_host(exchange: Exchange, link: Link) -> None:
@@ -46,12 +50,12 @@ def _report_a_lost_host(exchange: Exchange, link: Link) -> None:
     link.send(**describe_exception(error))
 
 
-def _invitation(launch: Launch, ordinal: int) -> tuple[tuple[str, int], bytes]:
+def _invitation(launch: Launch, backend: Backend, ordinal: int) -> tuple[tuple[str, int], bytes]:
     """Where core 0 listens, and a key. They go through the chips, which only the run holds."""
     payload = b""
     if ordinal == 0:
-        payload = pickle.dumps((free_address(runtime.host_address()), launch.key))
-    return pickle.loads(collectives.broadcast(payload))
+        payload = pickle.dumps((free_address(backend.host_address()), launch.key))
+    return pickle.loads(backend.broadcast(payload))
 
 
 def share_folder(worker: Worker, folder: RunFolder) -> None:

@@ -8,7 +8,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from xlatrain.backends.xla.runtime import cores_of_process
+from xlatrain.backends.xla.sharding import cores_of_process
 from xlatrain.backends.xla.transfer import XLAC, download
 from xlatrain.trees import Tree, flatten
 

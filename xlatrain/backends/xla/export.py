@@ -7,7 +7,7 @@ import torch
 import torch_xla.runtime as xr
 
 from xlatrain.backends.xla.graph import call_in_order, trace_shapes
-from xlatrain.backends.xla.runtime import PLANNING
+from xlatrain.backends.xla.runtime import PLANNING, prepare_process
 from xlatrain.backends.xla.transfer import XLAC, placeholder, upload
 from xlatrain.tpu.compiler import Source
 from xlatrain.trees import Tree, flatten
@@ -19,6 +19,7 @@ def lower_as_on_a_tpu(replicas: int) -> None:
     torch_xla lowers gathers, scatters and resizing by the device's type. For SPMD's virtual
     device it takes that type from the environment, each time anew.
     """
+    prepare_process()
     xr.use_spmd()
     upload(torch.zeros(1))  # The runtime starts here, on the CPU.
     os.putenv("PJRT_DEVICE", "TPU")  # Not os.environ, which would send Python to look for chips.

@@ -3,10 +3,6 @@
 import math
 import re
 
-import torch_xla.core.xla_builder as xb
-
-from xlatrain.backends.xla.graph import Graph
-
 _INSTRUCTION = re.compile(
     r"^ +(?:ROOT )?%?(?P<name>\S+) = (?:\w+\[(?P<shape>[\d,]*)\]\S*|.*?) "
     r"(?P<operation>[a-z-]+)\((?P<rest>.*)",
@@ -15,9 +11,9 @@ _INSTRUCTION = re.compile(
 _OPERAND = re.compile(r"%([\w.-]+)")
 
 
-def count_flops(graph: Graph) -> int:
-    """Those of its matrix products and convolutions, which is all that a chip's peak counts."""
-    entry = xb.get_computation_hlo(graph.computation).rpartition("\nENTRY ")[2]
+def count_flops(hlo: str) -> int:
+    """Count those of matrix products and convolutions, which is all that a chip's peak counts."""
+    entry = hlo.rpartition("\nENTRY ")[2]
     instructions = list(_INSTRUCTION.finditer(entry))
     shapes = {found["name"]: _numbers(found["shape"]) for found in instructions}
     # From the result backwards, as the graph also holds gradients that nothing asked for.

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import torch
 import torch_xla.core.xla_builder as xb
 
-from xlatrain.backends.xla.transfer import XLAC, device, placeholder
+from xlatrain.backends.xla.flops import count_flops
+from xlatrain.backends.xla.runtime import lowers_for_cpu
+from xlatrain.backends.xla.transfer import XLAC, device, download, placeholder, same_buffer
 from xlatrain.trees import Skeleton, Tensors, Tree, flatten, map_tensors, shapes
 
 _COLLECTIVES = (b"all-reduce", b"all-gather", b"all-to-all", b"reduce-scatter")
@@ -15,7 +17,7 @@ _COLLECTIVES = (b"all-reduce", b"all-gather", b"all-to-all", b"reduce-scatter")
 
 @dataclass(frozen=True)
 class Graph:
-    """Called with arguments shaped like the traced ones, it gives lazy results."""
+    """A traced function. Called with arguments of the traced shapes, it gives lazy results."""
 
     computation: object
     # For each of the computation's parameters, its place in `[seed, *inputs, *constants]`.
@@ -28,7 +30,8 @@ class Graph:
     output_shapes: list[tuple[torch.Size, torch.dtype]]
     fingerprint: str
     has_collective: bool
-    has_convolution: bool
+    # XLA:CPU gives its fast convolutions only to those that are outside any loop.
+    is_slow_in_a_loop: bool
 
     def __call__(self, *arguments: Tree, seed: torch.Tensor | None = None) -> Tree:
         return self.results.fill(call(self.computation, self.operands(arguments, seed)))
@@ -48,6 +51,17 @@ class Graph:
 
     def result_placeholders(self) -> Tree:
         return self.results.fill([xb.create_placeholder_tensor(*s) for s in self.output_shapes])
+
+    def matches(self, other: "Graph") -> bool:
+        """Whether two traces agree. Python numbers are constants, which no fingerprint covers."""
+        if self.fingerprint != other.fingerprint:
+            return False
+        pairs = zip(self.constants, other.constants, strict=True)
+        distinct = download([(a, b) for a, b in pairs if not same_buffer(a, b)])
+        return all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in distinct)
+
+    def count_flops(self) -> int:
+        return count_flops(xb.get_computation_hlo(self.computation))
 
 
 def call(computation: object, operands: Tensors) -> Tensors:
@@ -87,7 +101,7 @@ def trace(function: Callable[..., Tree], *arguments: Tree) -> Graph:
         output_shapes=shapes(outputs),
         fingerprint=hashlib.sha256(hlo + f"{places}{results.text}".encode()).hexdigest(),
         has_collective=any(opcode in hlo for opcode in _COLLECTIVES),
-        has_convolution=b"convolution" in hlo,
+        is_slow_in_a_loop=b"convolution" in hlo and lowers_for_cpu(),
     )
 
 
@@ -122,6 +136,13 @@ def barrier(tensors: Tensors) -> Tensors:
 def depends_on(lazy: Tensors, buffers: Tensors) -> bool:
     _, sources = XLAC._get_tensors_xla_device_data_node(lazy, [])
     return bool(set(XLAC._get_tensors_handle(sources)) & set(XLAC._get_tensors_handle(buffers)))
+
+
+def is_unchanged(traced: Tensors, inputs: Tensors) -> list[bool]:
+    """For each pair, whether the traced tensor still is that input."""
+    is_pending = XLAC._check_tensor_need_materialization(traced)
+    pairs = zip(is_pending, traced, inputs, strict=True)
+    return [not pending and same_buffer(now, before) for pending, now, before in pairs]
 
 
 def _forget_collectives() -> None:

@@ -27,6 +27,7 @@ class Program:
 
     def __init__(self, function: Callable[..., Tree], *examples: Tree, donate: bool = False):
         self.graph = trace_shapes(function, *examples)
+        self.fingerprint = self.graph.fingerprint
         self._donated = len(flatten(examples[0])[1]) if donate else 0
         self._is_spmd = xr.is_spmd()
         # An executable would take pieces of the right size for its own, however they were cut.
@@ -34,7 +35,7 @@ class Program:
         self._executable(self.graph.operands(examples))
 
     def __call__(self, *arguments: Tree) -> Tree:
-        # What is donated is the run's state, whose every shape `Layout.pack` has checked.
+        # What is donated is the run's state, whose every shape `Packing.pack` has checked.
         operands = self.graph.operands(arguments, known=self._donated)
         try:
             outputs = self._run(operands)
@@ -60,7 +61,7 @@ class Program:
 
     def _compile(self, examples: Tensors, split: set[int]) -> tuple[bytes, list[int]]:
         if split:  # A placeholder cannot be sharded, so these stand for themselves.
-            wait_for_device()
+            wait()
         operands = [t if i in split else placeholder(t) for i, t in enumerate(examples)]
         for place, operand in zip(self.graph.places, operands, strict=True):
             XLAC._set_buffer_donation(operand, place <= self._donated)
@@ -77,19 +78,25 @@ class Program:
         return key, [position[handle] for handle in XLAC._get_tensors_handle(taken)]
 
 
-def seed_lazy_operations(seed: int) -> None:
+def get_seed() -> int:
+    return xm.get_rng_state()
+
+
+def set_seed(seed: int) -> None:
     """Make lazy operations draw what a graph would draw from `seed`."""
     torch_xla.manual_seed(seed)
 
 
-def compute(tensors: Tensors) -> None:
+def materialize(tensors: Tensors) -> None:
     """Run the lazy operations behind `tensors`, compiling them if they are new."""
+    if not any(XLAC._check_tensor_need_materialization(tensors)):
+        return
     with _COMPILING:
         XLAC._xla_sync_multi(tensors, [], wait=False, sync_xla_data=True)
     _let_other_cores_run()
 
 
-def wait_for_device() -> None:
+def wait() -> None:
     xm.wait_device_ops([] if xr.is_spmd() else xm.xla_real_devices([str(device())]))
 
 
@@ -97,4 +104,4 @@ def _let_other_cores_run() -> None:
     # The next replay would wait for this one while holding the GIL, which the other CPU cores
     # need to reach the same collective. On a TPU, waiting here would leave the chip idle.
     if xr.device_type() == "CPU" and xr.world_size() > 1:
-        wait_for_device()
+        wait()

@@ -12,6 +12,11 @@ from xlatrain.sharding.mesh import Mesh, Spec
 from xlatrain.sharding.pieces import Pieces, window
 
 
+def cores_of_process() -> list[int]:
+    """Their ordinals, in the order in which sharded tensors list their pieces."""
+    return [int(name.split(":")[1]) for name in XLAC._xla_get_runtime_devices()]
+
+
 def upload_sharded(
     part: torch.Tensor,
     mesh: Mesh,

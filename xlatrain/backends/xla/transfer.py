@@ -1,22 +1,27 @@
 """Moving tensors between the host and this core's device."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
 import torch_xla
 import torch_xla.core.xla_builder as xb
+from torch_xla.distributed.parallel_loader import ParallelLoader
 
-from xlatrain.trees import Tree, flatten
+from xlatrain.trees import Tensors, Tree, flatten
 
 XLAC = torch_xla._XLAC
-
-# Importing torch_xla swaps in a GRU of its own, which cannot be replayed or run on the CPU.
-torch.nn.GRU = torch.nn.modules.rnn.GRU  # type: ignore[misc]
+Note = TypeVar("Note")
 
 # torch_xla counts host reads for the whole process. Holding this lock to read, and to trace,
 # lets a trace tell its own reads from those of the core on the next thread.
 READING = threading.RLock()
+
+
+def tracing_alone() -> AbstractContextManager[Any]:
+    return READING
 
 
 def device() -> torch.device:
@@ -45,5 +50,56 @@ def placeholder(like: torch.Tensor, shape: Sequence[int] | None = None) -> torch
     return xb.create_placeholder_tensor(like.shape if shape is None else shape, like.dtype)
 
 
+def assign(targets: Tensors, values: Tensors) -> None:
+    """Make each target hold its value. Autograd sees nothing."""
+    users, address = torch._C._storage_Use_Count, torch._C._storage_address  # type: ignore[attr-defined]
+    for target, value in zip(targets, values, strict=True):
+        if users(address(target)) == 1:
+            target.data = value
+        else:  # Forty times slower, but its aliases follow, such as those in a state dict.
+            target.detach().copy_(value)
+
+
 def same_buffer(first: torch.Tensor, second: torch.Tensor) -> bool:
     return len(set(XLAC._get_tensors_handle([first, second]))) == 1
+
+
+class _Sealed:
+    """ParallelLoader copies and searches any object that has a `__dict__`."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def prefetch(source: Iterable[tuple[Tensors, Note]]) -> Iterator[tuple[Tensors, Note]]:
+    """Read `source` and upload its tensors in the background, a few items ahead.
+
+    One that is on the device already goes in the note: ParallelLoader would copy it to the host.
+    """
+
+    def guarded() -> Iterator[tuple[Tensors, _Sealed]]:
+        # ParallelLoader would take an exception for the end of the data.
+        try:
+            for tensors, note in source:
+                yield tensors, _Sealed(note)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            yield [], _Sealed(error)
+
+    here = device()
+    loader = ParallelLoader(guarded(), [here], loader_prefetch_size=1, device_prefetch_size=1)
+    try:
+        # Its own iterator would also compute every lazy tensor on the device, at each item.
+        while (item := loader.next_item(here)) is not None:
+            tensors, note = item
+            if isinstance(note.value, BaseException):
+                raise note.value
+            yield tensors, note.value
+        if not loader._exception_queue.empty():
+            raise loader._exception_queue.get()
+    finally:
+        # Closing waits for the item being read, which a stopping run must not do.
+        threading.Thread(target=loader.close, daemon=True).start()

@@ -1,22 +1,22 @@
 """Tracing a function, and checking that its graph can stand for every later call."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from xlatrain.backends.xla import runtime
-from xlatrain.backends.xla.graph import Graph, depends_on, trace
-from xlatrain.backends.xla.program import seed_lazy_operations
-from xlatrain.backends.xla.transfer import READING, download, same_buffer
+from xlatrain.backends.interface import Backend, Graph
 from xlatrain.compiled.safety.locating import first_line_where
 from xlatrain.compiled.safety.python_state import Entry, PythonState, Slot, changes
 from xlatrain.compiled.safety.snapshot import Snapshot
 from xlatrain.errors import InputError
-from xlatrain.seeding import generator_states, seeded
+from xlatrain.seeding import generator_states
 from xlatrain.trees import Tree, flatten
 from xlatrain.unusable import Unusable
+
+_QUIET_SECONDS, _MOST_QUIET_WAITS, _CONFIRMATIONS = 0.2, 150, 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,20 @@ class Unsafe:
     fix: str
     line: str | None = None
     changes_state: bool = False
+    has_collective: bool = False
+
+    def note(self, name: str) -> str:
+        return (
+            f"{self._why(name)}It is traced at every step, which is right but costs the host ten "
+            f"times as much or more. {self.fix}"
+        )
+
+    def refusal(self, name: str, way_out: str) -> str:
+        return f"{self._why(name)}{self.fix} {way_out}"
+
+    def _why(self, name: str) -> str:
+        where = f"\n  at {self.line}\n" if self.line else " "
+        return f"{name} cannot be replayed: {self.cause}.{where}"
 
 
 @dataclass(frozen=True)
@@ -35,54 +49,78 @@ class _Suspicion:
     fix: str
     # Starts watching for the cause, and gives a test of whether it has happened since.
     watch: Callable[[], Callable[[], bool]] | None = None
+    # It rests on a count that the whole process shares.
+    may_be_another_thread: bool = False
 
 
-def capture(function: Callable[..., Tree], arguments: Tree, state: PythonState) -> Graph | Unsafe:
-    """Leaves `state` as it was. `arguments` hold real values, in case `function` reads them."""
-    with READING, seeded(0):
-        snapshot = Snapshot(state)
-        try:
-            verdict, scratch = _try_out(function, arguments, snapshot, state)
-            changed = _changes_since(snapshot, state.look())
-        finally:
-            snapshot.restore()
-        if isinstance(verdict, Graph):
-            _make_unusable(scratch)
-            return verdict
-        line = None
-        if verdict.watch:
-            line = first_line_where(verdict.watch(), lambda: trace(function, *arguments))
-            snapshot.restore()
-        return Unsafe(verdict.cause, verdict.fix, line, changes_state=bool(changed))
+def capture(
+    backend: Backend,
+    function: Callable[..., Tree],
+    arguments: Tree,
+    state: PythonState,
+    is_alone: bool = True,
+) -> Graph | Unsafe:
+    """Trace `function`, and give its graph or the reason why that may not be replayed.
+
+    It leaves `state` as it was. `arguments` hold real values, in case `function` reads them.
+    `is_alone` promises that no other thread reads a device or draws a random number meanwhile.
+    """
+    snapshot = Snapshot(state)
+    run = partial(backend.trace, function, *arguments)
+    try:
+        with backend.without_collectives() as collectives:
+            verdict, scratch = _try_out(backend, run, arguments, snapshot, state)
+            for _ in range(0 if is_alone else _CONFIRMATIONS):
+                if isinstance(verdict, _Suspicion) and verdict.may_be_another_thread:
+                    snapshot.restore()
+                    _wait_for_quiet(backend)
+                    verdict, scratch = _try_out(backend, run, arguments, snapshot, state)
+            if isinstance(verdict, _Suspicion):
+                changed = bool(_changes_since(snapshot, state.look()))
+                snapshot.restore()
+                line = first_line_where(verdict.watch(), run) if verdict.watch else None
+                return Unsafe(verdict.cause, verdict.fix, line, changed, bool(collectives))
+        graph = run() if collectives else verdict
+    finally:
+        snapshot.restore()
+    _make_unusable(scratch)
+    return graph
 
 
 def _try_out(
-    function: Callable[..., Tree], arguments: Tree, snapshot: Snapshot, state: PythonState
+    backend: Backend,
+    run: Callable[[], Graph],
+    arguments: Tree,
+    snapshot: Snapshot,
+    state: PythonState,
 ) -> tuple[Graph | _Suspicion, list[Slot]]:
-    """Also gives the slots where each call leaves a tensor for its own use."""
+    """Trace twice, and judge. Also give the slots where each call leaves a tensor for itself."""
     graphs: list[Graph] = []
     looks: list[dict[str, Entry]] = []
-    run = partial(trace, function, *arguments)
     for trial in range(2):
-        seed_lazy_operations(trial)  # A step that reads or resets the seed then traces unalike.
-        reads, fallbacks, generators = runtime.host_reads(), runtime.fallbacks(), generator_states()
+        backend.set_seed(trial)  # A step that reads or resets the seed then traces unalike.
+        reads, fallbacks, generators = _counts(backend)
         graphs.append(run())
         looks.append(state.look())
-        if suspicion := _fell_back(fallbacks) or _read_on_host(reads) or _drew(generators):
+        suspicion = _fell_back(backend, fallbacks) or _read_on_host(backend, reads)
+        if suspicion := suspicion or _drew(generators):
             return suspicion, []
 
     # What only the first call changes is a cache, as long as both calls trace alike.
     changing = changes(*looks)
     scratch = [slot for slot in changing if _holds_new_tensor(slot, *looks)]
-    alike = _alike(*graphs)
+    alike = graphs[0].matches(graphs[1])
     for slot in changing:
         if slot not in scratch or not alike:
             return _changed(slot), []
+    first_changes = _changes_since(snapshot, looks[0])
     if not alike:
-        first_changes = _changes_since(snapshot, looks[0])
         return _changed(first_changes[0]) if first_changes else _DRIFT, []
-    for slot in _changes_since(snapshot, looks[0]):
-        if slot.path not in {s.path for s in scratch} and _keeps_an_input(slot, arguments, state):
+    for slot in first_changes:
+        # The first batch's mean, say, is no cache: a replay would take it from each new batch.
+        kept = PythonState({"kept": slot.get()}, state.managed).device_tensors()
+        is_scratch = slot.path in {other.path for other in scratch}
+        if not is_scratch and backend.depends_on(kept, flatten(arguments)[1]):
             return _changed(slot), []
     for slot in scratch:
         if not _runs_without(slot, run):
@@ -90,35 +128,44 @@ def _try_out(
     return graphs[0], scratch
 
 
+def _counts(backend: Backend) -> tuple[int, dict[str, int], dict[str, object]]:
+    return backend.host_reads(), backend.fallbacks(), generator_states()
+
+
+def _wait_for_quiet(backend: Backend) -> None:
+    """A loader stops drawing once its queue is full, and another core once it needs the lock."""
+    for _ in range(_MOST_QUIET_WAITS):
+        before = _counts(backend)
+        time.sleep(_QUIET_SECONDS)
+        if _counts(backend) == before:
+            return
+
+
 def _changes_since(snapshot: Snapshot, look: dict[str, Entry]) -> list[Slot]:
     return [slot for slot in changes(snapshot.entries, look) if slot.key != "training"]
 
 
-def _keeps_an_input(slot: Slot, arguments: Tree, state: PythonState) -> bool:
-    """The first batch's mean, say, is no cache: a replay would take it from each new batch."""
-    kept = PythonState({"kept": slot.get()}, state.managed).device_tensors()
-    return depends_on(kept, flatten(arguments)[1])
-
-
-def _fell_back(before: dict[str, int]) -> _Suspicion | None:
-    names = sorted(name for name, n in runtime.fallbacks().items() if n != before.get(name))
+def _fell_back(backend: Backend, before: dict[str, int]) -> _Suspicion | None:
+    names = sorted(name for name, n in backend.fallbacks().items() if n != before.get(name))
     if not names:
         return None
     return _Suspicion(
         f"XLA has no {', '.join(names)}, so it runs on the CPU",
         "Write it with operations of fixed output shape, such as torch.where for a boolean index.",
-        _watcher(runtime.fallbacks),
+        _watcher(backend.fallbacks),
+        may_be_another_thread=True,
     )
 
 
-def _read_on_host(before: int) -> _Suspicion | None:
-    if runtime.host_reads() == before:
+def _read_on_host(backend: Backend, before: int) -> _Suspicion | None:
+    if backend.host_reads() == before:
         return None
     return _Suspicion(
         "it reads a tensor's value on the host",
         "Avoid .item(), .cpu(), print and `if` on tensors: choose with torch.where, and return "
         "what you want to see as a metric.",
-        _watcher(runtime.host_reads),
+        _watcher(backend.host_reads),
+        may_be_another_thread=True,
     )
 
 
@@ -130,6 +177,7 @@ def _drew(before: dict[str, object]) -> _Suspicion | None:
         f"it draws from {used[0]} random generator",
         "Draw on the device, as in torch.rand((), device=x.device), and choose with torch.where.",
         _watcher(generator_states),
+        may_be_another_thread=True,
     )
 
 
@@ -157,19 +205,10 @@ def _watcher(measure: Callable[[], object]) -> Callable[[], Callable[[], bool]]:
     return watch
 
 
-def _alike(first: Graph, second: Graph) -> bool:
-    """A Python number is an input of the graph, so drift in one leaves the fingerprint alone."""
-    if first.fingerprint != second.fingerprint:
-        return False
-    pairs = zip(first.constants, second.constants, strict=True)
-    distinct = download([(a, b) for a, b in pairs if not same_buffer(a, b)])
-    return all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in distinct)
-
-
 def _holds_new_tensor(slot: Slot, before: dict[str, Entry], after: dict[str, Entry]) -> bool:
     old, new = (look[slot.path].value if slot.path in look else None for look in (before, after))
     both = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
-    return both and old is not new and slot.get().device.type == "xla"
+    return both and old is not new and not slot.get().is_cpu
 
 
 def _runs_without(slot: Slot, run: Callable[[], Graph]) -> bool:
@@ -187,6 +226,6 @@ def _make_unusable(scratch: list[Slot]) -> None:
     for slot in scratch:
         why = (
             f"{slot.path} is set inside a compiled step, and is gone after it. To keep it, make "
-            "it a registered buffer, or set capture: false."
+            "it a registered buffer, or turn `capture` off."
         )
         slot.set(Unusable(why))

@@ -24,7 +24,7 @@ from xlatrain.unusable import Unusable
 _MOST_ITEMS = 10_000
 MOST_ELEMENTS = 1_000_000
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
+PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 # Other threads change these while a step runs.
 _NOT_STATE = (Dataset, DataLoader, logging.Logger, threading.Thread, Unusable)
 
@@ -69,6 +69,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Entry:
+    """A slot, with what it held when it was looked at."""
+
     slot: Slot
     value: Any
     mark: Any
@@ -103,7 +105,7 @@ class PythonState:
         queue = deque(self.roots.items())
         while queue:
             path, value = queue.popleft()
-            if isinstance(value, _PLAIN) or id(value) in seen or id(value) in self.managed:
+            if isinstance(value, PLAIN) or id(value) in seen or id(value) in self.managed:
                 continue
             seen[id(value)] = value
             self.reached.setdefault(path, value)
@@ -118,7 +120,7 @@ class PythonState:
     def device_tensors(self) -> list[torch.Tensor]:
         self.look()
         tensors = (value for value in self.reached.values() if isinstance(value, torch.Tensor))
-        return [tensor for tensor in tensors if tensor.device.type == "xla"]
+        return [tensor for tensor in tensors if not tensor.is_cpu]
 
     def _parts(self, path: str, value: Any) -> Iterator[Slot | tuple[str, Any]]:
         """The slots in `value`, and the other things that it leads to."""
@@ -126,7 +128,7 @@ class PythonState:
             return
         if isinstance(value, dict):
             for index, key in enumerate(list(value)[:_MOST_ITEMS]):
-                label = key if isinstance(key, _PLAIN) else self.managed.get(id(key), index)
+                label = key if isinstance(key, PLAIN) else self.managed.get(id(key), index)
                 yield Slot(f"{path}[{label!r}]", value, key, path)
         elif isinstance(value, list | tuple | deque):
             for index, item in enumerate(itertools.islice(value, _MOST_ITEMS)):
@@ -140,12 +142,14 @@ class PythonState:
             yield from _function_parts(value)
         elif isinstance(value, type):
             yield from _class_parts(value)
-        elif not isinstance(value, ModuleType):
+        elif not isinstance(value, ModuleType) and type(value).__module__ != "typing":
             yield from _object_parts(path, value)
 
 
 def _object_parts(path: str, value: Any) -> Iterator[Slot | tuple[str, Any]]:
-    attributes = getattr(value, "__dict__", {})
+    attributes = getattr(value, "__dict__", None)
+    if not isinstance(attributes, dict):  # `list[int]` shows its class's, which is read-only.
+        attributes = {}
     for name in list(attributes):
         if name == "_modules" and isinstance(value, nn.Module):
             yield from (Slot(f"{path}.{key}", value._modules, key) for key in value._modules)
@@ -163,7 +167,7 @@ def _class_parts(cls: type) -> Iterator[Slot | tuple[str, Any]]:
             function = getattr(member, "__func__", None) or getattr(member, "fget", member)
             if isinstance(function, FunctionType):
                 yield path, function
-            elif not name.startswith(("__", "_abc_")) and not hasattr(member, "__get__"):
+            elif not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__"):
                 yield Slot(path, base, name)
 
 
@@ -199,8 +203,8 @@ def _is_users(thing: type | ModuleType) -> bool:
 
 
 def mark(value: Any) -> object:
-    """Differs once `value` is replaced or changed in place. What it holds has marks of its own."""
-    if isinstance(value, (*_PLAIN, itertools.count)):
+    """A summary that differs once `value` is replaced or changed. Its parts have their own."""
+    if isinstance(value, (*PLAIN, itertools.count, Unusable)):
         return repr(value)
     if isinstance(value, torch.Tensor):
         return id(value), value._version

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xlatrain.backends.xla.transfer import download, upload
+from xlatrain.backends.interface import Backend
 from xlatrain.compiled.safety.generators import (
     GENERATOR_TYPES,
     generator_state,
@@ -24,8 +24,8 @@ _CONTAINERS = {"list": list, "tuple": tuple, "set": set}
 class Changes:
     """All that has changed in `state` since this object was made."""
 
-    def __init__(self, state: PythonState) -> None:
-        self._state = state
+    def __init__(self, state: PythonState, backend: Backend) -> None:
+        self._state, self._backend = state, backend
         self._start = state.look()
 
     def settings(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Changes:
                 continue
             key = slot.key if isinstance(slot.key, str | int) else None
             saved.append({"path": slot.path, "parent": slot.parent, "key": key, "value": value})
-        return saved, tensors
+        return saved, [t if t.is_cpu else self._backend.download(t) for t in tensors]
 
     def load(self, saved: list[Any], tensors: list[torch.Tensor]) -> None:
         entries = self._state.look()
@@ -62,7 +62,7 @@ class Changes:
                 slot = Slot(item["path"], holder, item["key"])
             else:
                 continue
-            slot.set(_decode(item["value"], tensors, slot.get()))
+            slot.set(_decode(item["value"], tensors, self._backend, slot.get()))
 
 
 def _encode(value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -74,8 +74,8 @@ def _encode(value: Any, tensors: list[torch.Tensor]) -> Any:
     if value is MISSING:
         return ["missing"]
     if isinstance(value, torch.Tensor):
-        on_device = value.device.type == "xla"
-        tensors.append(download(value) if on_device else value.detach().clone())
+        on_device = not value.is_cpu
+        tensors.append(value if on_device else value.detach().clone())
         return ["device" if on_device else "host", len(tensors) - 1]
     if isinstance(value, np.ndarray):
         tensors.append(torch.from_numpy(value.copy()))
@@ -93,12 +93,12 @@ def _encode(value: Any, tensors: list[torch.Tensor]) -> Any:
     raise TypeError(type(value))
 
 
-def _decode(saved: Any, tensors: list[torch.Tensor], current: Any = None) -> Any:
+def _decode(saved: Any, tensors: list[torch.Tensor], backend: Backend, current: Any = None) -> Any:
     match saved:
         case ["missing"]:
             return MISSING
         case ["device", index]:
-            return upload(tensors[index])
+            return backend.upload(tensors[index])
         case ["host", index]:
             return tensors[index].clone()
         case ["array", index]:
@@ -107,12 +107,12 @@ def _decode(saved: Any, tensors: list[torch.Tensor], current: Any = None) -> Any
             return counter_from(text)
         case ["generator", state]:
             if isinstance(current, GENERATOR_TYPES):
-                set_generator_state(current, _decode(state, tensors))
+                set_generator_state(current, _decode(state, tensors, backend))
             return current
         case ["dict", pairs]:
-            return dict(_decode(pair, tensors) for pair in pairs)
+            return dict(_decode(pair, tensors, backend) for pair in pairs)
         case ["deque", items, most]:
-            return deque((_decode(item, tensors) for item in items), most)
+            return deque((_decode(item, tensors, backend) for item in items), most)
         case [kind, items]:
-            return _CONTAINERS[kind](_decode(item, tensors) for item in items)
+            return _CONTAINERS[kind](_decode(item, tensors, backend) for item in items)
     return saved

@@ -17,6 +17,8 @@ from xlatrain.compiled.safety.python_state import MISSING, MOST_ELEMENTS, Python
 
 
 class Snapshot:
+    """A copy of the Python state as it is now, which `restore` puts back."""
+
     def __init__(self, state: PythonState) -> None:
         self._state = state
         self.entries = state.look()
@@ -45,7 +47,7 @@ def counter_from(text: str) -> "itertools.count[int]":
 
 def _copy_contents(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        is_cheap = value.device.type == "xla" or value.numel() <= MOST_ELEMENTS
+        is_cheap = not value.is_cpu or value.numel() <= MOST_ELEMENTS
         return value.detach().clone() if is_cheap else None
     if isinstance(value, np.ndarray):
         return value.copy() if value.size <= MOST_ELEMENTS else None

@@ -52,7 +52,7 @@ class Feed:
         self,
         fetcher: Fetcher,
         share: Share,
-        steps_per_execution: int | str,
+        steps_per_execution: int | None,
         workers: int | str,
         table: Tree,
         tick: Callable[[], bool],
@@ -64,8 +64,8 @@ class Feed:
         self._loader: Loader | None = None
         self.is_stream = isinstance(self._dataset, IterableDataset)
         self.examples = len(self._dataset) if isinstance(self._dataset, Sized) else None
-        self.is_paced = not isinstance(steps_per_execution, int)
-        wanted = self._automatic_capacity() if self.is_paced else int(steps_per_execution)
+        self._chooses_size = steps_per_execution is None
+        wanted = self._automatic_capacity() if steps_per_execution is None else steps_per_execution
         if self.examples is not None:
             wanted = min(wanted, -(-self.examples // share.global_batch_size))
         self.capacity = self._rows = max(wanted, 1)
@@ -145,7 +145,7 @@ class Feed:
 
     def _gather(self, steps: Iterable[Step]) -> Iterator[Chunk]:
         def hurry() -> bool:
-            is_slow = self.is_paced and time.monotonic() - started > _FILLING_SECONDS
+            is_slow = self._chooses_size and time.monotonic() - started > _FILLING_SECONDS
             return (self._tick() or is_slow) and not self._in_lockstep
 
         started = time.monotonic()

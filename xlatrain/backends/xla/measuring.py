@@ -1,9 +1,11 @@
-"""This core's device memory."""
+"""What torch_xla counts: memory, compiles, reads on the host, and profiles."""
 
 import math
 import re
 
 import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as met
+import torch_xla.debug.profiler as xp
 import torch_xla.runtime as xr
 
 from xlatrain.backends.xla.transfer import XLAC, device
@@ -34,3 +36,28 @@ def device_memory() -> dict[str, int]:
         "device_peak_bytes": found["peak_bytes_used"],
         "device_limit_bytes": found["bytes_limit"],
     }
+
+
+def compiles() -> tuple[int, float]:
+    """How many programs this process has compiled, and in how many seconds."""
+    count, nanoseconds, _ = met.metric_data("CompileTime") or (0, 0.0, ())
+    return count, nanoseconds / 1e9
+
+
+def host_reads() -> int:
+    """How many times this process has read from a device, CPU fallbacks included."""
+    return (met.metric_data("TransferFromDeviceTime") or (0,))[0]
+
+
+def fallbacks() -> dict[str, int]:
+    """How many times each operation that XLA cannot lower has run on the CPU."""
+    names = set(met.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
+    return {name: met.counter_value(name) for name in names}
+
+
+def start_profile(folder: str) -> None:
+    xp.start_trace(folder)
+
+
+def stop_profile() -> None:
+    xp.stop_trace()

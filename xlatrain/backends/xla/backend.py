@@ -1,0 +1,40 @@
+"""PyTorch/XLA as a `Backend`: this module is the object that implements the interface."""
+# ruff: noqa: F401
+
+from xlatrain.backends.interface import Sharding
+from xlatrain.backends.xla import sharding as _sharding
+from xlatrain.backends.xla.collectives import (
+    broadcast,
+    master_print,
+    optimizer_step,
+    rendezvous,
+    route_rendezvous,
+)
+from xlatrain.backends.xla.graph import barrier, depends_on, is_unchanged, trace
+from xlatrain.backends.xla.intercepting import agree_on, uncompiled_collectives, without_collectives
+from xlatrain.backends.xla.loops import while_loop
+from xlatrain.backends.xla.measuring import (
+    bytes_on_core,
+    compiles,
+    device_memory,
+    fallbacks,
+    host_reads,
+    start_profile,
+    stop_profile,
+)
+from xlatrain.backends.xla.program import Program as compile
+from xlatrain.backends.xla.program import get_seed, materialize, set_seed, wait
+from xlatrain.backends.xla.runtime import host_address, place, set_matmul_precision, spawn
+from xlatrain.backends.xla.transfer import (
+    assign,
+    device,
+    download,
+    placeholder,
+    prefetch,
+    tracing_alone,
+    upload,
+)
+
+
+def sharding() -> Sharding:
+    return _sharding

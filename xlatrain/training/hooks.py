@@ -1,0 +1,258 @@
+"""What happens between executions: evaluating, saving, logging, profiling and stopping."""
+
+import math
+import tempfile
+import threading
+from contextlib import ExitStack
+from enum import Enum, auto
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from xlatrain.runs.folder import PROFILE
+from xlatrain.training.history import Diverged, UnreadResult
+from xlatrain.training.passes import Stopped
+from xlatrain.training.programs import Execution
+from xlatrain.training.run import Run
+from xlatrain.training.step import StepResult
+
+
+class Request(Enum):
+    """What one core may ask of all, having seen something that the others have not."""
+
+    STOP = auto()
+    FINISH = auto()
+    SAVE = auto()
+
+
+class Hook:
+    """Every core calls each method at the same step, so any of them may use the exchange."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def most_steps(self) -> float:
+        """How many steps the next execution may run before this hook needs its turn."""
+        return math.inf
+
+    def requests(self) -> set[Request]:
+        return set()
+
+    def grant(self, requests: set[Request]) -> None:
+        """Act on what any core has asked for."""
+
+    def after_execution(self, execution: Execution) -> None:
+        """Note an execution, before any hook does what is due."""
+
+    def do_what_is_due(self) -> None:
+        """Called after each execution and each grant, and when a run resumes."""
+
+    def finish(self) -> None:
+        """Called at the end of a run that was not interrupted."""
+
+    def _until(self, every: int | None) -> float:
+        return every - self.run.position.step % every if every else math.inf
+
+
+class Stopping(Hook):
+    """Ends the run at `max_steps`, on a signal, or when a callback asks."""
+
+    def most_steps(self) -> float:
+        return self._until(self.run.recipe.max_steps)
+
+    def requests(self) -> set[Request]:
+        wishes = {Request.STOP: self.run.worker.tick(), Request.FINISH: self.run.log.told_to_stop}
+        return {request for request, is_wished in wishes.items() if is_wished}
+
+    def grant(self, requests: set[Request]) -> None:
+        if Request.STOP in requests:
+            raise Stopped
+        if Request.FINISH in requests:
+            self.run.was_told_to_finish = True
+            self.run.worker.print(f"A callback stopped the run at step {self.run.position.step}.")
+
+
+class Profiling(Hook):
+    """Has the master record a few warm executions, of every core in its process."""
+
+    _WARM_AFTER, _EXECUTIONS = 2, 3
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._seen, self._is_done = 0, False
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    def after_execution(self, execution: Execution) -> None:
+        self._seen += 1
+        if self.run.worker.is_master and self._seen == self._WARM_AFTER:
+            self._scratch = tempfile.TemporaryDirectory()
+            self.run.worker.backend.start_profile(self._scratch.name)
+        elif self._seen == self._WARM_AFTER + self._EXECUTIONS:
+            self.finish()
+
+    def finish(self) -> None:
+        if self._is_done:
+            return
+        worker, self._is_done = self.run.worker, True
+        if worker.is_master:
+            self._write()
+        with worker.waiting_for_hosts():
+            worker.exchange(None)
+
+    def _write(self) -> None:
+        worker, folder = self.run.worker, self.run.job.folder
+        if self._scratch is None or folder is None:
+            worker.notice("The run was too short to profile: it never got warm.")
+            return
+        with worker.long_phase("profiling"), self._scratch as scratch:
+            worker.backend.wait()
+            worker.backend.stop_profile()
+            folder.put(Path(scratch), PROFILE)
+        worker.print(f"Wrote a profile to {folder.locate(PROFILE)}; open it in XProf.")
+
+
+class Evaluating(Hook):
+    """Validates at `eval.every_steps` or after each epoch, and always at the end."""
+
+    def most_steps(self) -> float:
+        return self._until(self.run.recipe.eval.every_steps)
+
+    def after_execution(self, execution: Execution) -> None:
+        self.run.evaluated, self.run.is_best = None, False
+
+    def do_what_is_due(self) -> None:
+        run, at = self.run, self.run.position
+        is_due = run.evaluator.validation and run.timetable.evaluation_is_due(at)
+        if not (is_due or run.is_finished) or at.evaluated_step == at.step:
+            return
+        run.log.flush(hold_last=True)
+        with run.worker.clock.during("evaluating"):
+            run.evaluated = run.evaluator.model(run.state, at.step, final=run.is_finished)
+            metrics = run.evaluator.score(run.evaluated, at.step)
+        at.evaluated_step = at.step
+        record = run.history.close_record(at.epoch) | metrics
+        run.is_best = bool(metrics) and run.timetable.judge(at, record)
+        run.log.write([record], ends_evaluation=True)
+
+
+class Saving(Hook):
+    """Writes checkpoints by steps, by minutes and for the best score, and the final model."""
+
+    def most_steps(self) -> float:
+        return self._until(self.run.recipe.checkpoint.every_steps)
+
+    def requests(self) -> set[Request]:
+        is_overdue = self.run.checkpoints.is_overdue() and self.run.history.has_unread
+        return {Request.SAVE} if is_overdue else set()
+
+    def grant(self, requests: set[Request]) -> None:
+        if requests == {Request.SAVE}:
+            self.save()
+
+    def do_what_is_due(self) -> None:
+        run = self.run
+        is_best, run.is_best = run.is_best and run.recipe.checkpoint.best, False
+        if is_best or run.timetable.checkpoint_is_due(run.position):
+            self.save(is_best)
+
+    def finish(self) -> None:
+        run, step = self.run, self.run.position.step
+        self.save()
+        model = run.evaluated or run.evaluator.model(run.state, step, final=True)
+        run.checkpoints.save_model(model, step)
+        run.checkpoints.wait()
+
+    def save(self, best: bool = False) -> None:
+        run = self.run
+        run.log.flush()
+        run.checkpoints.save(run.state, run.position, run.history, run.evaluated, best)
+
+
+class Logging(Hook):
+    """Reads the steps' results from the device, as late as it can, and writes their records."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._began = run.position.step, run.worker.clock.training_seconds()
+
+    def most_steps(self) -> float:
+        run, (step, seconds) = self.run, self._began
+        spent = run.worker.clock.training_seconds() - seconds
+        paced = run.setup.executions.most_steps(run.history.steps_read - step, spent)
+        return min(paced, self._until(run.recipe.log_every if run.job.has_callbacks else None))
+
+    def after_execution(self, execution: Execution) -> None:
+        self.run.log.gauges.count(execution, self.run.step)
+
+    def do_what_is_due(self) -> None:
+        run = self.run
+        if not run.history.has_unread:
+            return
+        if run.job.has_callbacks and run.position.step % run.recipe.log_every == 0:
+            run.log.flush()
+        elif run.setup.executions.follows_clock or run.history.is_due():
+            run.log.flush(leave_running=True)
+
+
+class Hooks:
+    """A run's hooks, in order. As a context, it ends the run in whichever way the loop ends."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._saving = run, Saving(run)
+        profiling = [Profiling(run)] if run.recipe.profile else []
+        self._hooks = [Stopping(run), *profiling, Evaluating(run), self._saving, Logging(run)]
+        self._training = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._training.enter_context(self._run.worker.clock.during("host"))
+        return self
+
+    def resume(self) -> None:
+        """Do what the earlier process may have left due, such as an evaluation."""
+        run = self._run
+        if run.position.step:
+            self._do_what_is_due()
+            if run.is_finished:
+                run.worker.print(run.timetable.describe_end(run.position))
+
+    def most_steps(self) -> float:
+        return min(hook.most_steps() for hook in self._hooks)
+
+    def requests(self) -> set[Request]:
+        return {request for hook in self._hooks for request in hook.requests()}
+
+    def grant(self, requests: set[Request]) -> None:
+        for hook in self._hooks:
+            hook.grant(requests)
+        self._do_what_is_due()
+
+    def after(self, execution: Execution, result: StepResult) -> None:
+        at = self._run.position
+        at.advance(len(execution.rows), execution.ends_epoch)
+        rows = execution.rows if execution.fused else None
+        self._run.history.add(UnreadResult(at.step, at.epoch, rows, result))
+        for hook in self._hooks:
+            hook.after_execution(execution)
+        self._do_what_is_due()
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        self._training.close()
+        run = self._run
+        if error is None:
+            for hook in self._hooks:
+                hook.finish()
+        elif isinstance(error, Stopped):
+            run.status = "interrupted"
+            self._saving.save()
+            run.checkpoints.wait()
+        elif isinstance(error, Diverged):
+            if not run.worker.leads_host:
+                threading.Event().wait()  # One core reports it, once the last good save is whole.
+            run.checkpoints.wait()
+        return isinstance(error, Stopped)
+
+    def _do_what_is_due(self) -> None:
+        for hook in self._hooks:
+            hook.do_what_is_due()

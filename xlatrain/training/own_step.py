@@ -1,0 +1,142 @@
+"""The recipe's `step`: a user's function that calls `backward()` and its optimizers itself."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xlatrain.compiled.safety.python_state import PythonState
+from xlatrain.compiled.state import NamedState, PackedState
+from xlatrain.errors import InputError
+from xlatrain.optim.schedules import Values
+from xlatrain.training.batches import Batch, DeviceChunk, StepScalars
+from xlatrain.training.metrics import Scores, weigh
+from xlatrain.training.programs import NOT_PRIMED, CompiledStep, StandardStep, TracedStep
+from xlatrain.training.setup import Setup
+from xlatrain.training.step import HostInputs, StepResult, for_all_reduce
+from xlatrain.training.update import ScheduledOptimizer
+from xlatrain.trees import Tree, map_tensors
+
+_MUST_REPLAY = (
+    "On several cores a `step` must be replayed, or its all-reduces could hang. With cores: 1 it "
+    "can be traced at every step."
+)
+_NOT_FUSED = (
+    "On several cores a `step` must be one program, as it holds the all-reduces, but the cores' "
+    "batches differ in shape or the step depends on the core. Pad the batches to a fixed length."
+)
+
+
+def make_step(setup: Setup, table: Tree) -> CompiledStep:
+    return (OwnStep if setup.recipe.step else StandardStep)(setup, table)
+
+
+class StepOptimizer:
+    """What a user's step gets for each of the recipe's `optimizers`."""
+
+    def __init__(self, optimizer: ScheduledOptimizer, setup: Setup) -> None:
+        self._optimizer, self._setup = optimizer, setup
+        self.param_groups, self.state = optimizer.optimizer.param_groups, optimizer.optimizer.state
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._optimizer.optimizer.zero_grad(set_to_none)
+
+    def step(self) -> None:
+        """Average its parameters' gradients over the cores, clip them, and update."""
+        setup, weights = self._setup, self._optimizer.weights
+        gradients = {name: w.grad for name, w in weights.items() if w.grad is not None}
+        if not gradients:
+            raise InputError(
+                f"{self._optimizer.key}: step() found no gradient. Call backward() first, on a "
+                "loss that depends on the parameters that its `match` names."
+            )
+        same_everywhere = _NoRandomDraws() if setup.worker.replicas > 1 else nullcontext()
+        with torch.autocast(setup.backend.device().type, enabled=False), same_everywhere:
+            gradients = for_all_reduce(setup.placement.pin(gradients), setup)
+            setup.backend.optimizer_step(gradients, self._optimizer.step)
+
+
+class _NoRandomDraws(TorchDispatchMode):
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in operation.tags:
+            raise InputError(
+                "An optimizer draws random numbers. Inside a `step` each core would draw its own, "
+                "and their weights would drift apart. Set parallel: spmd, or use an objective."
+            )
+        return operation(*args, **(kwargs or {}))
+
+
+class OwnStep(CompiledStep):
+    """Traces the user's whole step, its all-reduces included, as one graph."""
+
+    def __init__(self, setup: Setup, table: Tree) -> None:
+        super().__init__(setup, table)
+        model, optimizers = setup.forward.python_state, self.update.python_state
+        reaches = PythonState(model.roots | optimizers.roots, optimizers.managed)
+        is_alone = setup.worker.hardware.cores == 1
+        if not is_alone and setup.recipe.capture is False:
+            raise InputError(f"capture is false. {_MUST_REPLAY}")
+        mode = setup.recipe.capture if is_alone else True
+        self.main = setup.compiled("The step", self._whole_step, reaches, mode=mode, taints=model)
+        self.main.allows_collectives = True
+        if not is_alone:
+            self.main.way_out = _MUST_REPLAY
+        if not self.update.is_primed and not self.main.is_retraced:
+            self.main.give_up(NOT_PRIMED)
+
+    @property
+    def is_retraced(self) -> bool:
+        return self.main.is_retraced
+
+    def trace(self, state: PackedState, chunk: DeviceChunk) -> TracedStep | None:
+        def first_batch() -> Tree:
+            return self._arguments(self.host_inputs(chunk, 0, 0))
+
+        graph = self.main.graph(chunk.batch_signatures[0], state, first_batch)
+        if graph is None:
+            return None
+
+        def one_step(named: NamedState, batches: Batch, scalars: StepScalars, table: Tree) -> Tree:
+            batch = map_tensors(lambda column: column[0], batches)
+            numbers = scalars.number, scalars.scheduled
+            return graph(named, batch, table, *numbers, seed=scalars.seeds[0])
+
+        return one_step
+
+    def run_from_host(
+        self, state: PackedState, inputs: HostInputs
+    ) -> tuple[PackedState, StepResult]:
+        if self.setup.worker.hardware.cores > 1:
+            raise InputError(_NOT_FUSED)
+        signature, seed = inputs.signatures[0], int(inputs.scalars.seeds[0])
+        return self.main(signature, seed, state, *self._arguments(inputs), on_host=inputs.scheduled)
+
+    def _arguments(self, inputs: HostInputs) -> Tree:
+        numbers = inputs.scalars.number, inputs.scalars.scheduled
+        return inputs.batches[0], self.table, *self.setup.backend.upload(numbers)
+
+    def _whole_step(
+        self,
+        state: NamedState,
+        batch: Batch,
+        table: Tree,
+        number: torch.Tensor,
+        scheduled: torch.Tensor,
+        on_host: Values | None = None,
+    ) -> tuple[NamedState, StepResult]:
+        setup, forward, indices = self.setup, self.setup.forward, batch["indices"]
+        assert forward.own_step
+        optimizers = {o.name: StepOptimizer(o, setup) for o in self.update.optimizers}
+        with forward.training(state, batch) as alarms, self.update.bound(state, scheduled, on_host):
+            examples = forward.examples(batch, table)
+            # Autocast's cache would go on using a weight from before its update.
+            with forward.autocast(cache=False):
+                returned = forward.own_step.call(
+                    setup.model.module, optimizers, examples, step=number, indices=indices
+                )
+            _, sums = weigh(Scores.of(returned, "A step"), len(indices))
+            sums = setup.backend.optimizer_step(sums, lambda mean: mean)
+            result = setup.placement.pin_whole(StepResult(sums, [dict(alarms)]))
+            changes = self.update.finish(state, scheduled)
+            return changes._replace(buffers=setup.model.current_buffers()), result

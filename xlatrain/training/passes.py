@@ -1,0 +1,104 @@
+"""Running the model over a core's batches, with no collective and no change to the state."""
+
+import time
+from collections.abc import Iterator
+
+import torch
+
+from xlatrain.backends.interface import Graph, Program
+from xlatrain.compiled.alarms import sound
+from xlatrain.compiled.function import StateFunction
+from xlatrain.compiled.loops import LoopStyle, scan
+from xlatrain.compiled.state import PackedState
+from xlatrain.data.feed.chunks import Chunk, pad_rows
+from xlatrain.data.feed.feeding import Feed
+from xlatrain.seeding import Purpose, derive
+from xlatrain.training.batches import DeviceChunk, to_device
+from xlatrain.training.executions import loop_bounds
+from xlatrain.training.forward import BatchResult
+from xlatrain.training.setup import Setup
+from xlatrain.trees import Signature, Tree, flatten, map_tensors
+
+
+class Stopped(Exception):
+    """A signal has asked the run to stop, and all cores have agreed to."""
+
+
+class DataPass:
+    """Applies one of `Forward`'s functions to each batch of a feed, many in one execution."""
+
+    def __init__(self, setup: Setup, name: str, function: StateFunction, feed: Feed) -> None:
+        self._setup, self._worker, self._backend = setup, setup.worker, setup.backend
+        self._function, self.feed = setup.compiled(name, function), feed
+        self._programs: dict[Signature, Program] = {}
+        self._batches_done, self._seconds = 0, 0.0
+
+    def __call__(
+        self, state: PackedState, chunks: Iterator[Chunk], step: int
+    ) -> Iterator[tuple[int, BatchResult]]:
+        """Yield each batch's size and its result, on the host."""
+        worker, seed = self._worker, self._setup.recipe.seed
+        number = self._backend.upload(torch.tensor(step))
+        position = 0
+        for chunk in to_device(chunks, self.feed, self._setup.placement, worker.clock):
+            # By the batch's place among all cores' batches, so the same on any number of cores.
+            places = [worker.replica + (position + i) * worker.replicas for i in range(chunk.steps)]
+            seeds = [derive(seed, Purpose.EVALUATION, place) for place in places]
+            position += chunk.steps
+            for result in self._run(state, chunk, seeds, number):
+                if any(worker.within_replica(worker.tick())):
+                    raise Stopped
+                sound(result.alarms, worker.notice)
+                yield chunk.batch_size, result
+
+    def graph(self, state: PackedState, chunk: DeviceChunk, number: torch.Tensor) -> Graph | None:
+        def first_batch() -> Tree:
+            return *chunk.batches(0), self.feed.table, number
+
+        return self._function.graph(chunk.batch_signatures[0], state, first_batch)
+
+    def compile(
+        self, graph: Graph, state: PackedState, rows: Tree, number: torch.Tensor
+    ) -> Program:
+        """`rows` are a chunk's batches and their seeds."""
+        backend, style = self._backend, self._setup.executions.style(graph)
+
+        def batches(state: PackedState, rows: Tree, table: Tree, step: Tree, bounds: Tree) -> Tree:
+            named = self._setup.packing.unpack(state)
+
+            def one_batch(_: None, row: Tree) -> tuple[None, BatchResult]:
+                batch = map_tensors(lambda column: column[0], row[0])
+                return None, graph(named, batch, table, step, seed=row[1])[1]
+
+            return scan(backend, one_batch, None, rows, bounds, style)[1]
+
+        with self._worker.long_phase("compiling"):
+            bounds = loop_bounds(backend, 0, 1)
+            return backend.compile(batches, state, rows, self.feed.table, number, bounds)
+
+    def _run(
+        self, state: PackedState, chunk: DeviceChunk, seeds: list[int], number: torch.Tensor
+    ) -> Iterator[BatchResult]:
+        backend, executions, table = self._backend, self._setup.executions, self.feed.table
+        if (graph := self.graph(state, chunk, number)) is None:
+            for row, seed in enumerate(seeds):
+                (batch,), (signature,) = chunk.batches(row), chunk.batch_signatures
+                _, result = self._function(signature, seed, state, batch, table, number)
+                yield backend.download(result)
+            return
+
+        rows = chunk.parts[0], backend.upload(pad_rows(torch.tensor(seeds), chunk.rows))
+        if chunk.signature not in self._programs:
+            self._programs[chunk.signature] = self.compile(graph, state, rows, number)
+        program, start = self._programs[chunk.signature], 0
+        while start < chunk.steps:
+            most = executions.most_steps(self._batches_done, self._seconds)
+            most = 1 if executions.style(graph) is LoopStyle.SINGLE else most
+            stop = int(min(start + min(self._worker.within_replica(most)), chunk.steps))
+            began = time.perf_counter()
+            results = program(state, rows, table, number, loop_bounds(backend, start, stop))
+            skeleton, columns = flatten(backend.download(results))
+            self._batches_done += stop - start
+            self._seconds += time.perf_counter() - began
+            yield from (skeleton.fill([c[row] for c in columns]) for row in range(start, stop))
+            start = stop

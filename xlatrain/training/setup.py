@@ -1,0 +1,234 @@
+"""`build`: what training, evaluation, prediction, `check` and `plan` all start from."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from xlatrain.compiled.function import CompiledFunction, StateFunction
+from xlatrain.compiled.operations.devices import DeviceGuard
+from xlatrain.compiled.placement import Placement
+from xlatrain.compiled.safety.python_state import PythonState
+from xlatrain.compiled.state import NamedState, Packing
+from xlatrain.data.feed.batches import Fetcher
+from xlatrain.data.feed.feeding import Feed, Share
+from xlatrain.data.feed.table import as_table, belongs_on_device
+from xlatrain.data.sources import load_data
+from xlatrain.data.splits import Splits
+from xlatrain.errors import InputError
+from xlatrain.models.building import build_model
+from xlatrain.models.loading import start_from
+from xlatrain.models.modes import set_training_modes
+from xlatrain.recipe.lookup import extend_import_path, is_builtin, resolve
+from xlatrain.recipe.schema import Recipe
+from xlatrain.seeding import seeded
+from xlatrain.sharding.mesh import Mesh
+from xlatrain.training.consistency import (
+    require_same_data,
+    require_same_recipe,
+    take_masters_weights,
+)
+from xlatrain.training.executions import ExecutionPolicy
+from xlatrain.training.forward import Forward
+from xlatrain.training.model import DeviceModel, state_of, widen_weights
+from xlatrain.training.progress import Timetable
+from xlatrain.training.update import Update
+from xlatrain.trees import Tree
+from xlatrain.worker.identity import Worker
+from xlatrain.worker.job import Job
+
+
+class Source:
+    """Where a job's data, model and cores come from. A plan has one that makes only shapes."""
+
+    compiled_function: Callable[..., CompiledFunction] = CompiledFunction
+
+    def __init__(self, worker: Worker, recipe: Recipe) -> None:
+        self.worker, self.recipe = worker, recipe
+
+    def data(self) -> Splits:
+        recipe, worker = self.recipe, self.worker
+        return load_data(recipe.data, recipe.seed, worker.progress, worker.notice, recipe.model)
+
+    def model(self, facts: dict[str, Any]) -> nn.Module:
+        with DeviceGuard(tracing=False):
+            return build_model(self.recipe.model, **facts)
+
+    def make_alike(self, inputs: "Inputs") -> None:
+        """See that all workers have the same data, and give them the master's weights."""
+        require_same_data(self.worker, inputs.data, self.recipe.seed)
+        take_masters_weights(self.worker, inputs.cpu_model)
+
+    def cores_by_host(self) -> list[list[int]]:
+        return self.worker.exchange(self.worker.backend.sharding().cores_of_process())
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The data and the model on the CPU. A process's cores share them, and only read them."""
+
+    data: Splits
+    cpu_model: nn.Module
+    # What the data told `build_model`.
+    model_facts: dict[str, Any]
+    # Which of the model's parts stay in evaluation mode, and which were taken out of it.
+    modes: list[str]
+
+
+@dataclass
+class Setup:
+    """One worker's copy of the model, with all that is needed to feed it and to run it."""
+
+    worker: Worker
+    job: Job
+    source: Source
+    inputs: Inputs
+    placement: Placement
+    model: DeviceModel
+    forward: Forward
+    # The state before any step, on the host.
+    initial_state: NamedState
+    packing: Packing
+    # Only for a job that takes steps.
+    timetable: Timetable | None
+    update: Update | None
+    _tables: dict[int, Tree] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.recipe, self.backend = self.job.recipe, self.worker.backend
+        self.data, self.cpu_model = self.inputs.data, self.inputs.cpu_model
+        self.executions = ExecutionPolicy(self.recipe)
+
+    def compiled(
+        self,
+        name: str,
+        function: StateFunction,
+        python_state: PythonState | None = None,
+        **options: Any,
+    ) -> CompiledFunction:
+        """Wrap a function of the state, which by default runs the model."""
+        reaches = python_state or self.forward.python_state
+        options.setdefault("mode", self.recipe.capture)
+        make = self.source.compiled_function
+        return make(name, function, reaches, self.packing, self.worker, **options)
+
+    def feed(self, dataset: Any, for_training: bool = False, collate: Any = None) -> Feed:
+        """This worker's share of `dataset`."""
+        recipe, worker, mesh = self.recipe, self.worker, self.placement.mesh
+        part, parts = worker.replica, worker.replicas
+        if mesh and for_training:  # Its hosts share a training batch out, and read all of others.
+            part, parts = mesh.data_share
+        batch_size = self.job.batch_size * worker.hardware.cores // parts
+        accumulate = recipe.accumulate if for_training else 1
+        if id(dataset) not in self._tables:
+            is_kept = belongs_on_device(dataset, recipe.data.on_device)
+            self._tables[id(dataset)] = self.backend.upload(as_table(dataset)) if is_kept else None
+        # A stream may keep its position in itself.
+        own = _copy_stream(dataset) if isinstance(dataset, IterableDataset) else dataset
+        return Feed(
+            Fetcher(own, collate or self.data.collate, recipe.seed),
+            Share(part, parts, batch_size, accumulate, worker.seat.count_on_host),
+            self.executions.fixed_steps,
+            recipe.num_workers,
+            self._tables[id(dataset)],
+            worker.tick,
+            in_lockstep=mesh is not None and len(mesh.hosts) > 1,
+        )
+
+
+def build(
+    worker: Worker, job: Job, weights_from: str | None, source: Source | None = None
+) -> Setup:
+    """Load the data and build the same model, and its optimizers, on every worker."""
+    recipe, source = job.recipe, source or Source(worker, job.recipe)
+    with worker.long_phase("loading"):
+        require_same_recipe(worker, job.plain_recipe)
+        inputs = _load_behind_a_rendezvous(worker, lambda: _load(source, job, weights_from))
+        source.make_alike(inputs)
+        cpu_model, train = inputs.cpu_model, inputs.data.train
+        mesh = None
+        if worker.hardware.is_spmd:
+            mesh = Mesh.of(recipe.mesh, source.cores_by_host(), worker.ordinal)
+        is_fsdp = recipe.parallel == "fsdp"
+        placement = Placement(worker.backend, cpu_model, mesh, recipe.sharding, is_fsdp)
+        model = DeviceModel(cpu_model, placement)
+        examples = len(train) if hasattr(train, "__len__") else None
+        forward = Forward(recipe, model, inputs.data, examples, worker)
+        state, timetable, update = state_of(cpu_model), None, None
+        if job.takes_steps:
+            batch_size = job.batch_size * worker.hardware.cores * recipe.accumulate
+            timetable = Timetable(recipe, examples, batch_size)
+            update = Update(recipe, cpu_model, model, timetable, worker)
+            state = state._replace(optimizer=update.initial_state)
+        packing = Packing(state, placement)
+    return Setup(
+        worker, job, source, inputs, placement, model, forward, state, packing, timetable, update
+    )
+
+
+def _load_behind_a_rendezvous(worker: Worker, load: Callable[[], Inputs]) -> Inputs:
+    """One core of each host downloads the data and any weights. The rest wait, then find them."""
+    first = worker.once(load) if worker.leads_host else None
+    worker.backend.rendezvous("downloaded")
+    return first or worker.once(load)
+
+
+def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
+    """Load under the run's seed, so that every process draws the same splits and weights."""
+    recipe, notice = job.recipe, source.worker.notice
+    extend_import_path(recipe)
+    with seeded(recipe.seed), DeviceGuard(tracing=False):
+        data = source.data()
+    if data.val is not None and hasattr(data.val, "__len__") and len(data.val) == 0:
+        data = replace(data, val=None)
+    facts = job.model_facts or {
+        "input_shape": _input_shape(recipe, data),
+        "num_classes": data.num_classes,
+    }
+    with seeded(recipe.seed):
+        model = source.model(facts)
+    widen_weights(model, notice)
+    if is_builtin(recipe.model.name):
+        model.train()  # Its mode was no choice of the user's.
+    modes = set_training_modes(model, recipe.model.keep_eval)
+    if weights_from is not None:
+        start_from(model, weights_from, notice, new_head=job.task == "train")
+    if job.takes_steps and not recipe.step:
+        _tell_of_lightning(model, notice)
+    return Inputs(data, model, facts, modes)
+
+
+def _tell_of_lightning(model: nn.Module, notice: Callable[[str], None]) -> None:
+    hooks = [name for name in ("training_step", "configure_optimizers") if hasattr(model, name)]
+    if hooks:
+        notice(
+            f"The model's {' and '.join(hooks)} will not be called: it is trained as a plain "
+            "module, with the recipe's loss or objective and its optimizer. To use its own loss, "
+            "set objective=lambda model, batch: model.training_step(batch, 0)."
+        )
+
+
+def _input_shape(recipe: Recipe, data: Splits) -> tuple[int, ...] | None:
+    """The shape of an example after any transform on the device, from a trial on the CPU."""
+    if recipe.data.device_transform is None or data.input_shape is None:
+        return data.input_shape
+    try:
+        batch = (torch.zeros(2, *data.input_shape), torch.zeros(2, dtype=torch.int64))
+        transform = copy.deepcopy(resolve(recipe.data.device_transform))
+        return tuple(transform(batch, False)[0].shape[1:])
+    except Exception:  # The data has another form. A model that needs the shape will say so.
+        return None
+
+
+def _copy_stream(dataset: Any) -> Any:
+    try:
+        return copy.deepcopy(dataset)
+    except TypeError as error:
+        raise InputError(
+            f"Each core needs its own copy of an iterable data set, but: {error}. Open files and "
+            "start generators inside __iter__."
+        ) from None
