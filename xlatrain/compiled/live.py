@@ -1,0 +1,175 @@
+"""The modules, optimizers and other tensors that a user's own step reaches, and keeps using."""
+
+import operator
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from xlatrain.backends.interface import Backend
+from xlatrain.compiled.safety.generators import GENERATOR_TYPES
+from xlatrain.compiled.safety.python_state import MISSING, PythonState, mark
+from xlatrain.trees import Tensors, shapes
+
+_SEQUENCES = (list, tuple, deque)
+_CHANGE_IN_PLACE = (list, deque, set, np.ndarray, torch.Tensor, *GENERATOR_TYPES)
+
+
+class Effects(NamedTuple):
+    """What one call does to the live objects. Numbers are places in `LiveObjects`' lists."""
+
+    changed: "Places"
+    values: Tensors
+    # The tensors whose `grad` is cleared, and those whose `grad` is set.
+    cleared: "Places"
+    with_gradient: "Places"
+    gradients: Tensors
+    # An optimizer's first step makes its state: (optimizer, parameter, key, value).
+    created: list[tuple[int, int, str, Any]]
+
+
+class Places(tuple[int, ...]):
+    """A tuple that a tree takes for one leaf, as walking hundreds of numbers is slow."""
+
+
+class LiveObjects:
+    """All that can be reached from `roots` at this moment.
+
+    Its device tensors are a graph's inputs. All else is frozen into the graph: `key` sums that
+    up, and `is_current` tells quickly whether any of it has changed.
+    """
+
+    def __init__(self, roots: dict[str, Any], backend: Backend) -> None:
+        self._roots, self._backend = roots, backend
+        walk = PythonState(roots, {})
+        walk.look()
+        self.optimizers = [o for o in walk.reached.values() if isinstance(o, Optimizer)]
+        for optimizer in self.optimizers:
+            self._adopt(optimizer)
+        groups = {id(group) for o in self.optimizers for group in o.param_groups}
+        entries = [e for e in walk.look().values() if id(e.slot.holder) not in groups]
+        reached = list(walk.reached.values())
+
+        self.tensors = [t for t in reached if isinstance(t, torch.Tensor) and not t.is_cpu]
+        self._place = {id(tensor): i for i, tensor in enumerate(self.tensors)}
+        self._needs_gradient = [tensor.requires_grad for tensor in self.tensors]
+        self._trained = [i for i, t in enumerate(self.tensors) if t.requires_grad and t.is_leaf]
+        # Where a step may put a new tensor, in place of changing the old one.
+        holders: list[dict[str, Any]]
+        holders = [module._buffers for module in reached if isinstance(module, nn.Module)]
+        holders += [entry for o in self.optimizers for entry in o.state.values()]
+        self._holders = [(h, k, v) for h in holders for k, v in h.items() if id(v) in self._place]
+
+        self.summary = {entry.slot.path: self._mark(entry.value) for entry in entries}
+        self.key: Hashable = (*self.summary.items(), *self._needs_gradient, *shapes(self.tensors))
+        in_dicts = [entry for entry in entries if isinstance(entry.slot.holder, dict)]
+        self._dicts, self._keys = [e.slot.holder for e in in_dicts], [e.slot.key for e in in_dicts]
+        self._values = [entry.value for entry in in_dicts]
+        self._elsewhere = [entry for entry in entries if not isinstance(entry.slot.holder, dict)]
+        growing = (v if isinstance(v, dict) else getattr(v, "__dict__", None) for v in reached)
+        self._growing = [d for d in growing if isinstance(d, dict) and id(d) not in groups]
+        self._lengths = list(map(len, self._growing))
+        changing = (v for v in reached if isinstance(v, _CHANGE_IN_PLACE))
+        self._marks = [(v, self._quick_mark(v)) for v in changing if id(v) not in self._place]
+        self._reached = reached  # A key holds ids, which must not be used again.
+
+    def is_current(self) -> bool:
+        now = map(dict.get, self._dicts, self._keys, [MISSING] * len(self._keys))
+        return (
+            all(map(operator.is_, now, self._values))
+            and list(map(len, self._growing)) == self._lengths
+            and all(entry.slot.get() is entry.value for entry in self._elsewhere)
+            and all(self._quick_mark(value) == old for value, old in self._marks)
+            and [tensor.requires_grad for tensor in self.tensors] == self._needs_gradient
+        )
+
+    def python_state(self) -> PythonState:
+        return PythonState(self._roots, {key: str(place) for key, place in self._place.items()})
+
+    def gradients(self) -> tuple[Places, Tensors]:
+        """The tensors that have a `grad`, and those."""
+        found = {i: grad for i in self._trained if (grad := self.tensors[i].grad) is not None}
+        return Places(found), list(found.values())
+
+    @contextmanager
+    def bound(self, values: Tensors, places: Places, gradients: Tensors) -> Iterator[None]:
+        """Put a trace's inputs into the live tensors, and afterwards what they held before."""
+        before = [tensor.detach().clone() for tensor in self.tensors]
+        before_gradients = dict(zip(*self.gradients(), strict=True))
+        self._backend.assign(self.tensors, [value.clone() for value in values])
+        self._set_gradients(self._trained, dict(zip(places, gradients, strict=True)))
+        try:
+            yield
+        finally:
+            self._set_gradients(self._trained, before_gradients)
+            self._backend.assign(self.tensors, before)
+
+    def take_effects(self, values: Tensors, places: Places) -> Effects:
+        """At the end of `bound`: what the step did. State that it made is taken out again."""
+        now = [tensor.detach().clone() for tensor in self.tensors]
+        for holder, key, old in self._holders:
+            new: Any = holder.get(key)
+            if new is not old and _can_stand_for(new, old):
+                now[self._place[id(old)]], holder[key] = new.detach().clone(), old
+        kept = self._backend.is_unchanged(now, values)
+        changed = Places(i for i, is_kept in enumerate(kept) if not is_kept)
+        with_gradient, gradients = self.gradients()
+        cleared = Places(sorted(set(places) - set(with_gradient)))
+        gradients = [gradient.detach().clone() for gradient in gradients]
+        taken = [now[i] for i in changed]
+        return Effects(changed, taken, cleared, with_gradient, gradients, self._take_created())
+
+    def apply(self, effects: Effects) -> None:
+        tensors = self.tensors
+        self._backend.assign([tensors[i] for i in effects.changed], effects.values)
+        for i in effects.cleared:
+            tensors[i].grad = None
+        for i, gradient in zip(effects.with_gradient, effects.gradients, strict=True):
+            tensors[i].grad = gradient
+        for optimizer, parameter, key, value in effects.created:
+            self.optimizers[optimizer].state[tensors[parameter]][key] = value
+
+    def _take_created(self) -> list[tuple[int, int, str, Any]]:
+        known = {
+            (id(d), key) for d, key in zip(self._dicts, self._keys, strict=True) if type(key) is str
+        }
+        old_entries = set(map(id, self._values))
+        created = []
+        for number, optimizer in enumerate(self.optimizers):
+            for parameter, entry in list(optimizer.state.items()):
+                for key, value in list(entry.items()) if id(parameter) in self._place else ():
+                    is_on_host = isinstance(value, torch.Tensor) and value.is_cpu
+                    if (id(entry), key) not in known and not is_on_host:
+                        created.append((number, self._place[id(parameter)], key, entry.pop(key)))
+                if not entry and id(entry) not in old_entries:
+                    del optimizer.state[parameter]
+        return created
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        # A scheduler warns unless it sees this, and a replay runs no Python that would set it.
+        optimizer._opt_called = True  # type: ignore[attr-defined]
+        for group in filter(lambda group: "capturable" in group, optimizer.param_groups):
+            for entry in (optimizer.state[p] for p in group["params"] if p in optimizer.state):
+                on_host = {k: v for k, v in entry.items() if torch.is_tensor(v) and v.is_cpu}
+                entry.update(self._backend.upload(on_host))
+
+    def _set_gradients(self, places: list[int], gradients: dict[int, torch.Tensor]) -> None:
+        for i in places:
+            self.tensors[i].grad = gradients.get(i)
+
+    def _mark(self, value: Any) -> object:
+        if id(value) in self._place:
+            return "tensor", self._place[id(value)]
+        return tuple(map(self._mark, value)) if isinstance(value, _SEQUENCES) else mark(value)
+
+    def _quick_mark(self, value: Any) -> object:
+        return list(map(id, value)) if isinstance(value, _SEQUENCES) else mark(value)
+
+
+def _can_stand_for(new: Any, old: torch.Tensor) -> bool:
+    return isinstance(new, torch.Tensor) and not new.is_cpu and shapes([new]) == shapes([old])
