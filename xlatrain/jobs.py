@@ -10,7 +10,6 @@ from typing import Any
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
-from xlatrain.launching.processes import Event
 from xlatrain.launching.supervisor import Interrupted, supervise
 from xlatrain.recipe.lookup import extend_import_path, is_builtin, resolve
 from xlatrain.recipe.schema import Recipe
@@ -22,11 +21,14 @@ from xlatrain.reporting.writer import Writer
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import RECIPE, RunFolder
 from xlatrain.tpu.chips import find_chips
+from xlatrain.worker.events import Event, Predicted, Stepped, TakeFolder
 from xlatrain.worker.job import Hardware, Job, Task
 
 
 @dataclass(frozen=True)
 class Trained:
+    """What a training run has left."""
+
     folder: RunFolder
     summary: dict[str, Any]
     records: list[dict[str, Any]]
@@ -53,21 +55,20 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             writer.take_folder()
         console.follow(run)
 
-        def on_event(event: Event) -> None:
+        def on_event(event: Event) -> bool:
+            """Gives whether a callback asks the run to stop."""
+            if isinstance(event, TakeFolder):
+                writer.take_folder()
             run.update(event)
             writer(event)
             console(event)
-            if event["kind"] == "master":
-                writer.take_folder()
-                event["answer"](None)
-            elif event["kind"] == "stepped" and "answer" in event:
-                records = event["records"] if writer.is_writing else []
-                wishes = [call(dict(record)) for record in records for call in callbacks]
-                event["answer"](any(map(bool, wishes)))
+            records = event.records if isinstance(event, Stepped) and writer.is_writing else []
+            wishes = [call(dict(record)) for record in records for call in callbacks]
+            return any(wishes)
 
         job = _job("train", recipe, hardware, folder=folder, has_callbacks=bool(callbacks))
         try:
-            outcome = supervise(job, hardware, on_event)
+            finished = supervise(job, hardware, on_event)
         except BaseException as error:
             status = "interrupted" if isinstance(error, Interrupted) else "failed"
             run.end(status=status, error=str(error) if status == "failed" else None)
@@ -76,7 +77,7 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             if status == "interrupted" and CheckpointStore(folder, 1).has_any():
                 console.print(f"Stopped without saving. {how_to_resume(folder.location)}")
             raise
-        signal_number = outcome.pop("signal")
+        outcome, signal_number = finished.outcome, finished.signal_number
         run.end(**outcome)
         writer.finish()
         console.close()
@@ -103,7 +104,8 @@ def evaluate(recipe: Recipe, summary: dict[str, Any]) -> dict[str, float]:
         "trained_classes": summary.get("classes"),
     }
     with closing(Console()) as console:
-        return supervise(_job("evaluate", recipe, hardware, **facts), hardware, console)["metrics"]
+        job = _job("evaluate", recipe, hardware, **facts)
+        return supervise(job, hardware, console).outcome["metrics"]
 
 
 def predict(recipe: Recipe, inputs: Any) -> list[Any]:
@@ -115,10 +117,8 @@ def predict(recipe: Recipe, inputs: Any) -> list[Any]:
     with closing(Console()) as console:
 
         def on_event(event: Event) -> None:
-            if event["kind"] == "predicted":
-                outputs[event["number"]] = pickle.loads(event["output"])
-            elif event["kind"] == "flush":
-                event["answer"](None)
+            if isinstance(event, Predicted):
+                outputs[event.number] = pickle.loads(event.output)
             else:
                 console(event)
 

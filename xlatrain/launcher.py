@@ -20,6 +20,7 @@ from multiprocessing.connection import Client
 from multiprocessing.process import BaseProcess
 
 from xlatrain.errors import RunError
+from xlatrain.worker.events import Died, Event
 from xlatrain.worker.explanations import CALLER_DIED, describe_exception
 from xlatrain.worker.job import Launch
 from xlatrain.worker.link import STOP, STOP_SIGNALS, end_all_processes
@@ -69,9 +70,9 @@ def _watch(launch: Launch, workers: set[BaseProcess], caller: int, terminal: int
         if not (launch.hardware.one_of_many or launch.hardware.is_spmd):
             with suppress(RuntimeError):  # A worker was added while they were being listed.
                 workers.update(multiprocessing.active_children())
-        for worker in [worker for worker in workers if worker.exitcode is not None]:
+        for worker in list(workers):
             # The pool is closing its descriptors just now, so a failure is tried again.
-            if _report(launch, {"kind": "died", "code": worker.exitcode}):
+            if (code := worker.exitcode) is not None and _report(launch, Died(code)):
                 workers.remove(worker)
         time.sleep(0.1)
     with suppress(OSError):
@@ -79,8 +80,8 @@ def _watch(launch: Launch, workers: set[BaseProcess], caller: int, terminal: int
     end_all_processes()
 
 
-def _report(launch: Launch, event: dict[str, object]) -> bool:
+def _report(launch: Launch, event: Event) -> bool:
     with suppress(OSError, EOFError), Client(launch.address, authkey=launch.key) as connection:
-        connection.send(event)
+        connection.send((event, False))
         return True
     return False

@@ -97,7 +97,7 @@ def test_settings_left_by_earlier_use_of_xla_do_not_reach_the_cores():
 
 def test_running_out_of_device_memory_quotes_the_line_that_says_so():
     error = RuntimeError("Error in a call:\nRESOURCE_EXHAUSTED: Used 20G of 16G hbm.\n1. Size: 4G")
-    assert describe_exception(error)["text"].endswith("RESOURCE_EXHAUSTED: Used 20G of 16G hbm.")
+    assert describe_exception(error).text.endswith("RESOURCE_EXHAUSTED: Used 20G of 16G hbm.")
 
 
 def test_a_signal_without_a_name_is_still_reported():

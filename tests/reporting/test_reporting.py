@@ -26,6 +26,7 @@ from xlatrain.reporting.pages import render_panel
 from xlatrain.reporting.reading import read_run
 from xlatrain.reporting.state import RunState
 from xlatrain.runs.folder import RunFolder
+from xlatrain.worker.events import Started, Stepped
 
 MARKUP = '</title></pre>"><script>alert(1)</script><img src=x>{{ 7 * 7 }}'
 
@@ -41,8 +42,8 @@ def write_run(location, records, earlier=(), recipe="epochs: 1\n", warn=pytest.f
     run = RunState(folder.location, recipe)
     files = RunFiles(folder, run, warn)
     for event in (
-        {"kind": "started", "facts": {"resumed_from_step": len(earlier)}, "records": list(earlier)},
-        {"kind": "stepped", "step": records[-1]["step"], "records": records},
+        Started({"resumed_from_step": len(earlier)}, list(earlier)),
+        Stepped(records[-1]["step"], records),
     ):
         run.update(event)
         files(event)
@@ -75,12 +76,13 @@ class Page(HTMLParser):
 LIVING = """
 import sys
 from xlatrain.reporting.live import published
+from xlatrain.worker.events import Started, Stepped
 from xlatrain.reporting.state import RunState
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.lock import hold
 folder, run = RunFolder(sys.argv[1]), RunState(sys.argv[1])
-run.update({"kind": "started", "facts": {"resumed_from_step": 0, "total_steps": 90}, "records": []})
-run.update({"kind": "stepped", "step": 7, "records": [{"step": 7, "left_seconds": 600}]})
+run.update(Started({"resumed_from_step": 0, "total_steps": 90}, []))
+run.update(Stepped(7, [{"step": 7, "left_seconds": 600}]))
 with hold(folder), published(folder, run):
     print(flush=True)
     input()
@@ -223,7 +225,7 @@ def test_reporting_imports_neither_torch_nor_tensorflow():
     code = """
 from xlatrain.reporting.files import *
 files = RunFiles(RunFolder("run"), RunState("run", summary={"status": "failed", "steps": 1}), exit)
-files({"kind": "started", "records": [{"step": 1, "train_loss": 1.0}]})
+files(Started({}, [{"step": 1, "train_loss": 1.0}]))
 files.close()
 """
     subprocess.run([sys.executable, "-c", code], check=True)

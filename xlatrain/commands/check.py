@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> int:
     )
     job = Job("check", recipe, {}, batch_size, steps=arguments.steps)
     with closing(Console()) as console:
-        outcome = supervise(job, choose_hardware(recipe, chips), console)
+        outcome = supervise(job, choose_hardware(recipe, chips), console).outcome
 
     print(f"One core, batch {batch_size}, fp32, with dropout off and random draws held fixed.")
     print("step        loss  plain PyTorch  gradient gap  update gap")

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from multiprocessing import AuthenticationError
@@ -20,17 +20,19 @@ from typing import Any
 
 import psutil
 
+from xlatrain.worker.events import Event, Output
 from xlatrain.worker.exchange import free_address
 from xlatrain.worker.job import Hardware, Launch
 
-Event = dict[str, Any]
+# Answers the worker that sent an event. None if it waits for no answer.
+Reply = Callable[[Any], None] | None
 
 
 class Processes:
-    """Everything that they send or print becomes an event."""
+    """Starts the launcher, and turns all that it and its workers send or print into events."""
 
     def __init__(self, job: bytes, hardware: Hardware, environment: dict[str, str]) -> None:
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[Event, Reply]] = queue.SimpleQueue()
         self._connections: list[Connection] = []
         self._ended = False
         self._address, self._key = str(free_address()), secrets.token_bytes(32)
@@ -49,7 +51,7 @@ class Processes:
     def launcher_pid(self) -> int:
         return self._launcher.pid
 
-    def next_events(self, wait: float) -> Iterator[Event]:
+    def next_events(self, wait: float) -> Iterator[tuple[Event, Reply]]:
         """Those that have arrived, or else the first to arrive within `wait` seconds."""
         with suppress(queue.Empty):
             for _ in range(max(1, self._events.qsize())):
@@ -104,16 +106,15 @@ class Processes:
     def _receive(self, connection: Connection) -> None:
         with suppress(EOFError, OSError), connection:
             while True:
-                event = connection.recv()
-                if event.pop("wants_answer", False):
-                    event["answer"] = partial(_send, connection, "answer")
-                self._events.put(event)
+                event, wants_answer = connection.recv()
+                reply = partial(_send, connection, "answer") if wants_answer else None
+                self._events.put((event, reply))
 
     def _read_output(self) -> None:
         assert self._launcher.stdout
         with self._launcher.stdout as output:
             for line in output:
-                self._events.put({"kind": "output", "text": line.decode(errors="replace")})
+                self._events.put((Output(line.decode(errors="replace")), None))
 
 
 def _send(connection: Connection, kind: str, value: Any) -> None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 import psutil
 
 from xlatrain.launching.processes import Processes
+from xlatrain.worker.events import Output
 
 _THREAD = re.compile(r"hread 0x([0-9a-f]+).*\n((?:  .*\n)+)")
 # The main thread is printed last, and every process of a run began as `python -c`.
@@ -47,7 +48,8 @@ def _stacks_of(processes: Processes, pid: int) -> dict[int, str]:
         os.kill(pid, signal.SIGUSR1)
     text, deadline = "", time.monotonic() + _ANSWER_SECONDS
     while _LAST_FRAME not in text and time.monotonic() < deadline:
-        text += "".join(e["text"] for e in processes.next_events(0.1) if e["kind"] == "output")
+        events = processes.next_events(0.1)
+        text += "".join(event.text for event, _ in events if isinstance(event, Output))
     found = _THREAD.findall(_THREAD_START.sub("", text))
     return {int(thread, 16): stack for thread, stack in found}
 

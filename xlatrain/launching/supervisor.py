@@ -8,12 +8,26 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 from xlatrain import pickling
 from xlatrain.errors import RUNTIME_DID_NOT_START, InputError, RunError
-from xlatrain.launching.processes import Event, Processes
+from xlatrain.launching.processes import Processes
 from xlatrain.launching.stacks import collect_stacks
 from xlatrain.tpu.environment import check_settings, worker_environment
+from xlatrain.worker.events import (
+    Connected,
+    Died,
+    Done,
+    Event,
+    Failed,
+    Line,
+    Output,
+    Phase,
+    Started,
+    Stepped,
+)
 from xlatrain.worker.explanations import describe_death, describe_failed_start, describe_stall
 from xlatrain.worker.job import Hardware, Job
 from xlatrain.worker.link import STOP_SIGNALS
@@ -25,6 +39,16 @@ _NOISE = re.compile(
     r"resource_tracker|WARNING: All log messages before absl::InitializeLog"
     r"|GSPMD sharding propagation is going to be deprecated|Involuntary full rematerialization"
 )
+# What it returns is the answer, for a worker that has asked.
+Handler = Callable[[Event], Any]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A job that ran to its end, or to the stop that a signal asked for."""
+
+    outcome: dict[str, Any]
+    signal_number: int | None
 
 
 class Interrupted(BaseException):
@@ -34,8 +58,8 @@ class Interrupted(BaseException):
         self.signal_number = signal_number or signal.SIGTERM
 
 
-def supervise(job: Job, hardware: Hardware, on_event: Callable[[Event], None]) -> Event:
-    """Run `job` to its end and return its last event. No process of it outlives this call."""
+def supervise(job: Job, hardware: Hardware, on_event: Handler) -> Finished:
+    """Run `job` to its end. No process of it outlives this call."""
     check_settings()
     payload = _serialize(job)
     device, cores = hardware.device, hardware.cores_on_host
@@ -44,20 +68,22 @@ def supervise(job: Job, hardware: Hardware, on_event: Callable[[Event], None]) -
     with _collecting(signals):
         processes = Processes(payload, hardware, environment)
         del payload
-        watch = _Watch(processes, job.recipe.timeout, on_event, signals)
+        watchdog = _Watchdog(processes, job.recipe.timeout, on_event, signals)
         try:
-            return watch.until_done()
+            return watchdog.until_done()
         finally:
             processes.end()
-            watch.relay_last_output()
+            watchdog.relay_last_output()
 
 
-class _Watch:
+class _Watchdog:
+    """Relays a job's events, and ends it on a failure, a death, a stall or a signal."""
+
     def __init__(
         self,
         processes: Processes,
         timeout: float | None,
-        on_event: Callable[[Event], None],
+        on_event: Handler,
         signals: list[int],
     ) -> None:
         self._processes, self._timeout = processes, timeout
@@ -68,46 +94,46 @@ class _Watch:
         self._output: deque[str] = deque(maxlen=200)
         self._started = self._stepped = self._stopping = False
 
-    def until_done(self) -> Event:
+    def until_done(self) -> Finished:
         while True:
             self._heed_signals()
-            for event in self._processes.next_events(wait=0.1):
-                if event["kind"] == "done":
-                    del event["kind"]
-                    return {**event, "signal": self._signals[0] if self._signals else None}
-                self._handle(event)
+            for event, reply in self._processes.next_events(wait=0.1):
+                if isinstance(event, Done):
+                    return Finished(event.outcome, self._signals[0] if self._signals else None)
+                answer = self._handle(event)
+                if reply:
+                    reply(answer)
             if (code := self._processes.exit_code()) is not None:
                 raise self._death(code)
             self._check_progress()
 
     def relay_last_output(self) -> None:
-        for event in self._processes.next_events(wait=0):
-            if event["kind"] == "output":
+        for event, _ in self._processes.next_events(wait=0):
+            if isinstance(event, Output):
                 self._handle(event)
 
-    def _handle(self, event: Event) -> None:
-        match event["kind"]:
-            case "output":  # Printing is no sign of progress: a stuck loop can do it.
-                self._output.append(event["text"])
-                if not _NOISE.search(event["text"]):
-                    self._on_event(event)
-                return
-            case "failed":
-                raise (InputError if event["is_input"] else RunError)(event["text"])
-            case "died" if event["code"] or self._cores:  # A pool that cannot start exits with 0.
-                raise self._death(event["code"])
-            case "hello":
-                self._cores.setdefault(event["pid"], {})[event["thread"]] = event["core"]
-            case "phase" if event["name"]:
-                self._long_phases[event["core"]] = event["name"]
-            case "phase":
-                self._long_phases.pop(event["core"], None)
-            case "started":
+    def _handle(self, event: Event) -> Any:
+        match event:
+            case Output(text):  # Printing is no sign of progress: a stuck loop can do it.
+                self._output.append(text)
+                return None if _NOISE.search(text) else self._on_event(event)
+            case Failed():
+                raise event.as_error()
+            case Died(code) if code or self._cores:  # A pool that cannot start exits with 0.
+                raise self._death(code)
+            case Connected(core, pid, thread):
+                self._cores.setdefault(pid, {})[thread] = core
+            case Phase(core, str(name)):
+                self._long_phases[core] = name
+            case Phase(core):
+                self._long_phases.pop(core, None)
+            case Started():
                 self._started = True
-            case "stepped":
+            case Stepped():
                 self._stepped = True
-        self._on_event(event)
+        answer = self._on_event(event)
         self._silence, self._checked_at = 0.0, time.monotonic()
+        return answer
 
     def _heed_signals(self) -> None:
         if not self._signals:
@@ -123,7 +149,7 @@ class _Watch:
         self._stopping = True
         self._processes.ask_to_stop()
         text = "Stopping after this step, to save. Press Ctrl-C again to stop at once."
-        self._on_event({"kind": "line", "text": text})
+        self._on_event(Line(text))
 
     def _check_progress(self) -> None:
         if self._timeout is None:

@@ -19,7 +19,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from xlatrain.errors import InputError, RunError
+from xlatrain.errors import RunError
 from xlatrain.worker.explanations import describe_exception
 
 
@@ -54,7 +54,7 @@ def call_isolated(
             raise Crash(code, folder)
         answer, failure = pickle.loads((folder / "answer").read_bytes())
     if failure:
-        raise (InputError if failure["is_input"] else RunError)(failure["text"])
+        raise failure.as_error()
     return answer
 
 

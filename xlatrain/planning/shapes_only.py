@@ -17,6 +17,7 @@ from xlatrain.compiled.state import PackedState
 from xlatrain.sharding.mesh import Mesh, Spec
 from xlatrain.tpu.compiler import Source
 from xlatrain.trees import Tree, flatten, map_tensors
+from xlatrain.worker.events import Event, Notice
 from xlatrain.worker.exchange import Exchange
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Hardware
@@ -115,9 +116,9 @@ class _Notes(Link):
     def __init__(self, notes: list[str]) -> None:
         self._notes = notes
 
-    def send(self, kind: str, **fields: Any) -> None:
-        if kind == "notice" and fields["text"] not in self._notes:
-            self._notes.append(fields["text"])
+    def send(self, event: Event) -> None:
+        if isinstance(event, Notice) and event.text not in self._notes:
+            self._notes.append(event.text)
 
     def beat(self) -> None:
         """No watchdog listens."""

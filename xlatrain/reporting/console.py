@@ -7,14 +7,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from xlatrain.launching.processes import Event
 from xlatrain.reporting.notebook import Panel, in_notebook
 from xlatrain.reporting.state import RunState
+from xlatrain.worker.events import Event, Line, Loading, Notice, Output, Phase, Started, Stepped
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"
 
 
 class Console:
+    """Shows a job's events to the user."""
+
     def __init__(self) -> None:
         self._bar: Any = None
         self._total: int | None = None
@@ -31,25 +33,25 @@ class Console:
     def __call__(self, event: Event) -> None:
         if self._panel:
             self._panel.refresh()
-            if event["kind"] == "line" and self._panel.stands_for(event["text"]):
+            if isinstance(event, Line) and self._panel.stands_for(event.text):
                 return
-        match event["kind"]:
-            case "line":
-                self.print(event["text"])
-            case "output":
-                self.print(event["text"].removesuffix("\n"))
-            case "notice" if event["text"] not in self._noticed:
-                self._noticed.add(event["text"])
-                self.print(f"Note: {event['text']}")
-            case "loading":
-                self._show_status(event["text"])
-            case "phase" if event["core"] == 0 and event["name"] in ("compiling", None):
-                self._show_phase(event["name"])
-            case "started":
-                self._total = event["facts"]["total_steps"]
+        match event:
+            case Line(text):
+                self.print(text)
+            case Output(text):
+                self.print(text.removesuffix("\n"))
+            case Notice(text) if text not in self._noticed:
+                self._noticed.add(text)
+                self.print(f"Note: {text}")
+            case Loading(text):
+                self._show_status(text)
+            case Phase(0, "compiling" | None as name):
+                self._show_phase(name)
+            case Started(facts):
+                self._total = facts["total_steps"]
                 self._close_bar()
-            case "stepped":
-                self._advance(event["step"])
+            case Stepped(step):
+                self._advance(step)
 
     def print(self, text: str) -> None:
         try:

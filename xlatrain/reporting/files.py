@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 
-from xlatrain.launching.processes import Event
 from xlatrain.reporting.pages import render_report
 from xlatrain.reporting.state import RunState
 from xlatrain.reporting.tensorboard import TensorBoardLog
 from xlatrain.runs.folder import RECIPE, REPORT, SUMMARY, RunFolder
 from xlatrain.runs.metrics_log import MetricsLog
+from xlatrain.worker.events import Event, Started, Stepped
 
 
 class RunFiles:
@@ -22,18 +22,18 @@ class RunFiles:
 
     def __call__(self, event: Event) -> None:
         """After the run's state has taken in the same event."""
-        if event["kind"] == "started":
+        if isinstance(event, Started):
             with suppress(FileNotFoundError, ValueError, TypeError):
                 self._run.earlier_summary = dict(self._folder.read_json(SUMMARY))
             self._folder.write_text(RECIPE, self._run.recipe_text)
             self._rewrite_logs()
             for name in (SUMMARY, REPORT):  # They told of an end that is no longer the run's.
                 self._folder.remove(name)
-        elif event.get("amends"):
+        elif isinstance(event, Stepped) and event.amends:
             self._rewrite_logs()
-        elif event["kind"] == "stepped" and event["records"]:
-            self._log.append(event["records"])
-            self._to_board(lambda board: board.append(event["records"]))
+        elif isinstance(event, Stepped) and event.records:
+            self._log.append(event.records)
+            self._to_board(lambda board: board.append(event.records))
 
     def close(self) -> None:
         if not self._run.has_started:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from xlatrain.launching.processes import Event
 from xlatrain.reporting.findings import find
 from xlatrain.runs.folder import FORMAT
+from xlatrain.worker.events import Event, Loading, Measured, Notice, Phase, Started, Stepped
 
 _MOST_NOTES = 50
 _OF_STEPS = ("replayed", "warm_seconds", "training_compiles", "fallbacks", "step_flops", "notes")
@@ -13,6 +13,8 @@ _OF_STEPS = ("replayed", "warm_seconds", "training_compiles", "fallbacks", "step
 
 @dataclass
 class RunState:
+    """A run's summary and records, kept up to date from its events or read from its folder."""
+
     location: str
     recipe_text: str = ""
     # Besides the three that summary.json may hold, its status can be "running" or "dead".
@@ -30,31 +32,31 @@ class RunState:
         return "steps" in self.summary
 
     def update(self, event: Event) -> None:
-        match event["kind"]:
-            case "started":
+        match event:
+            case Started(facts, records):
                 self.summary = {
                     "format": FORMAT,
-                    "steps": event["facts"]["resumed_from_step"],
+                    "steps": facts["resumed_from_step"],
                     "examples_per_second": None,
                     "compiles": None,
                     "metrics": {},
                     **self.summary,
-                    **event["facts"],
+                    **facts,
                 }
-                self.add(event["records"])
-            case "stepped":
-                self.summary["steps"] = event["step"]
-                if event.get("amends"):
+                self.add(records)
+            case Stepped(step, records, amends):
+                self.summary["steps"] = step
+                if amends:
                     self.records.pop()
-                self.add(event["records"])
-            case "measured":
-                self._learn(event["totals"])
-            case "notice" if event["text"] not in self.summary["notes"]:
-                self.summary["notes"] = [*self.summary["notes"], event["text"]][:_MOST_NOTES]
-            case "loading":
-                self.activity = event["text"]
-            case "phase" if event["core"] == 0:
-                self.activity = event["name"] or "training"
+                self.add(records)
+            case Measured(totals):
+                self._learn(totals)
+            case Notice(text) if text not in self.summary["notes"]:
+                self.summary["notes"] = [*self.summary["notes"], text][:_MOST_NOTES]
+            case Loading(text):
+                self.activity = text
+            case Phase(0, name):
+                self.activity = name or "training"
 
     def add(self, records: list[dict[str, Any]]) -> None:
         self.records += records

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from xlatrain.errors import InputError
-from xlatrain.launching.processes import Event
 from xlatrain.reporting.files import RunFiles
 from xlatrain.reporting.live import published
 from xlatrain.reporting.state import RunState
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import METRICS, WEIGHTS, RunFolder
 from xlatrain.runs.lock import hold
+from xlatrain.worker.events import Event
 
 
 class Writer:

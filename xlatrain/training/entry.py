@@ -14,6 +14,7 @@ import torch
 from xlatrain.backends import load_backend
 from xlatrain.backends.interface import Backend
 from xlatrain.training import checking, inference, loop
+from xlatrain.worker.events import Connected, Done
 from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job, Launch, Task
@@ -33,7 +34,7 @@ _this_thread = threading.local()
 def run_core(ordinal: int, launch: Launch, shared: SharedValues) -> None:
     backend, once = load_backend(), Once(shared)
     link = once(lambda: _set_up_process(launch, backend))
-    link.send("hello", core=ordinal, pid=os.getpid(), thread=threading.get_ident())
+    link.send(Connected(ordinal, os.getpid(), threading.get_ident()))
     try:
         _this_thread.worker = worker = meet(launch, link, backend, once)
         job = once(lambda: _read_job(launch))
@@ -41,10 +42,10 @@ def run_core(ordinal: int, launch: Launch, shared: SharedValues) -> None:
         outcome = _TASKS[job.task](worker, job)
         with worker.waiting_for_hosts():
             worker.exchange(None)
-        worker.tell("done", **outcome)
+        worker.tell(Done(outcome))
     except BaseException as error:
         # Raising would leave the other cores waiting, and `xmp.spawn` waiting for them.
-        link.send(**describe_exception(error))
+        link.send(describe_exception(error))
     threading.Event().wait()  # The caller now ends every process of the run.
 
 

@@ -9,9 +9,8 @@ from xlatrain.compiled.alarms import sound
 from xlatrain.errors import RunError
 from xlatrain.training.metrics import Totals, add_up, means
 from xlatrain.training.step import StepResult
+from xlatrain.worker.events import Record
 from xlatrain.worker.identity import Worker
-
-Record = dict[str, Any]
 
 # The final training metrics are means over at most this many steps.
 _MOST_RECENT = 100

@@ -17,6 +17,7 @@ from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.passes import DataPass
 from xlatrain.training.setup import Setup, build
 from xlatrain.trees import flatten
+from xlatrain.worker.events import Heartbeat, Predicted
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job
 
@@ -58,11 +59,11 @@ def predict(worker: Worker, job: Job) -> dict[str, Any]:
         if is_spread:
             kept[number] = output
         else:
-            worker.link.send("predicted", number=number, output=output)
+            worker.link.send(Predicted(number, output))
     for outputs in worker.exchange(kept):
         for number, output in outputs.items():
-            worker.tell("predicted", number=number, output=output)
-    worker.link.ask("flush")  # Other processes' messages could otherwise arrive after "done".
+            worker.tell(Predicted(number, output))
+    worker.link.ask(Heartbeat())  # Or other processes' outputs could arrive after `Done`.
     return {}
 
 

@@ -10,6 +10,7 @@ from xlatrain.training.gauges import Gauges
 from xlatrain.training.history import History, Record
 from xlatrain.training.setup import Setup
 from xlatrain.trees import flatten
+from xlatrain.worker.events import Measured, Started, Stepped
 
 # A small model makes a hundred records a second. All are stored, and these few are printed.
 _SECONDS_BETWEEN_LINES = 1.0
@@ -51,7 +52,7 @@ class Log:
             "classes": setup.data.classes,
             "model_facts": setup.inputs.model_facts,
         }
-        worker.tell("started", facts=facts, records=history.records)
+        worker.tell(Started(facts, history.records))
         examples = "a stream of" if feed.examples is None else f"{feed.examples:,}"
         where = " kept on the device" if feed.table else ""
         device = "TPU" if hardware.device == "tpu" else "CPU XLA"
@@ -94,7 +95,7 @@ class Log:
             return
         if ends_evaluation or time.monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
             self._printed_at = time.monotonic()
-            self._worker.tell("measured", totals=self.gauges.totals())
+            self._worker.tell(Measured(self.gauges.totals()))
             self._worker.print(describe_record(history.records[-1], self._total_steps))
 
     def _complete(self, records: list[Record], steps_read: int) -> None:
@@ -109,14 +110,14 @@ class Log:
             history.records[-1] = scores | history.records[-1]
             self._send(history.steps_read, history.records[-1:], amends=True)
 
-    def _send(self, step: int, records: list[Record], **more: bool) -> None:
-        link = self._worker.link
+    def _send(self, step: int, records: list[Record], amends: bool = False) -> None:
+        link, event = self._worker.link, Stepped(step, records, amends)
         if records and self._setup.job.has_callbacks:
             with self._worker.clock.during("callbacks"):
-                stop = link.ask("stepped", step=step, records=records, **more)
+                stop = link.ask(event)
             self.told_to_stop |= stop
         else:
-            link.send("stepped", step=step, records=records, **more)
+            link.send(event)
 
     def _pace(self, record: Record) -> Record:
         rate, share = self.gauges.steps_per_second, self._feed.share

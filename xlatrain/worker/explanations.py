@@ -2,10 +2,10 @@
 
 import signal
 import traceback
-from typing import Any
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.origins import is_framework
+from xlatrain.worker.events import Failed
 
 CALLER_DIED = (
     "\nxlatrain: the process that started this run was killed, so its cores have been stopped. "
@@ -18,20 +18,20 @@ LOADER_DIED = (
 )
 
 
-def describe_exception(error: BaseException, before_any_core: bool = False) -> dict[str, Any]:
+def describe_exception(error: BaseException, before_any_core: bool = False) -> Failed:
     """The event that reports `error`. Only an exception in users' code keeps its traceback."""
     text = str(error)
     if isinstance(error, InputError | RunError):
-        return _failure(text, is_input=isinstance(error, InputError))
+        return Failed(text, is_input=isinstance(error, InputError))
     if "RESOURCE_EXHAUSTED" in text:
         finding = text[text.index("RESOURCE_EXHAUSTED") :].splitlines()[0]
-        return _failure(
+        return Failed(
             "The step does not fit in the device's memory. Lower batch_size and raise accumulate, "
             f"or set precision: bf16, remat or parallel: fsdp. XLA says: {finding[:400]}"
         )
     if before_any_core:
-        return _failure(describe_failed_start(f"{type(error).__name__}: {text}"), is_input=True)
-    return _failure(_traceback(error))
+        return Failed(describe_failed_start(f"{type(error).__name__}: {text}"), is_input=True)
+    return Failed(_traceback(error))
 
 
 def _traceback(error: BaseException) -> str:
@@ -50,10 +50,6 @@ def describe_failed_start(cause: str) -> str:
         f"The XLA runtime did not start: {cause}\nOn a TPU, the usual cause is another process "
         "that holds the chips, such as a notebook that has used them. `xlatrain doctor` names it."
     )
-
-
-def _failure(text: str, is_input: bool = False) -> dict[str, Any]:
-    return {"kind": "failed", "text": text, "is_input": is_input}
 
 
 def describe_death(code: int, last_output: str) -> str:

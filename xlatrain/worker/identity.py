@@ -3,10 +3,11 @@
 import io
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from xlatrain.backends.interface import Backend
 from xlatrain.worker.clock import Clock
+from xlatrain.worker.events import Event, Line, Loading, Notice, Phase
 from xlatrain.worker.exchange import Exchange
 from xlatrain.worker.job import Hardware
 from xlatrain.worker.link import STOP, Link
@@ -53,18 +54,18 @@ class Worker:
         if self.is_master:
             self.backend.master_print(text, self._log)
 
-    def tell(self, kind: str, **fields: Any) -> None:
+    def tell(self, event: Event) -> None:
         """Send each host's caller an event that all cores would word alike."""
         if self.leads_host:
-            self.link.send(kind, **fields)
+            self.link.send(event)
 
     def notice(self, text: str) -> None:
         """Tell the user something. The caller shows each text once."""
-        self.link.send("notice", text=text)
+        self.link.send(Notice(text))
 
     def progress(self, text: str) -> None:
         """Show what is being loaded."""
-        self.link.send("loading", text=text)
+        self.link.send(Loading(text))
 
     def tick(self) -> bool:
         """Report progress to the watchdog, and learn whether a stop has been asked for."""
@@ -80,9 +81,9 @@ class Worker:
     @contextmanager
     def patiently(self, name: str) -> Iterator[None]:
         """Ask the watchdog for more time."""
-        self.link.send("phase", core=self.seat.host_ordinal, name=name)
+        self.link.send(Phase(self.seat.host_ordinal, name))
         yield
-        self.link.send("phase", core=self.seat.host_ordinal, name=None)
+        self.link.send(Phase(self.seat.host_ordinal, None))
 
     @contextmanager
     def retracing(self) -> Iterator[None]:
@@ -108,6 +109,6 @@ class _Log(io.StringIO):
 
     def flush(self) -> None:
         if text := self.getvalue().rstrip("\n"):
-            self._link.send("line", text=text)
+            self._link.send(Line(text))
         self.seek(0)
         self.truncate()

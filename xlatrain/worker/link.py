@@ -8,6 +8,7 @@ import time
 from multiprocessing.connection import Client
 from typing import Any
 
+from xlatrain.worker.events import Event, Heartbeat
 from xlatrain.worker.job import Launch
 
 _BEAT_SECONDS = 0.2
@@ -18,6 +19,8 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Link:
+    """Sends events to the caller, and hears its answers and its request to stop."""
+
     def __init__(self, launch: Launch) -> None:
         try:
             self._connection = Client(launch.address, authkey=launch.key)
@@ -29,19 +32,23 @@ class Link:
         self._last_beat = 0.0
         threading.Thread(target=self._listen, name="link", daemon=True).start()
 
-    def send(self, kind: str, **fields: Any) -> None:
-        with self._sending:
-            self._connection.send({"kind": kind, **fields})
+    def send(self, event: Event) -> None:
+        self._send(event, wants_answer=False)
 
-    def ask(self, kind: str, **fields: Any) -> Any:
-        self.send(kind, wants_answer=True, **fields)
+    def ask(self, event: Event) -> Any:
+        """Send `event`, and wait for what the caller's handler returns."""
+        self._send(event, wants_answer=True)
         return self._answers.get()
 
     def beat(self) -> None:
         """Tell the watchdog that work goes on. Cheap enough to call for every batch."""
         if time.monotonic() - self._last_beat > _BEAT_SECONDS:
             self._last_beat = time.monotonic()
-            self.send("beat")
+            self.send(Heartbeat())
+
+    def _send(self, event: Event, wants_answer: bool) -> None:
+        with self._sending:
+            self._connection.send((event, wants_answer))
 
     def _listen(self) -> None:
         try:

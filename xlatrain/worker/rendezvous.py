@@ -9,6 +9,7 @@ from contextlib import suppress
 from xlatrain.backends.interface import Backend
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs.folder import RunFolder
+from xlatrain.worker.events import TakeFolder
 from xlatrain.worker.exchange import Exchange, free_address
 from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Worker
@@ -47,7 +48,7 @@ def _report_a_lost_host(exchange: Exchange, link: Link) -> None:
     """A core that is inside an all-reduce with a dead one would wait until the run's timeout."""
     error = exchange.wait_for_a_loss()
     time.sleep(_ENDING_SECONDS)
-    link.send(**describe_exception(error))
+    link.send(describe_exception(error))
 
 
 def _invitation(launch: Launch, backend: Backend, ordinal: int) -> tuple[tuple[str, int], bytes]:
@@ -65,7 +66,7 @@ def share_folder(worker: Worker, folder: RunFolder) -> None:
     token = secrets.token_hex(8)
     with worker.long_phase("loading"):
         if worker.is_master:
-            worker.link.ask("master")
+            worker.link.ask(TakeFolder())
             folder.write_text(_PROBE, token)
         token = worker.exchange(token)[0]
         seen = worker.exchange(not worker.leads_host or _appears(folder, token))
