@@ -1,0 +1,167 @@
+"""Cores that are processes start from one model and the same data, or the run is refused."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from devices import on_device
+from harness import summary, weights, xlatrain
+from reference import blobs, small_net, train
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+
+from xlatrain import InputError, Trainer
+from xlatrain.data.splits import Splits
+from xlatrain.training.consistency import require_same_data
+from xlatrain.worker.exchange import Exchange, free_address
+from xlatrain.worker.job import Hardware
+
+X, Y = blobs(96)
+RECIPE = f"""
+model: {__name__}:net_with_unseeded_weights
+data: {__name__}:seeded_split
+optimizer: {{name: sgd, lr: 0.1}}
+max_steps: 6
+global_batch_size: 16
+capture: true
+output_dir: run
+import_paths: {Path(__file__).parents[2]}
+"""
+
+
+def net_with_unseeded_weights():
+    import torch_xla.runtime as xr
+
+    seed = int(np.random.default_rng().integers(2**31))
+    Path(f"seed-{xr.global_ordinal()}").write_text(str(seed))
+    return small_net(seed=seed)
+
+
+def seeded_split():
+    return (X[:64], Y[:64]), (X[64:], Y[64:])
+
+
+def unseeded_split():
+    order = np.random.default_rng().permutation(96)
+    return TensorDataset(X[order[:64]], Y[order[:64]]), TensorDataset(X[order[64:]], Y[order[64:]])
+
+
+def test_chips_that_draw_their_own_weights_train_the_masters_as_plain_pytorch(played_tpu):
+    Path("recipe.yaml").write_text(RECIPE)
+    assert "on 4 TPU cores" in xlatrain("recipe.yaml", env=played_tpu.host(chips=4))
+    seeds = [int(Path(f"seed-{ordinal}").read_text()) for ordinal in range(4)]
+    assert len(set(seeds)) == 4
+    expected, _ = train(
+        small_net(seed=seeds[0]), seeded_split()[0], 6, 16, lambda p: torch.optim.SGD(p, 0.1)
+    )
+    torch.testing.assert_close(weights("run"), dict(expected.state_dict()), atol=1e-5, rtol=0)
+    assert summary("run")["metrics"]["val_examples"] == 32
+
+
+def test_chips_that_split_the_data_differently_are_refused(played_tpu):
+    Path("recipe.yaml").write_text(RECIPE.replace("seeded_split", "unseeded_split"))
+    said = xlatrain("recipe.yaml", status=2, env=played_tpu.host())
+    assert "different training data" in said
+    assert "default_rng(0)" in said
+
+
+class Examples(Dataset):
+    """Augments with a generator of its own, as albumentations does."""
+
+    def __init__(self, order=range(96), flips=0.0):
+        self.order, self.flips, self.generator = order, flips, np.random.default_rng()
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, index):
+        row = self.order[index]
+        return -X[row] if self.generator.random() < self.flips else X[row], int(Y[row])
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows, noise=0.0):
+        self.rows, self.noise = rows, noise
+
+    def __iter__(self):
+        generator = np.random.default_rng()
+        for row in self.rows(generator):
+            yield {
+                "x": X[row].numpy() + np.random.rand() + self.noise * generator.random(6),
+                "y": Y[row],
+            }
+
+
+def shuffled():
+    return np.random.default_rng().permutation(96).tolist()
+
+
+def two_swapped():
+    order, (first, second) = list(range(96)), np.random.default_rng().choice(range(1, 96), 2)
+    order[first], order[second] = order[second], order[first]
+    return order
+
+
+# What each process loads, and what it must be told.
+CASES = {
+    "alike": (Examples, ""),
+    "augmented often": (lambda: Examples(flips=0.5), ""),
+    "augmented rarely": (lambda: Examples(flips=0.02), ""),
+    "shuffled": (lambda: Examples(shuffled()), "different training data"),
+    "shuffled and augmented": (lambda: Examples(shuffled(), 0.5), "different training data"),
+    "nearly one subset": (lambda: Subset(Examples(), two_swapped()), "different training data"),
+    "stream": (lambda: Stream(lambda _: range(96)), ""),
+    "stream, seeded": (lambda: Stream(lambda _: random.sample(range(96), 96)), ""),
+    "stream, augmented": (lambda: Stream(lambda _: range(96), noise=1), ""),
+    "stream, shuffled": (lambda: Stream(lambda g: g.permutation(96)), "in different orders"),
+    "stream, both": (lambda: Stream(lambda g: g.permutation(96), 1), "not if it shuffles"),
+    "stream, drawn": (lambda: Stream(lambda g: g.integers(96, size=999)), "harmless if it draws"),
+}
+PROCESSES = 4
+
+
+def messages_of_one_process(address, ordinal):
+    worker = SimpleNamespace(
+        exchange=Exchange(address, b"key", ordinal, PROCESSES),
+        hardware=Hardware("tpu", PROCESSES),
+        ordinal=ordinal,
+        replicas=PROCESSES,
+        leads_host=ordinal == 0,
+    )
+    messages = {case: [] for case in CASES}
+    for case, (load, _) in CASES.items():
+        worker.notice = messages[case].append
+        try:
+            require_same_data(worker, Splits(load()), seed=0)
+        except InputError as error:
+            messages[case].append(str(error))
+    return messages
+
+
+def test_other_data_is_told_from_augmentation():
+    run = partial(on_device, messages_of_one_process, free_address())
+    with ThreadPoolExecutor(PROCESSES) as pool:
+        messages, *others = pool.map(run, range(PROCESSES))
+    assert others == [messages] * (PROCESSES - 1)
+    for case, (_, expected) in CASES.items():
+        assert [expected in text for text in messages[case]] == [True] * bool(expected), case
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_webdataset_needs_a_seed_for_its_shuffle(seed):
+    webdataset = pytest.importorskip("webdataset")
+    with webdataset.TarWriter("shard.tar") as shard:
+        for row, (x, y) in enumerate(zip(X, Y, strict=True)):
+            shard.write({"__key__": f"{row:03}", "npy": x.numpy(), "cls": int(y)})
+    stream = webdataset.WebDataset("shard.tar", shardshuffle=False).shuffle(50, seed=seed)
+    data = stream.decode().to_tuple("npy", "cls")
+    trainer = Trainer(model=small_net(), data=data, cores=4, batch_size=4, epochs=1)
+    if seed is None:
+        with pytest.raises(InputError, match="training stream in different orders"):
+            trainer.fit()
+    else:
+        assert trainer.fit().history[-1]["step"] == 96 // 16
