@@ -17,7 +17,7 @@ LAYERS = [
     "runs",
     *("compiled", "backends"),
     *("sharding", "tpu", "recipe"),
-    *("seeding", "patterns", "trees", "unusable", "origins", "pickling", "errors"),
+    *("seeding", "patterns", "trees", "origins", "pickling", "errors"),
 ]
 # What the compiled step, as a library, knows nothing of.
 TRAINERS_OWN = {"recipe", "worker", "data"}

@@ -105,7 +105,7 @@ class Trainer:
 def _trained_model(recipe: Recipe, facts: dict[str, Any], location: str) -> "nn.Module":
     """The recipe's model with a run's final weights. The caller's generators stay as they were."""
     from xlatrain.models.building import build_model
-    from xlatrain.models.loading import start_from
+    from xlatrain.models.files import start_from
     from xlatrain.seeding import keeping_generators, seeded
 
     with keeping_generators(), seeded(recipe.seed):

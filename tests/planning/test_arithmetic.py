@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xlatrain.errors import RunError
-from xlatrain.planning.advice import advise
-from xlatrain.planning.cache import cached
+from xlatrain.planning.advice import SIZES, advise, largest_batch
+from xlatrain.planning.planner import cached
 from xlatrain.planning.plans import Plan
-from xlatrain.planning.search import SIZES, largest_batch
 from xlatrain.planning.wording import describe_plans
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.tpu.compiler import Compiled, Source, bytes_needed

@@ -19,12 +19,12 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from xlatrain.cli import main
 from xlatrain.reporting import plots
-from xlatrain.reporting.files import RunFiles
 from xlatrain.reporting.findings import find
 from xlatrain.reporting.overview import overview
 from xlatrain.reporting.pages import render_panel
 from xlatrain.reporting.reading import read_run
 from xlatrain.reporting.state import RunState
+from xlatrain.reporting.writer import RunFiles
 from xlatrain.runs.folder import RunFolder
 from xlatrain.worker.events import Started, Stepped
 
@@ -75,7 +75,7 @@ class Page(HTMLParser):
 
 LIVING = """
 import sys
-from xlatrain.reporting.live import published
+from xlatrain.reporting.writer import published
 from xlatrain.worker.events import Started, Stepped
 from xlatrain.reporting.state import RunState
 from xlatrain.runs.folder import RunFolder
@@ -223,7 +223,7 @@ def test_reporting_imports_neither_torch_nor_tensorflow():
     Path("tensorflow.py").write_text("raise SystemExit('TensorFlow would take the TPU')")
     Path("torch.py").write_text("raise SystemExit('torch takes seconds to import')")
     code = """
-from xlatrain.reporting.files import *
+from xlatrain.reporting.writer import *
 files = RunFiles(RunFolder("run"), RunState("run", summary={"status": "failed", "steps": 1}), exit)
 files(Started({}, [{"step": 1, "train_loss": 1.0}]))
 files.close()

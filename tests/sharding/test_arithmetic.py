@@ -17,11 +17,10 @@ from xlatrain.errors import InputError
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.stored import Team
-from xlatrain.sharding.mesh import Mesh, mesh_axes
+from xlatrain.sharding.mesh import Mesh, fully_sharded, mesh_axes, specs_by_rule
 from xlatrain.sharding.pieces import Pieces, window
-from xlatrain.sharding.rules import fully_sharded, specs_by_rule
 from xlatrain.worker.exchange import Exchange, free_address
-from xlatrain.worker.seats import Seat
+from xlatrain.worker.identity import Rank
 
 quickly = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -48,11 +47,11 @@ def meshes(draw, most=4):
 def test_one_core_writes_and_one_on_each_host_downloads(hosts):
     host_of = {ordinal: f"host {host}" for host, mine in enumerate(hosts) for ordinal in mine}
     callers = [host_of[ordinal] for ordinal in range(len(host_of))]
-    seats = [[Seat.among(callers, ordinal) for ordinal in mine] for mine in hosts]
-    writers = [seat for mine in seats for seat in mine if seat.is_master]
+    ranks = [[Rank.among(callers, ordinal) for ordinal in mine] for mine in hosts]
+    writers = [rank for mine in ranks for rank in mine if rank.is_master]
     assert len(writers) == 1
     assert writers[0].leads_host
-    assert [sum(seat.leads_host for seat in mine) for mine in seats] == [1] * len(hosts)
+    assert [sum(rank.leads_host for rank in mine) for mine in ranks] == [1] * len(hosts)
 
 
 @quickly

@@ -1,1 +1,1 @@
-"""One module a command. Each imports what it needs only in `run`, so `--help` answers at once."""
+"""The commands. Each imports what it needs only when it runs, so `--help` answers at once."""

@@ -10,9 +10,8 @@ from torch import nn
 
 from xlatrain.backends.interface import Backend
 from xlatrain.errors import InputError
-from xlatrain.sharding.folding import MOST_DIMENSIONS, fold
-from xlatrain.sharding.mesh import DATA, Mesh, Spec
-from xlatrain.sharding.rules import fully_sharded, specs_by_rule
+from xlatrain.sharding.mesh import DATA, Mesh, Spec, fully_sharded, specs_by_rule
+from xlatrain.sharding.pieces import MOST_DIMENSIONS, fold
 from xlatrain.trees import Named, Tree, map_tensors
 
 # For a pattern of parameter names, the mesh axis that splits each dimension.

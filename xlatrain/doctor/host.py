@@ -17,8 +17,7 @@ from xlatrain.doctor.running import Rig
 from xlatrain.doctor.settings import examine_settings
 from xlatrain.doctor.trial import try_all_reduce
 from xlatrain.errors import RunError
-from xlatrain.tpu.chips import Chip
-from xlatrain.tpu.pod import count_hosts
+from xlatrain.tpu.chips import Chip, count_hosts
 from xlatrain.tpu.runtimes import choose_backend
 
 Trial = Callable[[Rig], Verdict]

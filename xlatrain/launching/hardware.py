@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Recipe
-from xlatrain.tpu.chips import Chip
-from xlatrain.tpu.pod import count_hosts
+from xlatrain.tpu.chips import Chip, count_hosts
 from xlatrain.tpu.runtimes import choose_backend, how_to_get_torch_xla, installed_version
 from xlatrain.worker.job import Hardware
 

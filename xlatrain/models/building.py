@@ -6,7 +6,6 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-import torch
 from pydantic import ValidationError
 from torch import nn
 
@@ -14,8 +13,8 @@ from xlatrain.errors import InputError
 from xlatrain.hf import models as hf
 from xlatrain.hf.library import is_hf_model
 from xlatrain.models import small
-from xlatrain.models.closures import deepcopy_with_closures
-from xlatrain.models.trial import run_on_zeros
+from xlatrain.models.copying import copy_model
+from xlatrain.models.modes import run_on_zeros
 from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
 from xlatrain.recipe.names import HF_MODELS
@@ -151,20 +150,6 @@ def refuse_gradient_hooks(model: object) -> None:
                 f"{name} has a gradient hook, which a copy of the model would lose. Pass a "
                 "function or a class that builds the model."
             )
-
-
-def copy_model(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
-    """A deep copy in which each object whose `id` is in `replacements` is swapped, everywhere."""
-    # deepcopy refuses computed tensors (weight_norm and prune keep one) and lazy buffers.
-    copies: dict[int, Any] = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    for buffer in filter(nn.parameter.is_lazy, model.buffers()):
-        copies[id(buffer)] = nn.UninitializedBuffer(requires_grad=False)
-    return deepcopy_with_closures(model, copies | (replacements or {}))
 
 
 def _materialise(model: nn.Module, input_shape: tuple[int, ...] | None) -> None:

@@ -1,5 +1,6 @@
 """Which of a model's modules are in training mode, and which in evaluation mode."""
 
+import torch
 from torch import nn
 
 from xlatrain.patterns import matching
@@ -65,3 +66,11 @@ def _outermost(names: list[str]) -> list[str]:
 def _listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
     return ", ".join(name or "the whole model" for name in names[:_MOST_NAMED]) + more
+
+
+def run_on_zeros(model: nn.Module, input_shape: tuple[int, ...]) -> None:
+    """Run a model once on the CPU, without changing what it has learned, or its modes."""
+    modes = modes_of(model)
+    with torch.no_grad():
+        model.eval()(torch.zeros(1, *input_shape))
+        restore_modes(modes)

@@ -7,7 +7,7 @@ import torchvision.models
 from torch import nn
 
 from xlatrain.errors import InputError
-from xlatrain.models.trial import run_on_zeros
+from xlatrain.models.modes import run_on_zeros
 from xlatrain.recipe.schema import Model
 
 AUXILIARY_HEADS = {"googlenet": ("aux1", "aux2"), "inception_v3": ("AuxLogits",)}

@@ -1,10 +1,10 @@
-"""What to change, going by a plan's numbers."""
+"""What to change, going by a plan's numbers, and the search for the largest batch that fits."""
 
 import math
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 
 from xlatrain.planning.plans import Plan
-from xlatrain.planning.search import likely_batch
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Recipe
 from xlatrain.reporting.wording import describe_bytes
@@ -15,6 +15,8 @@ _TILE_ROWS, _TILE_COLUMNS = 8, 128
 _NOTABLE = 0.15
 _FEW_BYTES = 64 * 2**20
 _SHORTEST_EXECUTION_SECONDS = 0.005
+# Powers of two, and from 16 on the sizes halfway between: all fill a TPU's 8-row tiles.
+SIZES = sorted([*(2**power for power in range(17)), *(3 * 2**power for power in range(3, 15))])
 
 
 def advise(plan: Plan, recipe: Recipe) -> list[str]:
@@ -85,3 +87,23 @@ def _on_optimizer(plan: Plan, recipe: Recipe) -> Iterator[str]:
     is_heavy = size > _NOTABLE / 2 * plan.memory_limit_bytes
     if is_heavy and is_builtin(name) and name in ("adam", "adamw", "rmsprop"):
         yield f"{name} keeps {describe_bytes(size)}. optimizer=adafactor needs almost none of that."
+
+
+def largest_batch(plan_for: Callable[[int], Plan], first: Plan) -> Plan:
+    """The plan for the largest of `SIZES` that fits; else that for one example."""
+    untried = [size for size in SIZES if size <= first.batch_of_all_data]
+    plan, best = first, None
+    while True:
+        if plan.fits:
+            best, untried = plan, [size for size in untried if size > plan.batch_size]
+        else:
+            untried = [size for size in untried if size < plan.batch_size]
+        if not untried:
+            return best or plan
+        plan = plan_for(untried[max(bisect_right(untried, likely_batch(plan)) - 1, 0)])
+
+
+def likely_batch(plan: Plan) -> float:
+    """The batch that would just fill the memory, if activations grew in step with it."""
+    spare = plan.memory_limit_bytes - plan.memory_bytes
+    return plan.batch_size * (1 + spare / max(plan.memory["activations"], 1))

@@ -1,23 +1,27 @@
 """The caller's side of planning: tracing in one process, then compiling in another."""
 
+import gzip
+import hashlib
+import json
 import os
 import sys
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 from tqdm import tqdm
 
 from xlatrain.errors import InputError
 from xlatrain.launching.hardware import batch_size_per_core
 from xlatrain.origins import is_framework, quote
-from xlatrain.planning.advice import advise
-from xlatrain.planning.cache import cached
+from xlatrain.planning.advice import advise, largest_batch
 from xlatrain.planning.isolation import Crash, call_isolated
-from xlatrain.planning.plans import Plan, add_evaluation, make_plan
-from xlatrain.planning.search import largest_batch
-from xlatrain.planning.traced import Traced
+from xlatrain.planning.plans import Plan, Traced, add_evaluation, make_plan
 from xlatrain.recipe.schema import Recipe
+from xlatrain.runs.durable import replacing
 from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, Source, flags_for
 from xlatrain.tpu.environment import check_settings, worker_environment
 from xlatrain.tpu.runtimes import choose_backend, how_to_get_torch_xla, installed_version
@@ -25,6 +29,8 @@ from xlatrain.tpu.specs import Slice
 
 
 class Planner:
+    """Plans one recipe for any number of TPUs, and traces it once for each size."""
+
     def __init__(self, recipe: Recipe) -> None:
         _require_torch_xla(recipe)
         check_settings()
@@ -105,3 +111,18 @@ def _require_torch_xla(recipe: Recipe) -> None:
     if recipe.backend not in ("auto", "torch_xla"):
         raise InputError(f"A plan is for PyTorch/XLA, not {recipe.backend}. Set backend: auto.")
     choose_backend("torch_xla", chips=[])
+
+
+def cached(tpu: Slice, source: Source, compile_now: Callable[[], Compiled]) -> Compiled:
+    """Keep the compiler's answers by the very program that it was given, so none can go stale."""
+    versions = [installed_version(package) for package in ("xlatrain", "jaxlib", "libtpu")]
+    setting = repr((tpu.name, source.donated, source.shardings, versions, flags_for(tpu)))
+    home = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
+    digest = hashlib.sha256(setting.encode() + source.hlo).hexdigest()
+    file = home / "xlatrain" / "plans" / f"{digest}.json.gz"
+    with suppress(OSError, EOFError, ValueError, TypeError, zlib.error):
+        return Compiled(**json.loads(gzip.decompress(file.read_bytes())))
+    compiled = compile_now()
+    with suppress(OSError), replacing(file) as draft:  # A full disk costs only the cache.
+        draft.write_bytes(gzip.compress(json.dumps(asdict(compiled)).encode(), compresslevel=3))
+    return compiled

@@ -1,12 +1,44 @@
-"""The answer for one recipe on one TPU."""
+"""What a recipe's trace tells, and the plan for one TPU that follows from it."""
 
 import math
 from dataclasses import dataclass, field
 
-from xlatrain.planning.traced import Traced
-from xlatrain.tpu.compiler import Compiled
+from xlatrain.tpu.compiler import Compiled, Source
 from xlatrain.tpu.specs import Slice
 from xlatrain.tpu.timing import time_program
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The evaluation program, and how much it is used."""
+
+    source: Source
+    batches_per_execution: int
+    # On one core, over the whole run.
+    batches: int
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A recipe's programs and sizes, for one core. It holds no tensors, so it needs no torch."""
+
+    source: Source
+    batch_size: int
+    accumulate: int
+    steps_per_execution: int
+    is_unrolled: bool
+    examples: int | None
+    total_steps: int | None
+    evaluation: Evaluation | None
+    parameters: int
+    flops_per_step: int
+    tokens_per_example: int | None
+    weight_bytes: int
+    optimizer_bytes: int
+    # What the training program is given, and what waits on the device beside it.
+    data_bytes: int
+    waiting_data_bytes: int
+    notes: list[str]
 
 
 @dataclass

@@ -19,10 +19,9 @@ from xlatrain.tpu.compiler import Source
 from xlatrain.trees import Tree, flatten, map_tensors
 from xlatrain.worker.events import Event, Notice
 from xlatrain.worker.exchange import Exchange
-from xlatrain.worker.identity import Worker
+from xlatrain.worker.identity import Rank, Worker
 from xlatrain.worker.job import Hardware
 from xlatrain.worker.link import Link
-from xlatrain.worker.seats import Seat
 from xlatrain.worker.sharing import Once, SharedValues
 
 HOST_BOUND = "A run would trace it at every step, and so be slower than this estimate."
@@ -127,4 +126,4 @@ class _Notes(Link):
 def planning_worker(hardware: Hardware, backend: ShapesOnly, notes: list[str]) -> Worker:
     """The first of the run's workers, with no other to meet."""
     alone, once = Exchange("", b"", 0, 1), Once(SharedValues())
-    return Worker(Seat(0, 0, 1), hardware, _Notes(notes), alone, cast(Backend, backend), once)
+    return Worker(Rank(0, 0, 1), hardware, _Notes(notes), alone, cast(Backend, backend), once)

@@ -13,6 +13,7 @@ from xlatrain.data.feed.chunks import Chunk
 from xlatrain.data.feed.feeding import Feed
 from xlatrain.data.splits import Splits
 from xlatrain.launching.hardware import batch_size_per_core
+from xlatrain.planning.plans import Evaluation, Traced
 from xlatrain.planning.shapes_only import (
     HOST_BOUND,
     Exported,
@@ -21,7 +22,6 @@ from xlatrain.planning.shapes_only import (
     planning_worker,
 )
 from xlatrain.planning.stand_ins import stand_in
-from xlatrain.planning.traced import Evaluation, Traced
 from xlatrain.planning.weightless import build_weightless
 from xlatrain.recipe.schema import Recipe
 from xlatrain.training.batches import DeviceChunk

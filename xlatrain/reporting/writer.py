@@ -1,20 +1,30 @@
-"""The one caller that holds a run's folder and writes to it."""
+"""Writes the files that tell of a run, as its events arrive."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from importlib.util import find_spec
 
-from xlatrain.errors import InputError
-from xlatrain.reporting.files import RunFiles
-from xlatrain.reporting.live import published
+from xlatrain.errors import InputError, RunError
+from xlatrain.reporting.pages import render_report
 from xlatrain.reporting.state import RunState
+from xlatrain.reporting.tensorboard import TensorBoardLog
 from xlatrain.runs.checkpoints import CheckpointStore
-from xlatrain.runs.folder import METRICS, WEIGHTS, RunFolder
+from xlatrain.runs.folder import LIVE, METRICS, RECIPE, REPORT, SUMMARY, WEIGHTS, RunFolder
+from xlatrain.runs.lease import Holder
 from xlatrain.runs.lock import hold
-from xlatrain.worker.events import Event
+from xlatrain.runs.metrics_log import MetricsLog
+from xlatrain.worker.events import Event, Started, Stepped
+
+_RENEW_SECONDS = 5.0
 
 
 class Writer:
-    """Does nothing until `take_folder`, which on a pod only the master's host calls."""
+    """Holds a run's folder and writes to it.
+
+    It does nothing until `take_folder`, which on a pod only the master's host calls.
+    """
 
     def __init__(self, folder: RunFolder, run: RunState, say: Callable[[str], None]) -> None:
         self._folder, self._run, self._say = folder, run, say
@@ -51,3 +61,88 @@ class Writer:
 
     def close(self) -> None:
         self._stack.close()
+
+
+class RunFiles:
+    """The recipe, the logs, the summary and the report.
+
+    Nothing is written until the cores have started, so a refused recipe leaves a run untouched.
+    """
+
+    def __init__(self, folder: RunFolder, run: RunState, warn: Callable[[str], None]) -> None:
+        self._folder, self._run, self._warn = folder, run, warn
+        self._log = MetricsLog(folder)
+        self._board = TensorBoardLog(folder) if find_spec("tensorboard") else None
+
+    def __call__(self, event: Event) -> None:
+        """After the run's state has taken in the same event."""
+        if isinstance(event, Started):
+            with suppress(FileNotFoundError, ValueError, TypeError):
+                self._run.earlier_summary = dict(self._folder.read_json(SUMMARY))
+            self._folder.write_text(RECIPE, self._run.recipe_text)
+            self._rewrite_logs()
+            for name in (SUMMARY, REPORT):  # They told of an end that is no longer the run's.
+                self._folder.remove(name)
+        elif isinstance(event, Stepped) and event.amends:
+            self._rewrite_logs()
+        elif isinstance(event, Stepped) and event.records:
+            self._log.append(event.records)
+            self._to_board(lambda board: board.append(event.records))
+
+    def close(self) -> None:
+        if not self._run.has_started:
+            return
+        self._log.close()
+        self._folder.write_json(SUMMARY, self._run.summary)
+        self._to_board(TensorBoardLog.upload)
+        with self._not_worth_the_run(REPORT):
+            self._folder.write_text(REPORT, render_report([self._run]))
+
+    def _rewrite_logs(self) -> None:
+        self._log.reset(self._run.records)
+        self._to_board(lambda board: board.reset(self._run.records))
+
+    def _to_board(self, write: Callable[[TensorBoardLog], None]) -> None:
+        """After one failure, the logs are given up."""
+        board, self._board = self._board, None
+        if board:
+            with self._not_worth_the_run("TensorBoard logs"):
+                write(board)
+                self._board = board
+
+    @contextmanager
+    def _not_worth_the_run(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._warn(f"Note: The run has no complete {what}: {error}")
+
+
+@contextmanager
+def published(folder: RunFolder, run: RunState) -> Iterator[None]:
+    """Keep live.json fresh, through which other processes see a run without touching its lock.
+
+    A thread does it, so that a run that compiles for minutes is still seen to live.
+    """
+    ended = threading.Event()
+
+    def publish() -> None:
+        # Copies, as the main thread goes on changing these.
+        state = {"summary": dict(run.summary), "latest": dict(run.latest), "activity": run.activity}
+        with suppress(RunError):
+            folder.renew_json(LIVE, {"holder": asdict(Holder.this_process()), **state})
+
+    def keep_publishing() -> None:
+        while not ended.wait(_RENEW_SECONDS):
+            publish()
+
+    publish()
+    thread = threading.Thread(target=keep_publishing, name="live", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        with suppress(RunError):
+            folder.remove(LIVE)

@@ -1,4 +1,4 @@
-"""Cores arranged in a grid, whose axes split tensors."""
+"""Cores arranged in a grid, and the rules by which its axes split each parameter."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from xlatrain.errors import InputError
+from xlatrain.patterns import matching
 
 # The axis that splits the batch.
 DATA = "data"
 # For each dimension of a tensor, the axis that splits it.
 Spec = tuple[str | None, ...]
+Shapes = Mapping[str, Sequence[int]]
 
 
 def mesh_axes(wanted: Mapping[str, int], cores: int, hosts: int = 1) -> dict[str, int]:
@@ -35,6 +37,8 @@ def mesh_axes(wanted: Mapping[str, int], cores: int, hosts: int = 1) -> dict[str
 
 @dataclass(frozen=True)
 class Mesh:
+    """A grid of all cores with named axes, as one host sees it."""
+
     axes: tuple[tuple[str, int], ...]
     # XLA's ordinals of each host's cores. They fill the grid in this order.
     hosts: tuple[tuple[int, ...], ...]
@@ -74,3 +78,32 @@ class Mesh:
         tiles, piece = self.tiles(spec), self.piece_shape(shape, spec)
         places = (np.argwhere(tiles == core)[0][:-1] for core in self.hosts[self.host])
         return [tuple((place * piece).tolist()) for place in places]
+
+
+def specs_by_rule(shapes: Shapes, rules: Mapping[str, Sequence[str | None]]) -> dict[str, Spec]:
+    """The first rule that matches decides. A bias takes as much of it as it has dimensions."""
+    specs: dict[str, Spec] = {}
+    for pattern, axes in rules.items():
+        names = matching(shapes, [pattern], "sharding")
+        if len(axes) > (most := max(len(shapes[name]) for name in names)):
+            raise InputError(
+                f"sharding: '{pattern}' gives {len(axes)} axes, but its parameters, such as "
+                f"{names[0]}, have at most {most} dimension{'s' * (most != 1)}."
+            )
+        for name in names:
+            padded = (*axes, *[None] * len(shapes[name]))
+            specs.setdefault(name, padded[: len(shapes[name])])
+    return specs
+
+
+def fully_sharded(shape: Sequence[int], spec: Spec, mesh: Mesh) -> Spec:
+    """`spec`, with `data` on the free dimension that it pads least, and then the longest.
+
+    Vectors are left whole: they are a thousandth of a model, and each would cost an all-gather.
+    """
+    parts = mesh.size(DATA)
+    free = [i for i, axis in enumerate(spec) if axis is None and shape[i] > 1]
+    if DATA in spec or len(shape) < 2 or not free:
+        return spec
+    best = min(free, key=lambda i: (-shape[i] % parts / shape[i], -shape[i]))
+    return (*spec[:best], DATA, *spec[best + 1 :])

@@ -1,16 +1,24 @@
-"""A sharded tensor on the host."""
+"""Sharded tensors on the host: their pieces, and batches folded for the way to the device."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map
+
+from xlatrain.trees import Tree, map_tensors
 
 Corner = tuple[int, ...]
+# torch_xla shards no more, and a chunk of images has six.
+MOST_DIMENSIONS = 5
+# A chunk's steps, rounds of accumulation and examples.
+_LEADING = 3
 
 
 @dataclass(frozen=True)
 class Pieces:
-    """Those that one host's cores hold, without padding, by where each starts."""
+    """The pieces of a tensor that one host's cores hold, without padding, by where each starts."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -30,3 +38,35 @@ def join(from_each_host: Iterable[Pieces]) -> torch.Tensor:
         for corner, piece in pieces.held.items():
             whole[window(corner, piece.shape)] = piece
     return whole
+
+
+class _Folded(NamedTuple):
+    """Flattened examples, and the shape that each had."""
+
+    flat: torch.Tensor
+    example_shape: tuple[int, ...]
+
+
+def fold(tree: Tree, axis: int, size: int) -> Tree:
+    """Flatten examples that have too many dimensions to be sharded.
+
+    `size` examples run along `axis`. A batch is folded as the chunk that it came from is.
+    """
+
+    def one(tensor: torch.Tensor) -> Tree:
+        shape = tuple(tensor.shape[axis + 1 :])
+        if tensor.shape[axis : axis + 1] != (size,) or _LEADING + len(shape) <= MOST_DIMENSIONS:
+            return tensor
+        return _Folded(tensor.flatten(axis + 1), shape)
+
+    return map_tensors(one, tree)
+
+
+def unfold(tree: Tree) -> Tree:
+    def is_folded(node: Tree) -> bool:
+        return isinstance(node, _Folded)
+
+    def one(node: Tree) -> Tree:
+        return node.flat.unflatten(-1, node.example_shape) if is_folded(node) else node
+
+    return tree_map(one, tree, is_leaf=is_folded)

@@ -10,7 +10,7 @@ import torch
 from xlatrain.compiled.safety.saving import Changes
 from xlatrain.compiled.state import NamedState, PackedState, TrainState
 from xlatrain.errors import InputError
-from xlatrain.models.exporting import write_extras
+from xlatrain.models.files import write_extras
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import WEIGHTS
 from xlatrain.runs.resuming import compare, require_same_classes

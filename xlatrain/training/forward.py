@@ -20,7 +20,7 @@ from xlatrain.errors import InputError
 from xlatrain.models.modes import modes_of, restore_modes
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Recipe
-from xlatrain.sharding.folding import unfold
+from xlatrain.sharding.pieces import unfold
 from xlatrain.training.batches import Batch
 from xlatrain.training.metrics import Predictions, Sum, Sums, weigh
 from xlatrain.training.model import HALVES, DeviceModel, own_copy

@@ -21,7 +21,7 @@ from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
 from xlatrain.models.building import build_model
-from xlatrain.models.loading import start_from
+from xlatrain.models.files import start_from
 from xlatrain.models.modes import set_training_modes
 from xlatrain.recipe.lookup import extend_import_path, is_builtin, resolve
 from xlatrain.recipe.schema import Recipe
@@ -131,7 +131,7 @@ class Setup:
         own = _copy_stream(dataset) if isinstance(dataset, IterableDataset) else dataset
         return Feed(
             Fetcher(own, collate or self.data.collate, recipe.seed),
-            Share(part, parts, batch_size, accumulate, worker.seat.count_on_host),
+            Share(part, parts, batch_size, accumulate, worker.rank.count_on_host),
             self.executions.fixed_steps,
             recipe.num_workers,
             self._tables[id(dataset)],

@@ -1,8 +1,9 @@
-"""A worker's view of the run: its place, its device, the other workers, and the caller."""
+"""A worker's view of the run: its rank, its device, the other workers, and the caller."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import TypeVar
 
 from xlatrain.backends.interface import Backend
@@ -11,10 +12,37 @@ from xlatrain.worker.events import Event, Line, Loading, Notice, Phase
 from xlatrain.worker.exchange import Exchange
 from xlatrain.worker.job import Hardware
 from xlatrain.worker.link import STOP, Link
-from xlatrain.worker.seats import Seat
 from xlatrain.worker.sharing import Once
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A worker's number in the run, and among the workers of its host.
+
+    XLA's ordinals follow the chips' wiring: a host's need not be in a row, and 0 is anywhere.
+    """
+
+    ordinal: int
+    host_ordinal: int
+    count_on_host: int
+
+    @classmethod
+    def among(cls, hosts: Sequence[str], ordinal: int) -> "Rank":
+        """`hosts` names the host of each ordinal."""
+        mine = hosts[ordinal]
+        return cls(ordinal, hosts[:ordinal].count(mine), hosts.count(mine))
+
+    @property
+    def is_master(self) -> bool:
+        """It writes the run's files, and so does its caller."""
+        return self.ordinal == 0
+
+    @property
+    def leads_host(self) -> bool:
+        """It downloads for its host, and speaks to that host's caller."""
+        return self.host_ordinal == 0
 
 
 class Worker:
@@ -25,7 +53,7 @@ class Worker:
 
     def __init__(
         self,
-        seat: Seat,
+        rank: Rank,
         hardware: Hardware,
         link: Link,
         exchange: Exchange,
@@ -33,13 +61,13 @@ class Worker:
         once: Once,
     ) -> None:
         self.backend, self.once = backend, once
-        self.seat, self.hardware, self.link, self.exchange = seat, hardware, link, exchange
+        self.rank, self.hardware, self.link, self.exchange = rank, hardware, link, exchange
         self.ordinal, self.is_master, self.leads_host = (
-            seat.ordinal,
-            seat.is_master,
-            seat.leads_host,
+            rank.ordinal,
+            rank.is_master,
+            rank.leads_host,
         )
-        self.replica, self.replicas = (0, 1) if hardware.is_spmd else (seat.ordinal, hardware.cores)
+        self.replica, self.replicas = (0, 1) if hardware.is_spmd else (rank.ordinal, hardware.cores)
         self.clock = Clock()
         self._log = _Log(link)
 
@@ -81,9 +109,9 @@ class Worker:
     @contextmanager
     def patiently(self, name: str) -> Iterator[None]:
         """Ask the watchdog for more time."""
-        self.link.send(Phase(self.seat.host_ordinal, name))
+        self.link.send(Phase(self.rank.host_ordinal, name))
         yield
-        self.link.send(Phase(self.seat.host_ordinal, None))
+        self.link.send(Phase(self.rank.host_ordinal, None))
 
     @contextmanager
     def retracing(self) -> Iterator[None]:

@@ -12,10 +12,9 @@ from xlatrain.runs.folder import RunFolder
 from xlatrain.worker.events import TakeFolder
 from xlatrain.worker.exchange import Exchange, free_address
 from xlatrain.worker.explanations import describe_exception
-from xlatrain.worker.identity import Worker
+from xlatrain.worker.identity import Rank, Worker
 from xlatrain.worker.job import Launch
 from xlatrain.worker.link import Link
-from xlatrain.worker.seats import Seat
 from xlatrain.worker.sharing import Once
 
 _PROBE = ".xlatrain-probe"
@@ -40,8 +39,8 @@ def meet(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
             *_invitation(launch, backend, place.ordinal), place.ordinal, place.count
         )
         threading.Thread(target=_report_a_lost_host, args=(exchange, link), daemon=True).start()
-    seat = Seat.among(exchange(launch.address), place.ordinal)
-    return Worker(seat, hardware, link, exchange, backend, once)
+    rank = Rank.among(exchange(launch.address), place.ordinal)
+    return Worker(rank, hardware, link, exchange, backend, once)
 
 
 def _report_a_lost_host(exchange: Exchange, link: Link) -> None:

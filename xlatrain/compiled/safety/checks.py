@@ -13,8 +13,7 @@ from xlatrain.compiled.safety.python_state import Entry, PythonState, Slot, chan
 from xlatrain.compiled.safety.snapshot import Snapshot
 from xlatrain.errors import InputError
 from xlatrain.seeding import generator_states
-from xlatrain.trees import Tree, flatten
-from xlatrain.unusable import Unusable
+from xlatrain.trees import Tree, Unusable, flatten
 
 _QUIET_SECONDS, _MOST_QUIET_WAITS, _CONFIRMATIONS = 0.2, 150, 2
 

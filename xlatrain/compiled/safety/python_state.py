@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from xlatrain.compiled.safety.generators import GENERATOR_TYPES, generator_state
 from xlatrain.origins import is_installed
-from xlatrain.unusable import Unusable
+from xlatrain.trees import Unusable
 
 # Larger things are data, not state: only their length or identity is watched.
 _MOST_ITEMS = 10_000

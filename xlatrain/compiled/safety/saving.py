@@ -16,7 +16,7 @@ from xlatrain.compiled.safety.generators import (
 )
 from xlatrain.compiled.safety.python_state import MISSING, PythonState, Slot, changes
 from xlatrain.compiled.safety.snapshot import counter_from
-from xlatrain.unusable import Unusable
+from xlatrain.trees import Unusable
 
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set}
 

@@ -11,8 +11,7 @@ from torch.utils.data import Dataset, default_collate
 from xlatrain.data.splits import Collate
 from xlatrain.errors import InputError
 from xlatrain.seeding import Purpose, derive, seeded
-from xlatrain.trees import Skeleton, Tensors, Tree, flatten, shapes
-from xlatrain.unusable import Unusable
+from xlatrain.trees import Skeleton, Tensors, Tree, Unusable, flatten, shapes
 
 # Examples for validation and prediction are read as an epoch that training never reaches.
 EVALUATION_EPOCH = -1

@@ -1,4 +1,4 @@
-"""Copying a model whose lambdas and hooks refer back to it."""
+"""Copying a model, even one whose lambdas and hooks refer back to it."""
 
 import copy
 from collections.abc import Iterator
@@ -7,10 +7,25 @@ from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 
-def deepcopy_with_closures(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+def copy_model(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.Module:
+    """A deep copy in which each object whose `id` is in `replacements` is swapped, everywhere."""
+    # deepcopy refuses computed tensors (weight_norm and prune keep one) and lazy buffers.
+    copies: dict[int, Any] = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, torch.Tensor) and not value.is_leaf
+    }
+    for buffer in filter(nn.parameter.is_lazy, model.buffers()):
+        copies[id(buffer)] = nn.UninitializedBuffer(requires_grad=False)
+    return _deepcopy_with_closures(model, copies | (replacements or {}))
+
+
+def _deepcopy_with_closures(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     """`deepcopy` shares functions, so `lambda x: x * self.scale` would keep the old `self`."""
     functions = {id(f): f for m in model.modules() for f in _functions(list(vars(m).values()))}
     cells = {id(c): (c, CellType()) for f in functions.values() for c in f.__closure__ or ()}

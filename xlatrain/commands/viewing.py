@@ -1,13 +1,44 @@
-"""`xlatrain report RUN_DIR ...`."""
+"""`xlatrain status` and `xlatrain report`, which show runs from their folders."""
 
+import sys
+import time
 from argparse import Namespace
 from pathlib import Path
 
 from xlatrain.commands._arguments import Commands
 from xlatrain.errors import InputError, RunError
 
+_WATCH_SECONDS = 5.0
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+
 
 def add_to(commands: Commands) -> None:
+    _add_status(commands)
+    _add_report(commands)
+
+
+def _add_status(commands: Commands) -> None:
+    parser = commands.add_parser("status", help="show a live, finished or dead run")
+    parser.add_argument("run_dir", metavar="RUN_DIR")
+    parser.add_argument("--watch", action="store_true", help="keep showing it until it ends")
+    parser.set_defaults(run=_status)
+
+
+def _status(arguments: Namespace) -> None:
+    from xlatrain.reporting.overview import as_text
+    from xlatrain.reporting.reading import read_run
+
+    while True:
+        state = read_run(arguments.run_dir, with_history=False)
+        clear = _CLEAR_SCREEN if arguments.watch and sys.stdout.isatty() else ""
+        print(clear + as_text(state).encode(errors="replace").decode(), flush=True)
+        if not arguments.watch or state.summary["status"] != "running":
+            return
+        time.sleep(_WATCH_SECONDS)
+        print()
+
+
+def _add_report(commands: Commands) -> None:
     parser = commands.add_parser("report", help="draw one run, or several overlaid, as a web page")
     parser.add_argument("run_dirs", nargs="+", metavar="RUN_DIR")
     parser.add_argument(
@@ -16,10 +47,10 @@ def add_to(commands: Commands) -> None:
         metavar="FILE",
         help="default: the run's own report.html, or comparison.html for several",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_report)
 
 
-def run(arguments: Namespace) -> None:
+def _report(arguments: Namespace) -> None:
     from xlatrain.reporting.pages import render_report
     from xlatrain.reporting.reading import read_run
     from xlatrain.runs.folder import REPORT, RunFolder

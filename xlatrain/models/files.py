@@ -1,17 +1,26 @@
-"""Putting saved weights into a model."""
+"""A model's files: loading saved weights, and writing what `from_pretrained` needs."""
 
+import copy
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from xlatrain.errors import InputError
+from xlatrain.hf.library import is_hf_model
+from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.weights import load_weights
 
 
 def start_from(
     model: nn.Module, location: str, notice: Callable[[str], None], new_head: bool
 ) -> None:
-    """With `new_head`, the last layer may have another number of outputs, and then starts anew."""
+    """Load the weights saved at `location`.
+
+    With `new_head`, the last layer may have another number of outputs, and then starts anew.
+    """
     saved, own = load_weights(location), model.state_dict(keep_vars=True)
     # Other tools store a tied weight under just one of its names.
     found = {id(own[name]) for name in saved if name in own}
@@ -39,3 +48,28 @@ def start_from(
     if fresh:
         notice(f"{head} has another shape in {location}, so it starts from new weights.")
     model.load_state_dict({n: t for n, t in saved.items() if n not in fresh}, strict=False)
+
+
+def write_extras(model: Any, tokenizer: Any, classes: list[str] | None, folder: RunFolder) -> None:
+    """Write a Hugging Face model's config, and the data's tokenizer, where there are any."""
+    if not is_hf_model(model) and tokenizer is None:
+        return
+    with tempfile.TemporaryDirectory(prefix="xlatrain-") as scratch:
+        if is_hf_model(model):
+            _config(model, classes).save_pretrained(scratch)
+            if model.can_generate():
+                # Its save_pretrained refuses odd settings that published models have.
+                model.generation_config.to_json_file(Path(scratch, "generation_config.json"))
+        if tokenizer is not None:
+            tokenizer.save_pretrained(scratch)
+        for file in sorted(Path(scratch).iterdir()):
+            folder.put(file, file.name)
+
+
+def _config(model: Any, classes: list[str] | None) -> Any:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    if classes and len(classes) == config.num_labels:
+        config.id2label = dict(enumerate(classes))
+        config.label2id = {name: number for number, name in enumerate(classes)}
+    return config
