@@ -9,6 +9,8 @@ import cloudpickle
 
 
 class _Pickler(cloudpickle.Pickler):
+    """cloudpickle's pickler, except that code keeps its file name."""
+
     def reducer_override(self, value: Any) -> Any:
         # cloudpickle drops the file names of code from scripts and cells, which tracebacks need.
         if isinstance(value, CodeType):

@@ -16,7 +16,10 @@ GENERATORS = threading.RLock()
 
 
 class Purpose(IntEnum):
-    """Keeps the streams of one seed apart. A stored run resumes alike only while these hold."""
+    """What a derived seed is for, which keeps the streams of one seed apart.
+
+    A stored run resumes alike only while these numbers hold.
+    """
 
     STEP = 1
     EXAMPLE = 2

@@ -156,11 +156,11 @@ def test_a_step_of_two_batches_takes_longer_than_one_and_less_than_three(listing
 def time_products(names):
     import jax
 
-    from xlatrain.tpu.compiler import Source
+    from xlatrain.tpu.compiler import HloProgram
 
     square = jax.ShapeDtypeStruct((8192, 8192), "bfloat16")
     hlo = jax.jit(jax.numpy.matmul).lower(square, square).compiler_ir("hlo")
-    source = Source(hlo.as_serialized_hlo_module_proto())
+    source = HloProgram(hlo.as_serialized_hlo_module_proto())
     tpus = map(parse_slice, names)
     return {tpu: time_program(compile_for(tpu, source).listing, tpu, []).seconds for tpu in tpus}
 

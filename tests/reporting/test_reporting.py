@@ -198,7 +198,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike():
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
 @given(st.lists(st.floats().filter(plots.can_plot), min_size=1, max_size=4), st.booleans())
 def test_any_values_are_drawn_inside_the_axes(values, from_zero):
-    chart = plots.plot("", [plots.Line("", "", list(enumerate(values)))], from_zero=from_zero)
+    chart = plots.plot("", [plots.Curve("", "", list(enumerate(values)))], from_zero=from_zero)
     assert all(plots.TOP <= y <= plots.BOTTOM for _, y in chart.lines[0].points)
     assert 2 <= len({label for _, label in chart.y_ticks}) == len(chart.y_ticks) <= 8
 

@@ -18,7 +18,7 @@ from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.stored import Team
 from xlatrain.sharding.mesh import Mesh, fully_sharded, mesh_axes, specs_by_rule
-from xlatrain.sharding.pieces import Pieces, window
+from xlatrain.sharding.pieces import Pieces, region
 from xlatrain.worker.exchange import Exchange, free_address
 from xlatrain.worker.identity import Rank
 
@@ -90,7 +90,7 @@ def test_under_spmd_each_host_reads_just_the_rows_that_its_cores_hold(by_host, b
 
 def pieces_of(tensor, mesh, spec):
     shape = mesh.piece_shape(tensor.shape, spec)
-    held = {corner: tensor[window(corner, shape)] for corner in mesh.corners(tensor.shape, spec)}
+    held = {corner: tensor[region(corner, shape)] for corner in mesh.corners(tensor.shape, spec)}
     held = {corner: piece for corner, piece in held.items() if piece.numel()}
     return Pieces(tuple(tensor.shape), tensor.dtype, shape, held)
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TextIO, TypeVar
 
 import torch
 
-from xlatrain.sharding.mesh import Mesh, Spec
+from xlatrain.sharding.mesh import Mesh, PartitionSpec
 from xlatrain.sharding.pieces import Pieces
 from xlatrain.trees import Tensors, Tree
 
@@ -70,14 +70,14 @@ class Sharding(Protocol):
         self,
         part: torch.Tensor,
         mesh: Mesh,
-        spec: Spec,
+        spec: PartitionSpec,
         shape: Sequence[int] | None = None,
         start: Sequence[int] | None = None,
     ) -> torch.Tensor: ...
 
-    def download_pieces(self, tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> Pieces: ...
+    def download_pieces(self, tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Pieces: ...
 
-    def pin(self, tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor: ...
+    def pin(self, tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor: ...
 
 
 class Backend(Protocol):

@@ -10,7 +10,7 @@ from torch import nn
 
 from xlatrain.backends.interface import Backend
 from xlatrain.errors import InputError
-from xlatrain.sharding.mesh import DATA, Mesh, Spec, fully_sharded, specs_by_rule
+from xlatrain.sharding.mesh import DATA, Mesh, PartitionSpec, fully_sharded, specs_by_rule
 from xlatrain.sharding.pieces import MOST_DIMENSIONS, fold
 from xlatrain.trees import Named, Tree, map_tensors
 
@@ -32,7 +32,7 @@ class Placement:
         self._specs = {} if mesh is None else _specs(cpu_model, mesh, rules, is_fsdp)
         self._is_fsdp = mesh is not None and is_fsdp
 
-    def spec(self, name: str, like: torch.Tensor) -> Spec:
+    def spec(self, name: str, like: torch.Tensor) -> PartitionSpec:
         """How a tensor is split. Gradients and state follow a parameter of their shape."""
         owner = name if name in self._shapes else name.rpartition("/")[0]
         is_split = owner in self._specs and self._shapes[owner] == like.shape
@@ -41,7 +41,7 @@ class Placement:
     def is_split(self, name: str, like: torch.Tensor) -> bool:
         return any(self.spec(name, like))
 
-    def batch_spec(self, tensor: torch.Tensor, axis: int, size: int) -> Spec:
+    def batch_spec(self, tensor: torch.Tensor, axis: int, size: int) -> PartitionSpec:
         """Split the examples. XLA pads a batch that does not divide, such as evaluation's last."""
         is_split = tensor.shape[axis : axis + 1] == (size,)
         return tuple(DATA if is_split and i == axis else None for i in range(tensor.ndim))
@@ -145,14 +145,16 @@ class _Pin(torch.autograd.Function):
         return _Pin.apply(gradients[0], context.pin), None
 
 
-def _whole(tensor: torch.Tensor) -> Spec:
+def _whole(tensor: torch.Tensor) -> PartitionSpec:
     return (None,) * tensor.ndim
 
 
-def _specs(cpu_model: nn.Module, mesh: Mesh, rules: Rules, is_fsdp: bool) -> dict[str, Spec]:
+def _specs(
+    cpu_model: nn.Module, mesh: Mesh, rules: Rules, is_fsdp: bool
+) -> dict[str, PartitionSpec]:
     """The specs of the parameters that are split. A rule may use any name of a tied one."""
     weights = dict(cpu_model.named_parameters(remove_duplicate=False))
-    ruled: dict[int, Spec] = {}
+    ruled: dict[int, PartitionSpec] = {}
     for name, spec in specs_by_rule({n: w.shape for n, w in weights.items()}, rules).items():
         ruled.setdefault(id(weights[name]), spec)
     specs = {}

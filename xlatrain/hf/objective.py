@@ -13,6 +13,8 @@ from xlatrain.recipe.schema import Loss, Recipe
 
 
 class OwnLoss:
+    """An objective that gives a Hugging Face model's own loss, and its accuracy."""
+
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.loss is not None
         loss = recipe.loss

@@ -24,7 +24,10 @@ from xlatrain.worker.explanations import describe_exception
 
 
 class Crash(RunError):
-    """The process died. `stack` has each frame's file, line and function, innermost first."""
+    """The death of an isolated process.
+
+    `stack` has each frame's file, line and function, innermost first.
+    """
 
     def __init__(self, code: int, folder: Path) -> None:
         if code == -signal.SIGKILL:

@@ -22,7 +22,7 @@ from xlatrain.planning.isolation import Crash, call_isolated
 from xlatrain.planning.plans import Plan, Traced, add_evaluation, make_plan
 from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.durable import replacing
-from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, Source, flags_for
+from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, HloProgram, flags_for
 from xlatrain.tpu.environment import check_settings, worker_environment
 from xlatrain.tpu.runtimes import choose_backend, how_to_get_torch_xla, installed_version
 from xlatrain.tpu.specs import Slice
@@ -81,7 +81,7 @@ def trace(recipe: Recipe, cores: int) -> Traced:
         ) from None
 
 
-def _compile(tpu: Slice, source: Source, what: str) -> Compiled:
+def _compile(tpu: Slice, source: HloProgram, what: str) -> Compiled:
     def compile_now() -> Compiled:
         # A TPU host's own settings would describe its chips, and not the ones asked for.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "XLA_"))}
@@ -113,7 +113,7 @@ def _require_torch_xla(recipe: Recipe) -> None:
     choose_backend("torch_xla", chips=[])
 
 
-def cached(tpu: Slice, source: Source, compile_now: Callable[[], Compiled]) -> Compiled:
+def cached(tpu: Slice, source: HloProgram, compile_now: Callable[[], Compiled]) -> Compiled:
     """Keep the compiler's answers by the very program that it was given, so none can go stale."""
     versions = [installed_version(package) for package in ("xlatrain", "jaxlib", "libtpu")]
     setting = repr((tpu.name, source.donated, source.shardings, versions, flags_for(tpu)))

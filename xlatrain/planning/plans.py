@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from xlatrain.tpu.compiler import Compiled, Source
+from xlatrain.tpu.compiler import Compiled, HloProgram
 from xlatrain.tpu.specs import Slice
 from xlatrain.tpu.timing import time_program
 
@@ -12,7 +12,7 @@ from xlatrain.tpu.timing import time_program
 class Evaluation:
     """The evaluation program, and how much it is used."""
 
-    source: Source
+    source: HloProgram
     batches_per_execution: int
     # On one core, over the whole run.
     batches: int
@@ -22,7 +22,7 @@ class Evaluation:
 class Traced:
     """A recipe's programs and sizes, for one core. It holds no tensors, so it needs no torch."""
 
-    source: Source
+    source: HloProgram
     batch_size: int
     accumulate: int
     steps_per_execution: int

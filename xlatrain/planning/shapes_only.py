@@ -14,8 +14,8 @@ from xlatrain.backends.xla.sharding import pin, sharding_text
 from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.safety.checks import Unsafe
 from xlatrain.compiled.state import PackedState
-from xlatrain.sharding.mesh import Mesh, Spec
-from xlatrain.tpu.compiler import Source
+from xlatrain.sharding.mesh import Mesh, PartitionSpec
+from xlatrain.tpu.compiler import HloProgram
 from xlatrain.trees import Tree, flatten, map_tensors
 from xlatrain.worker.events import Event, Notice
 from xlatrain.worker.exchange import Exchange
@@ -31,7 +31,7 @@ HOST_BOUND = "A run would trace it at every step, and so be slower than this est
 class Exported:
     """What `ShapesOnly.compile` gives in place of a program."""
 
-    source: Source
+    source: HloProgram
 
 
 class ShapesOnly:
@@ -41,7 +41,7 @@ class ShapesOnly:
 
     def __init__(self) -> None:
         # Each tensor that is split, by its `id`. It is held, so that no other takes that id.
-        self._split: dict[int, tuple[torch.Tensor, Mesh, Spec]] = {}
+        self._split: dict[int, tuple[torch.Tensor, Mesh, PartitionSpec]] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(xla, name)
@@ -62,7 +62,7 @@ class ShapesOnly:
         self,
         part: torch.Tensor,
         mesh: Mesh,
-        spec: Spec,
+        spec: PartitionSpec,
         shape: Sequence[int] | None = None,
         *_: Any,
     ) -> torch.Tensor:

@@ -32,6 +32,8 @@ _PLENTY = 2**21
 
 
 class StandIn(NamedTuple):
+    """Data in place of a recipe's, and whether its size is the real one's."""
+
     splits: Splits
     size_is_known: bool = True
 

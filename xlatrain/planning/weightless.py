@@ -33,6 +33,8 @@ def build_weightless(recipe: Recipe, **facts: Any) -> nn.Module:
 
 
 class _StayOnMeta(DeviceGuard):
+    """Keeps a model on the meta device, even if its constructor calls `.cpu()`."""
+
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if function is torch.Tensor.cpu and args[0].is_meta:
             return args[0]

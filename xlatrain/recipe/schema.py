@@ -260,7 +260,7 @@ class Eval(Section):
     )
 
 
-class Checkpoint(Section):
+class Checkpointing(Section):
     every_steps: Annotated[Count | None, OFF_IS_NULL] = key(500, "Steps between checkpoints.")
     every_minutes: Annotated[Positive | None, OFF_IS_NULL] = key(None, "Minutes between them.")
     keep: Count = key(3, "How many of the newest to keep.")
@@ -325,7 +325,7 @@ class Recipe(Section):
     remat: Patterns = key([], "Modules whose activations are recomputed, in place of being kept.")
     log_every: Count = key(20, "Steps between records of the metrics.")
     eval: Eval = key(Eval(), "When and how to validate.")
-    checkpoint: Checkpoint = key(Checkpoint(), "When to save.")
+    checkpoint: Checkpointing = key(Checkpointing(), "When to save.")
     early_stopping: Annotated[EarlyStopping | None, SWITCH] = key(
         None, "Stop when `eval.metric` no longer improves."
     )

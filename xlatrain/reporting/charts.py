@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xlatrain.reporting.plots import Chart, Line, can_plot, plot, short
+from xlatrain.reporting.plots import Chart, Curve, can_plot, plot, short
 from xlatrain.reporting.state import RunState
 from xlatrain.reporting.wording import is_metric
 
@@ -21,6 +21,8 @@ def _percent(value: float) -> str:
 
 @dataclass(frozen=True)
 class Topic:
+    """A chart's subject, and the records' keys that it draws."""
+
     title: str
     # The records' keys, by their names in the legend. Overlaid runs show only the first two.
     keys: dict[str, str]
@@ -70,14 +72,14 @@ def draw(topics: list[Topic], runs: dict[str, RunState]) -> list[Chart]:
     ]
 
 
-def _lines(topic: Topic, runs: dict[str, RunState]) -> list[Line]:
+def _lines(topic: Topic, runs: dict[str, RunState]) -> list[Curve]:
     """One run's lines differ in colour. Among several, colour names the run."""
     lines = []
     for number, (run_name, run) in enumerate(runs.items()):
         for place, (name, key) in enumerate(topic.keys.items()):
             points = [(r["step"], r[key] / topic.unit) for r in run.records if can_plot(r.get(key))]
             if points and len(runs) == 1:
-                lines.append(Line(name, colour(place), points))
+                lines.append(Curve(name, colour(place), points))
             elif points and place < 2:
-                lines.append(Line(f"{run_name} {name}", colour(number), points, place == 1))
+                lines.append(Curve(f"{run_name} {name}", colour(number), points, place == 1))
     return lines

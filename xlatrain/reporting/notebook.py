@@ -22,6 +22,8 @@ def in_notebook() -> bool:
 
 
 class Panel:
+    """A notebook output that shows a run, and redraws itself as the run goes on."""
+
     def __init__(self, run: RunState) -> None:
         from IPython.display import display
 

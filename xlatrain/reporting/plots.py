@@ -14,7 +14,9 @@ _LARGEST = 1e150
 
 
 @dataclass(frozen=True)
-class Line:
+class Curve:
+    """One labelled series of a chart's points."""
+
     label: str
     colour: str
     points: list[Point]
@@ -27,10 +29,10 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
-    """Its lines and its ticks are in the picture's coordinates."""
+    """A line chart, with its lines and ticks in the picture's coordinates."""
 
     title: str
-    lines: list[Line]
+    lines: list[Curve]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
 
@@ -47,7 +49,7 @@ def short(value: float) -> str:
 
 
 def plot(
-    title: str, lines: list[Line], label: Callable[[float], str] = short, from_zero: bool = False
+    title: str, lines: list[Curve], label: Callable[[float], str] = short, from_zero: bool = False
 ) -> Chart:
     thinned = [thin(line.points) for line in lines]
     steps, values = zip(*(point for points in thinned for point in points), strict=True)
@@ -66,7 +68,7 @@ def plot(
     return Chart(
         f"{title} (log scale)" if is_log else title,
         [
-            Line(line.label, line.colour, [(x(s), y(v)) for s, v in points], line.is_dashed)
+            Curve(line.label, line.colour, [(x(s), y(v)) for s, v in points], line.is_dashed)
             for line, points in zip(lines, thinned, strict=True)
         ],
         [(x(s), short(s)) for s in ticks(0, last_step) if s <= last_step and s == int(s)],

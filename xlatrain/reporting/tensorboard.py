@@ -14,7 +14,10 @@ _UPLOAD_SECONDS = 30.0
 
 
 class TensorBoardLog:
-    """Not TensorBoard's own file writer, which would import TensorFlow where that is installed."""
+    """Writes a run's records as TensorBoard's event files.
+
+    TensorBoard's own file writer would import TensorFlow where that is installed.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder

@@ -13,7 +13,7 @@ from xlatrain.patterns import matching
 # The axis that splits the batch.
 DATA = "data"
 # For each dimension of a tensor, the axis that splits it.
-Spec = tuple[str | None, ...]
+PartitionSpec = tuple[str | None, ...]
 Shapes = Mapping[str, Sequence[int]]
 
 
@@ -62,27 +62,29 @@ class Mesh:
         parts = min(len(self.hosts), self.size(DATA))
         return self.host * parts // len(self.hosts), parts
 
-    def tiles(self, spec: Spec) -> "np.ndarray[Any, Any]":
+    def tiles(self, spec: PartitionSpec) -> "np.ndarray[Any, Any]":
         """The cores by the piece that they hold. Along the last axis are those with the same."""
         names = [axis for axis, _ in self.axes]
         grid = np.array(self.hosts).reshape([size for _, size in self.axes])
         order = [*filter(None, spec), *(axis for axis in names if axis not in spec)]
         return grid.transpose([names.index(a) for a in order]).reshape(*map(self.size, spec), -1)
 
-    def piece_shape(self, shape: Sequence[int], spec: Spec) -> tuple[int, ...]:
+    def piece_shape(self, shape: Sequence[int], spec: PartitionSpec) -> tuple[int, ...]:
         """Where a dimension does not divide, XLA pads the last pieces."""
         return tuple(-(-n // self.size(axis)) for n, axis in zip(shape, spec, strict=True))
 
-    def corners(self, shape: Sequence[int], spec: Spec) -> list[tuple[int, ...]]:
+    def corners(self, shape: Sequence[int], spec: PartitionSpec) -> list[tuple[int, ...]]:
         """Where the piece of each of this host's cores starts."""
         tiles, piece = self.tiles(spec), self.piece_shape(shape, spec)
         places = (np.argwhere(tiles == core)[0][:-1] for core in self.hosts[self.host])
         return [tuple((place * piece).tolist()) for place in places]
 
 
-def specs_by_rule(shapes: Shapes, rules: Mapping[str, Sequence[str | None]]) -> dict[str, Spec]:
+def specs_by_rule(
+    shapes: Shapes, rules: Mapping[str, Sequence[str | None]]
+) -> dict[str, PartitionSpec]:
     """The first rule that matches decides. A bias takes as much of it as it has dimensions."""
-    specs: dict[str, Spec] = {}
+    specs: dict[str, PartitionSpec] = {}
     for pattern, axes in rules.items():
         names = matching(shapes, [pattern], "sharding")
         if len(axes) > (most := max(len(shapes[name]) for name in names)):
@@ -96,7 +98,7 @@ def specs_by_rule(shapes: Shapes, rules: Mapping[str, Sequence[str | None]]) -> 
     return specs
 
 
-def fully_sharded(shape: Sequence[int], spec: Spec, mesh: Mesh) -> Spec:
+def fully_sharded(shape: Sequence[int], spec: PartitionSpec, mesh: Mesh) -> PartitionSpec:
     """`spec`, with `data` on the free dimension that it pads least, and then the longest.
 
     Vectors are left whole: they are a thousandth of a model, and each would cost an all-gather.

@@ -27,7 +27,8 @@ class Pieces:
     held: dict[Corner, torch.Tensor]
 
 
-def window(corner: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+def region(corner: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    """The index of the block of this shape that starts at `corner`."""
     return tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))
 
 
@@ -36,7 +37,7 @@ def join(from_each_host: Iterable[Pieces]) -> torch.Tensor:
     whole = torch.empty(first.shape, dtype=first.dtype)
     for pieces in (first, *others):
         for corner, piece in pieces.held.items():
-            whole[window(corner, piece.shape)] = piece
+            whole[region(corner, piece.shape)] = piece
     return whole
 
 

@@ -32,7 +32,7 @@ _SIZE = r"([\d.]+)([BKMGT])"
 
 
 @dataclass(frozen=True)
-class Source:
+class HloProgram:
     """One core's program, or under SPMD that of all together, as a serialized HLO module."""
 
     hlo: bytes
@@ -44,6 +44,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Compiled:
+    """What the compiler says of a program: its memory, and its optimized HLO."""
+
     # On each core. For a program that does not fit, as far as the compiler had counted.
     memory_bytes: int
     # The optimized HLO, with the compiler's estimates; None if the program does not fit.
@@ -56,7 +58,7 @@ def flags_for(tpu: Slice) -> dict[str, str]:
     return {"LIBTPU_INIT_ARGS": " ".join(flags)}
 
 
-def compile_for(tpu: Slice, source: Source) -> Compiled:
+def compile_for(tpu: Slice, source: HloProgram) -> Compiled:
     import numpy as np
     from jax._src.lib import xla_client
 
@@ -104,7 +106,7 @@ def _devices(tpu: Slice) -> list[Any]:
     return topologies.get_topology_desc(name, "tpu", **options).devices
 
 
-def _as_mlir(source: Source) -> bytes:
+def _as_mlir(source: HloProgram) -> bytes:
     from jax._src.interpreters.mlir import make_ir_context
     from jax._src.lib import _jax
     from jaxlib.mlir import ir

@@ -12,6 +12,8 @@ ENTRY = "ENTRY"
 
 @dataclass(frozen=True)
 class Instruction:
+    """One operation of a listing."""
+
     name: str
     operation: str
     result_bytes: int

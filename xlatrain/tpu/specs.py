@@ -9,7 +9,7 @@ MIB, GIB = 2**20, 2**30
 
 
 @dataclass(frozen=True)
-class Spec:
+class ChipSpec:
     """One chip. A core is what XLA counts as a device: half a chip on v2 and v3."""
 
     generation: str
@@ -50,17 +50,17 @@ class Spec:
 _SPECS = {
     spec.generation: spec
     for spec in (
-        Spec("v2", 2, 2, 46e12, 16 * GIB, 530 * MIB, 716e9, 45e9, 0.70e9, 2, 256),
-        Spec("v3", 2, 2, 123e12, 32 * GIB, 530 * MIB, 825e9, 100e9, 0.94e9, 2, 1024),
-        Spec("v4", 1, 2, 275e12, 32 * GIB, 1282 * MIB, 1230e9, 45e9, 1.05e9, 3, 4096),
-        Spec("v5e", 1, 1, 197e12, 16 * GIB, 258 * MIB, 820e9, 50e9, 1.50e9, 2, 256),
-        Spec("v5p", 1, 2, 459e12, 96 * GIB, 263 * MIB, 2460e9, 100e9, 1.75e9, 3, 4096),
-        Spec("v6e", 1, 1, 920e12, 32 * GIB, 772 * MIB, 1640e9, 100e9, 1.75e9, 2, 256),
+        ChipSpec("v2", 2, 2, 46e12, 16 * GIB, 530 * MIB, 716e9, 45e9, 0.70e9, 2, 256),
+        ChipSpec("v3", 2, 2, 123e12, 32 * GIB, 530 * MIB, 825e9, 100e9, 0.94e9, 2, 1024),
+        ChipSpec("v4", 1, 2, 275e12, 32 * GIB, 1282 * MIB, 1230e9, 45e9, 1.05e9, 3, 4096),
+        ChipSpec("v5e", 1, 1, 197e12, 16 * GIB, 258 * MIB, 820e9, 50e9, 1.50e9, 2, 256),
+        ChipSpec("v5p", 1, 2, 459e12, 96 * GIB, 263 * MIB, 2460e9, 100e9, 1.75e9, 3, 4096),
+        ChipSpec("v6e", 1, 1, 920e12, 32 * GIB, 772 * MIB, 1640e9, 100e9, 1.75e9, 2, 256),
     )
 }
 
 
-def spec_for(generation: str) -> Spec | None:
+def spec_for(generation: str) -> ChipSpec | None:
     """None for a chip whose figures are not known, and for "v2 or v3", which share a PCI id."""
     return _SPECS.get(generation)
 
@@ -69,7 +69,7 @@ def spec_for(generation: str) -> Spec | None:
 class Slice:
     """The chips that are rented together."""
 
-    spec: Spec
+    spec: ChipSpec
     chips: int
 
     @property

@@ -26,6 +26,8 @@ _NO_ESTIMATE = 2**63 - 1
 
 @dataclass(frozen=True)
 class Timing:
+    """The estimated time of one execution."""
+
     compute_seconds: float = 0.0
     # Waiting for data from other cores.
     communication_seconds: float = 0.0
@@ -81,6 +83,8 @@ def all_reduce_seconds(size: int, tpu: Slice, cores: int | None = None) -> float
 
 @dataclass(frozen=True)
 class _Timer:
+    """Adds up the time of a listing's instructions, through its loops and calls."""
+
     listing: Listing
     tpu: Slice
 

@@ -16,7 +16,7 @@ from xlatrain.compiled.state import NamedState, PackedState
 from xlatrain.data.feed.feeding import Feed
 from xlatrain.data.feed.table import take
 from xlatrain.errors import InputError
-from xlatrain.models.building import copy_model
+from xlatrain.models.copying import copy_model
 from xlatrain.optim.building import build_optimizer
 from xlatrain.seeding import seeded
 from xlatrain.training.batches import Batch, DeviceChunk, to_device

@@ -19,7 +19,7 @@ from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job, Launch, Task
 from xlatrain.worker.link import Link
-from xlatrain.worker.rendezvous import meet
+from xlatrain.worker.rendezvous import connect
 from xlatrain.worker.sharing import Once, SharedValues
 
 _TASKS: dict[Task, Callable[[Worker, Job], dict[str, Any]]] = {
@@ -36,7 +36,7 @@ def run_core(ordinal: int, launch: Launch, shared: SharedValues) -> None:
     link = once(lambda: _set_up_process(launch, backend))
     link.send(Connected(ordinal, os.getpid(), threading.get_ident()))
     try:
-        _this_thread.worker = worker = meet(launch, link, backend, once)
+        _this_thread.worker = worker = connect(launch, link, backend, once)
         job = once(lambda: _read_job(launch))
         backend.set_matmul_precision(job.recipe.matmul_precision)
         outcome = _TASKS[job.task](worker, job)

@@ -12,7 +12,7 @@ from xlatrain.backends.interface import Backend
 from xlatrain.compiled.placement import Placement
 from xlatrain.compiled.state import NamedState, TrainState
 from xlatrain.errors import InputError
-from xlatrain.models.building import copy_model
+from xlatrain.models.copying import copy_model
 from xlatrain.trees import Named
 
 HALVES = (torch.bfloat16, torch.float16)

@@ -10,7 +10,10 @@ TRAINING = ("data", "host", "device")
 
 
 class Clock:
-    """Time belongs to the innermost activity. `seconds` survives a restart in the checkpoint."""
+    """Adds up a worker's seconds by activity.
+
+    Time belongs to the innermost activity. `seconds` survives a restart in the checkpoint.
+    """
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)

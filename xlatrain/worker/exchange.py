@@ -1,4 +1,4 @@
-"""The one way in which cores agree on anything, be they threads, processes or on other hosts."""
+"""Exchanges values among the cores, be they threads, processes or on other hosts."""
 
 import pickle
 import secrets

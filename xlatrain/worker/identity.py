@@ -129,7 +129,7 @@ class Worker:
 
 
 class _Log(io.StringIO):
-    """Lines go to the caller, which prints them above its progress bar."""
+    """A stream whose lines go to the caller, which prints them above its progress bar."""
 
     def __init__(self, link: Link) -> None:
         super().__init__()

@@ -13,6 +13,8 @@ Task = Literal["train", "evaluate", "predict", "check", "plan"]
 
 @dataclass(frozen=True)
 class Hardware:
+    """The cores that a run gets, and the back end that drives them."""
+
     device: Literal["tpu", "cpu"]
     # On all hosts.
     cores: int
@@ -36,6 +38,8 @@ def _cells() -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Job:
+    """What the cores are to do: a task, its recipe and its inputs."""
+
     task: Task
     recipe: Recipe
     # The recipe as plain values, with `global_batch_size` worked out.

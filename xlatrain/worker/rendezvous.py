@@ -24,7 +24,7 @@ _PROBE_SECONDS = 5.0
 _ENDING_SECONDS = 15.0
 
 
-def meet(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
+def connect(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
     hardware, place = launch.hardware, backend.place()
     if (place.device, place.cores) != (hardware.device, hardware.cores):
         raise InputError(

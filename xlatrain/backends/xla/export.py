@@ -9,7 +9,7 @@ import torch_xla.runtime as xr
 from xlatrain.backends.xla.graph import call_in_order, trace_shapes
 from xlatrain.backends.xla.runtime import PLANNING, prepare_process
 from xlatrain.backends.xla.transfer import XLAC, placeholder, upload
-from xlatrain.tpu.compiler import Source
+from xlatrain.tpu.compiler import HloProgram
 from xlatrain.trees import Tree, flatten
 
 
@@ -32,7 +32,7 @@ def export(
     *examples: Tree,
     donate: bool = False,
     splits: Mapping[int, str] | None = None,
-) -> Source:
+) -> HloProgram:
     """What `Program` would compile, given the same arguments.
 
     Under SPMD, `splits` gives the sharding of each that is split, by the tensor's `id`.
@@ -50,4 +50,4 @@ def export(
         shardings = {
             n: splits[id(t)] for n, t in zip(numbers, given, strict=True) if id(t) in splits
         }
-    return Source(context.hlo(), tuple(given_up), shardings)
+    return HloProgram(context.hlo(), tuple(given_up), shardings)

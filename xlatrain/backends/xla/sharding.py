@@ -8,8 +8,8 @@ import torch
 from torch_xla.distributed.spmd import ShardingType
 
 from xlatrain.backends.xla.transfer import READING, XLAC
-from xlatrain.sharding.mesh import Mesh, Spec
-from xlatrain.sharding.pieces import Pieces, window
+from xlatrain.sharding.mesh import Mesh, PartitionSpec
+from xlatrain.sharding.pieces import Pieces, region
 
 
 def cores_of_process() -> list[int]:
@@ -20,7 +20,7 @@ def cores_of_process() -> list[int]:
 def upload_sharded(
     part: torch.Tensor,
     mesh: Mesh,
-    spec: Spec,
+    spec: PartitionSpec,
     shape: Sequence[int] | None = None,
     start: Sequence[int] | None = None,
 ) -> torch.Tensor:
@@ -32,13 +32,13 @@ def upload_sharded(
     piece_shape, pieces = mesh.piece_shape(shape, spec), []
     for corner in mesh.corners(shape, spec):
         inside = [at - first for at, first in zip(corner, start, strict=True)]
-        found = part.detach()[window(inside, piece_shape)]
+        found = part.detach()[region(inside, piece_shape)]
         pieces.append(piece := part.new_zeros(piece_shape))
-        piece[window([0] * part.ndim, found.shape)] = found
+        piece[region([0] * part.ndim, found.shape)] = found
     return XLAC._global_tensor_from_cpu_shards(pieces, _sharding(mesh, spec), list(shape))
 
 
-def download_pieces(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> Pieces:
+def download_pieces(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Pieces:
     """A plain download would first gather the whole tensor on every core."""
     if XLAC._get_xla_sharding_spec(tensor) != sharding_text(mesh, spec):
         raise RuntimeError("a tensor is not sharded as it was meant to be")
@@ -48,18 +48,18 @@ def download_pieces(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> Pieces:
     for corner, (shard, _) in zip(mesh.corners(tensor.shape, spec), shards, strict=True):
         left = [max(size - start, 0) for size, start in zip(tensor.shape, corner, strict=True)]
         if all(left):
-            held[corner] = shard[window([0] * tensor.ndim, left)]
+            held[corner] = shard[region([0] * tensor.ndim, left)]
     return Pieces(tuple(tensor.shape), tensor.dtype, mesh.piece_shape(tensor.shape, spec), held)
 
 
-def pin(tensor: torch.Tensor, mesh: Mesh, spec: Spec) -> torch.Tensor:
+def pin(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
     """In a trace: the same values, which the compiler must keep split by `spec`."""
     pinned = tensor.detach().clone()
     XLAC._xla_annotate_custom_sharding(pinned, _sharding(mesh, spec))
     return pinned
 
 
-def sharding_text(mesh: Mesh, spec: Spec) -> str:
+def sharding_text(mesh: Mesh, spec: PartitionSpec) -> str:
     """As HLO writes it."""
     tiles = mesh.tiles(spec)
     *sizes, copies = tiles.shape
@@ -70,7 +70,7 @@ def sharding_text(mesh: Mesh, spec: Spec) -> str:
 
 
 @cache
-def _sharding(mesh: Mesh, spec: Spec) -> Any:
+def _sharding(mesh: Mesh, spec: PartitionSpec) -> Any:
     """torch_xla's own Mesh takes only the devices at hand, and a plan has none."""
     tiles = mesh.tiles(spec)
     copies = tiles.shape[-1]
