@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import COMMAND, summary, weights, xlatrain
+from harness import COMMAND, SUPPORT, summary, weights, xlatrain
 from reference import blobs, small_net
 from torch import nn
 from torch.utils.data import IterableDataset
@@ -39,10 +39,10 @@ def unseen(held_out):
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, request):
+def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluation")
     (folder / "recipe.yaml").write_text(RECIPE)
-    tests = str(request.path.parent)
+    tests = str(SUPPORT)
     (folder / "parts.py").write_text(f"import sys; sys.path.append({tests!r})\n{PARTS}")
     xlatrain(folder / "recipe.yaml", f"output_dir={folder / 'run'}")
     return folder / "run"
