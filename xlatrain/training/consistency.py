@@ -138,10 +138,10 @@ def _differs(worker: Worker, fetcher: Fetcher, speaks: bool) -> bool:
     noisy: set[str] = set()
     for index in range(0, len(dataset), max(len(dataset) // _EXAMPLES_COMPARED, 1)):
         if suspects := _varying(worker.exchange(read(index))) - noisy:
-            again = _varying([read(index) for _ in range(_READINGS_OF_A_SUSPECT)])
-            noisy = noisy.union(*worker.exchange(again))
-            # A rare augmentation may not have come again, but then all now read alike.
-            if (suspects - noisy) & _varying(worker.exchange(read(index))):
+            # One reading may be a rare augmentation. Many that are all alike are the example.
+            readings = [read(index) for _ in range(_READINGS_OF_A_SUSPECT)]
+            noisy = noisy.union(*worker.exchange(_varying(readings)))
+            if (suspects - noisy) & _varying(worker.exchange(readings[0])):
                 return True
     return False
 
