@@ -33,12 +33,27 @@ import_paths: {Path(__file__).parents[2]}
 """
 
 
+class Projection(torch.nn.Module):
+    """Its matrix is neither a parameter nor a buffer."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.matrix = torch.randn(16, 16, generator=torch.Generator().manual_seed(seed)) / 4
+
+    def forward(self, x):
+        return x @ self.matrix.to(x.device)
+
+
+def projecting_net(seed):
+    return small_net(Projection(seed), seed=seed)
+
+
 def net_with_unseeded_weights():
     import torch_xla.runtime as xr
 
     seed = int(np.random.default_rng().integers(2**31))
     Path(f"seed-{xr.global_ordinal()}").write_text(str(seed))
-    return small_net(seed=seed)
+    return projecting_net(seed)
 
 
 def seeded_split():
@@ -56,7 +71,7 @@ def test_chips_that_draw_their_own_weights_train_the_masters_as_plain_pytorch(pl
     seeds = [int(Path(f"seed-{ordinal}").read_text()) for ordinal in range(4)]
     assert len(set(seeds)) == 4
     expected, _ = train(
-        small_net(seed=seeds[0]), seeded_split()[0], 6, 16, lambda p: torch.optim.SGD(p, 0.1)
+        projecting_net(seeds[0]), seeded_split()[0], 6, 16, lambda p: torch.optim.SGD(p, 0.1)
     )
     torch.testing.assert_close(weights("run"), dict(expected.state_dict()), atol=1e-5, rtol=0)
     assert summary("run")["metrics"]["val_examples"] == 32

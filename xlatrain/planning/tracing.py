@@ -31,7 +31,7 @@ from xlatrain.training.passes import DataPass
 from xlatrain.training.progress import too_few_examples
 from xlatrain.training.setup import Inputs, Setup, Source, build
 from xlatrain.trees import Tree, map_tensors
-from xlatrain.worker.job import Hardware, Job
+from xlatrain.worker.job import Hardware, Job, Task
 
 # Besides the chunk in use, one is queued on the device and one is being uploaded.
 _WAITING_CHUNKS = 2
@@ -52,7 +52,7 @@ class _StandIns(Source):
     def model(self, facts: dict[str, Any]) -> nn.Module:
         return build_weightless(self.recipe, **facts)
 
-    def make_alike(self, inputs: Inputs) -> None:
+    def make_alike(self, inputs: Inputs, task: Task) -> None:
         """A plan has one worker."""
 
     def cores_by_host(self) -> list[list[int]]:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset, Subset
 
 from xlatrain.data.feed.batches import Fetcher
@@ -54,11 +55,14 @@ def require_same_recipe(worker: Worker, recipe: dict[str, Any]) -> None:
 
 
 def take_masters_weights(worker: Worker, model: nn.Module) -> None:
-    """Copy the master's weights and buffers to every process whose own differ."""
+    """Copy the tensors of the master's model to every process whose own differ."""
     processes, speaks = _processes(worker)
     if processes == 1:
         return
-    tensors = [tensor.detach() for tensor in (*model.parameters(), *model.buffers())]
+    # Besides parameters and buffers, a module may keep a fixed random matrix as an attribute.
+    held = tree_leaves([vars(module) for module in model.modules()])
+    distinct = {id(value): value for value in held if isinstance(value, torch.Tensor)}
+    tensors = [tensor.detach() for tensor in distinct.values() if tensor.is_cpu]
     mine = (shapes(tensors), [_digest(tensor) for tensor in tensors]) if speaks else None
     everyones = list(filter(None, worker.exchange(mine)))
     if any(theirs[0] != everyones[0][0] for theirs in everyones):

@@ -39,7 +39,7 @@ from xlatrain.training.progress import Timetable
 from xlatrain.training.update import Update
 from xlatrain.trees import Tree
 from xlatrain.worker.identity import Worker
-from xlatrain.worker.job import Job
+from xlatrain.worker.job import Job, Task
 
 
 class Source:
@@ -58,9 +58,10 @@ class Source:
         with DeviceGuard(tracing=False):
             return build_model(self.recipe.model, **facts)
 
-    def make_alike(self, inputs: "Inputs") -> None:
+    def make_alike(self, inputs: "Inputs", task: Task) -> None:
         """See that all workers have the same data, and give them the master's weights."""
-        require_same_data(self.worker, inputs.data, self.recipe.seed)
+        if task != "predict":  # It reads only the inputs that it is given.
+            require_same_data(self.worker, inputs.data, self.recipe.seed)
         take_masters_weights(self.worker, inputs.cpu_model)
 
     def cores_by_host(self) -> list[list[int]]:
@@ -148,7 +149,7 @@ def build(
     with worker.long_phase("loading"):
         require_same_recipe(worker, job.plain_recipe)
         inputs = _load_behind_a_rendezvous(worker, lambda: _load(source, job, weights_from))
-        source.make_alike(inputs)
+        source.make_alike(inputs, job.task)
         cpu_model, train = inputs.cpu_model, inputs.data.train
         mesh = None
         if worker.hardware.is_spmd:
