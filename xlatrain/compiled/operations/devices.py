@@ -29,9 +29,12 @@ _CROSSING = {
     getattr(torch.Tensor, name)
     for name in (
         *("__getitem__", "__setitem__", "index_put", "index_put_", "copy_", "to", "type_as"),
-        *("new_tensor", "expand_as", "view_as", "reshape_as"),
+        *("new_tensor", "expand_as", "view_as", "reshape_as", "tensor_split"),
     )
-} | {torch.lstm, torch.gru, torch._pack_padded_sequence, torch.nn.functional.ctc_loss}
+} | {
+    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.tensor_split),
+    *(torch._pack_padded_sequence, torch._pad_packed_sequence, torch.nn.functional.ctc_loss),
+}
 
 
 class DeviceGuard(TorchFunctionMode):

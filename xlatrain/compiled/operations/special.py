@@ -4,25 +4,29 @@ import math
 
 import torch
 
+from xlatrain.compiled.operations.kernels import Kernel
+
 # Stirling's series is good to single precision from here on.
 _SHIFT = 6
 
 
-def lgamma(x: torch.Tensor) -> torch.Tensor:
-    x, positive, angle = _reflected(x)
+def lgamma(_: Kernel, given: torch.Tensor) -> torch.Tensor:
+    x, positive, angle = _reflected(given)
     z = positive + _SHIFT
     series = (1 / 12 - (1 / 360 - 1 / (1260 * z * z)) / (z * z)) / z
     value = (z - 0.5) * z.log() - z + math.log(2 * math.pi) / 2 + series
     value = value - sum((positive + i).log() for i in range(_SHIFT))
-    return torch.where(x < 0, math.log(math.pi) - angle.sin().log() - value, value)
+    value = torch.where(x < 0, math.log(math.pi) - angle.sin().log() - value, value)
+    return torch.where(x.isinf(), math.inf, value).to(given.dtype)
 
 
-def digamma(x: torch.Tensor) -> torch.Tensor:
-    x, positive, angle = _reflected(x)
+def digamma(_: Kernel, given: torch.Tensor) -> torch.Tensor:
+    x, positive, angle = _reflected(given)
     z = positive + _SHIFT
     series = (1 / 12 - (1 / 120 - 1 / (252 * z * z)) / (z * z)) / (z * z)
     value = z.log() - 0.5 / z - series - sum(1 / (positive + i) for i in range(_SHIFT))
-    return torch.where(x < 0, value - math.pi / angle.tan(), value)
+    value = torch.where(x < 0, value - math.pi * angle.cos() / angle.sin(), value)
+    return torch.where(angle == 0, math.nan, value).to(given.dtype)
 
 
 def _reflected(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

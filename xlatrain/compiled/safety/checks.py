@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from xlatrain.backends.interface import Backend, Graph
+from xlatrain.compiled.operations.kernels import host_runs
 from xlatrain.compiled.safety.locating import first_line_where
 from xlatrain.compiled.safety.python_state import Entry, PythonState, Slot, changes
 from xlatrain.compiled.safety.snapshot import Snapshot
@@ -128,7 +129,7 @@ def _try_out(
 
 
 def _counts(backend: Backend) -> tuple[int, dict[str, int], dict[str, object]]:
-    return backend.host_reads(), backend.fallbacks(), generator_states()
+    return backend.host_reads(), _fallbacks(backend), generator_states()
 
 
 def _wait_for_quiet(backend: Backend) -> None:
@@ -144,14 +145,18 @@ def _changes_since(snapshot: Snapshot, look: dict[str, Entry]) -> list[Slot]:
     return [slot for slot in changes(snapshot.entries, look) if slot.key != "training"]
 
 
+def _fallbacks(backend: Backend) -> dict[str, int]:
+    return backend.fallbacks() | host_runs
+
+
 def _fell_back(backend: Backend, before: dict[str, int]) -> _Suspicion | None:
-    names = sorted(name for name, n in backend.fallbacks().items() if n != before.get(name))
+    names = sorted(name for name, n in _fallbacks(backend).items() if n != before.get(name))
     if not names:
         return None
     return _Suspicion(
         f"XLA has no {', '.join(names)}, so it runs on the CPU",
         "Write it with operations of fixed output shape, such as torch.where for a boolean index.",
-        _watcher(backend.fallbacks),
+        _watcher(partial(_fallbacks, backend)),
         may_be_another_thread=True,
     )
 

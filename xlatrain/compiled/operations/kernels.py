@@ -1,0 +1,157 @@
+"""Putting a Python function in the place of a runtime's kernel.
+
+A correction is registered with PyTorch's dispatcher, at the device's autograd key. So it also
+meets calls from inside other operations and from the backward pass, autograd differentiates it to
+any order, and operations that have none cost nothing more to trace.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+
+# Called with the kernel that it corrects, and then the operation's arguments.
+Correction = Callable[..., Any]
+# Rows of a correction and the names of its operations, as "div" or, for one overload, "div.Scalar".
+# Where two rows name an operation, the earlier wraps the later.
+Table = Sequence[tuple[Correction, str]]
+
+# How many times `on_host` has run each operation.
+host_runs: Counter[str] = Counter()
+
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+
+
+@dataclass(frozen=True)
+class Kernel:
+    operation: OpOverload
+    run: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+
+def decomposed(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own definition of the operation, in simpler ones."""
+    if _is_composite(kernel.operation):
+        return kernel.operation._op_dk(_COMPOSITE, *args, **kwargs)
+    return decomposition_table[kernel.operation](*args, **kwargs)
+
+
+def on_host(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's kernel for the CPU. A step that needs it is traced each time, with a note."""
+    host_runs[kernel.operation._schema.name] += 1
+    device = next(tensor.device for tensor in tensors_in(args) if not tensor.is_cpu)
+    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+    return tree_map_only(torch.Tensor, lambda t: t.to(device), kernel.operation(*args, **kwargs))
+
+
+def when(condition: Callable[..., Any], correction: Correction) -> Correction:
+    """`correction`, only for positional arguments that meet `condition`."""
+
+    def run(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+        return correction(kernel, *args, **kwargs) if condition(*args) else kernel(*args, **kwargs)
+
+    return run
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def register(table: Table, key: str) -> torch.library.Library:
+    """Correct each operation, in place and with `out=` too, for as long as the result is kept."""
+    kernels: dict[OpOverload, Kernel] = {}
+    for correction, names in reversed(table):
+        for operation in (found for name in names.split() for found in _named(name)):
+            inner = kernels.get(operation) or _uncorrected(operation)
+            kernels[operation] = Kernel(operation, partial(correction, inner))
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That a few of them take the place of the runtime's.
+        for operation, kernel in kernels.items():
+            library.impl(operation, _unobserved(kernel), key)
+            for variant, adapt in _variants(operation):
+                if variant not in kernels:
+                    library.impl(variant, _unobserved(partial(adapt, kernel)), key)
+    return library
+
+
+def _uncorrected(operation: OpOverload) -> Kernel:
+    """As the runtime runs it, with PyTorch's formula for its gradient."""
+    key = torch.DispatchKey.Autograd
+    has_formula = torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
+    return Kernel(operation, partial(operation._op_dk, key if has_formula else _COMPOSITE))
+
+
+def _is_composite(operation: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
+
+
+def _unobserved(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # Autocast has had its say about the operation as a whole.
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            return kernel(*args, **kwargs)
+
+    return run
+
+
+def _named(name: str) -> list[OpOverload]:
+    packet, _, overload = name.partition(".")
+    if overload:
+        return [getattr(getattr(aten, packet), overload)]
+    overloads = _overloads(packet)
+    # Composite overloads, such as those for named dimensions, end in the others.
+    plain = [overload for overload in overloads if not _outputs(overload)]
+    return [overload for overload in plain if not _is_composite(overload)] or plain
+
+
+def _overloads(name: str) -> list[OpOverload]:
+    """Without those that only TorchScript knows."""
+    packet = getattr(aten, name, None)
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [overload for overload in found if torch._C._dispatch_has_kernel(overload.name())]
+
+
+def _variants(operation: OpOverload) -> Iterator[tuple[OpOverload, Callable[..., Any]]]:
+    if operation.is_view or operation._schema.is_mutable:
+        return
+    name, parameters = operation.overloadpacket.__name__, _parameters(operation)
+    for variant in _overloads(f"{name}_"):
+        if _parameters(variant) == parameters:
+            yield variant, _in_place
+    for variant in _overloads(name):
+        if _outputs(variant) and _parameters(variant) == parameters:
+            yield variant, partial(_into, _outputs(variant))
+
+
+def _parameters(operation: OpOverload) -> list[tuple[str, str]]:
+    return [(a.name, str(a.type)) for a in operation._schema.arguments if not a.is_out]
+
+
+def _outputs(operation: OpOverload) -> list[str]:
+    return [argument.name for argument in operation._schema.arguments if argument.is_out]
+
+
+def _in_place(kernel: Kernel, target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    # The backward pass may need the old values, of an argument that is the target too.
+    old = target.clone()
+    return target.copy_(kernel(old, *(old if a is target else a for a in args), **kwargs))
+
+
+def _into(names: list[str], kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
+    targets = [kwargs.pop(name) for name in names]
+    for target, result in zip(targets, tensors_in(kernel(*args, **kwargs)), strict=True):
+        (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+    return tuple(targets) if names[1:] else targets[0]

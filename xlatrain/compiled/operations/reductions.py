@@ -1,0 +1,96 @@
+"""Corrections of sums, products and norms."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from xlatrain.compiled.operations.arithmetic import HALVES, is_whole
+from xlatrain.compiled.operations.kernels import Kernel
+
+
+def accumulated(kernel: Kernel, x: Tensor, *args: Any, dtype: Any = None) -> Tensor:
+    """XLA adds and multiplies in the input's type, where PyTorch widens integers and bools."""
+    return kernel(x.to(dtype or (torch.int64 if is_whole(x) else x.dtype)), *args)
+
+
+def in_fp32(kernel: Kernel, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """XLA would keep a running sum in half precision, where 256 + 1 is 256."""
+    dtype = kwargs.get("dtype") or x.dtype
+    if dtype not in HALVES:
+        return kernel(x, *args, **kwargs)
+    kwargs.pop("dtype", None)
+    return tree_map(lambda result: result.to(dtype), kernel(x.float(), *args, **kwargs))
+
+
+def norm(
+    _: Kernel, x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """XLA's has the same formula for every `p`, 0 and infinity too."""
+    return torch.linalg.vector_norm(x, 2 if p is None else p, dim or None, keepdim, dtype=dtype)
+
+
+def vector_norm(
+    kernel: Kernel,
+    x: Tensor,
+    ord: Any = 2,
+    dim: Any = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+) -> Tensor:
+    """XLA's takes no complex numbers, and of infinite order has NaN in its second derivative."""
+    x = x.to(dtype or x.dtype)
+    if math.isinf(ord):
+        return (torch.amax if ord > 0 else torch.amin)(x.abs(), dim or (), keepdim)
+    return kernel(x.abs() if x.is_complex() else x, ord, dim or None, keepdim)
+
+
+def over_all(kernel: Kernel, x: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    """XLA takes an empty list of dimensions for none, and PyTorch for all."""
+    return kernel(x, dim or list(range(x.ndim)), keepdim)
+
+
+def extreme(kernel: Kernel, x: Tensor, *args: Any) -> Any:
+    """XLA starts from the last finite number, so the largest of -inf and -inf is finite."""
+    result = kernel(x, *args)
+    if not x.is_floating_point():
+        return result
+    bound = -math.inf if "max" in kernel.operation.name() else math.inf
+    values = result if isinstance(result, Tensor) else result[0]
+    values = torch.where((x == bound).all(*args), bound, values)
+    return values if isinstance(result, Tensor) else (values, result[1])
+
+
+def cummax(kernel: Kernel, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Of equal values XLA names the first, and PyTorch the last."""
+    x = x.movedim(dim, -1)
+    places = torch.arange(x.shape[-1], device=x.device)
+    is_record = (x == kernel(x.detach(), -1)[0]) | x.isnan()
+    indices = kernel(torch.where(is_record, places, 0), -1)[0]
+    return x.gather(-1, indices).movedim(-1, dim), indices.movedim(-1, dim)
+
+
+def count_nonzero(_: Kernel, x: Tensor, dim: Any = None) -> Tensor:
+    """XLA counts in the input's type."""
+    return (x != 0).sum(dim)
+
+
+def logsumexp(_: Kernel, x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
+    """XLA gives NaN where the largest value is infinite, as in a row that is all masked."""
+    top = x.detach().amax(dim, keepdim=True).nan_to_num(0, 0, 0)
+    total = (x - top).exp().sum(dim, keepdim)
+    return total.log() + top.reshape(total.shape)
+
+
+def distances(_: Kernel, first: Tensor, second: Tensor, p: float, __: Any) -> Tensor:
+    """XLA's `cdist` does not broadcast, and has no backward pass."""
+    return torch.linalg.vector_norm(first.unsqueeze(-2) - second.unsqueeze(-3), p, dim=-1)
+
+
+def pairwise_distances(_: Kernel, rows: Tensor, p: float = 2) -> Tensor:
+    """XLA's `pdist` is wrong where `p` is 0 or infinite."""
+    first, second = torch.triu_indices(len(rows), len(rows), 1).to(rows.device)
+    return torch.linalg.vector_norm(rows[first] - rows[second], p, dim=-1)

@@ -1,0 +1,64 @@
+"""Corrections of pooling and resizing."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from xlatrain.compiled.operations.kernels import Kernel, aten, decomposed
+
+
+def max_pool(kernel: Kernel, x: Tensor, *args: Any) -> Tensor:
+    """torch_xla's has a backward pass that autograd cannot see through.
+
+    This compiles to the same program, as only a second-order gradient reads the indices.
+    """
+    name = kernel.operation.overloadpacket.__name__
+    return getattr(aten, f"{name}_with_indices")(x, *args)[0]
+
+
+def average_pool(
+    kernel: Kernel,
+    x: Tensor,
+    size: list[int],
+    stride: Any = (),
+    padding: Any = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """XLA ignores `divisor_override`, and with `ceil_mode` has no backward pass."""
+    options = size, stride, padding, ceil_mode, count_include_pad
+    if divisor_override is None and not ceil_mode:
+        return kernel(x, *options)
+    axes = 3 if kernel.operation is aten.avg_pool3d.default else 2
+    size, stride, padding = (list(v) * (axes // len(v)) for v in (size, stride or size, padding))
+    windows = kernel.operation(torch.empty(x.shape, device="meta"), *options).shape[-axes:]
+    around = [side for width in reversed(padding) for side in (width, width)]
+
+    def pooled(padded: Tensor) -> Tensor:
+        reach = [
+            (n - 1) * step + width for n, step, width in zip(windows, stride, size, strict=True)
+        ]
+        lacking = [max(0, end - has) for end, has in zip(reach, padded.shape[-axes:], strict=True)]
+        return kernel(
+            F.pad(padded, [side for n in reversed(lacking) for side in (0, n)]), size, stride
+        )
+
+    means = pooled(F.pad(x, around))
+    if divisor_override is not None:
+        return means * (math.prod(size) / divisor_override)
+    return means / pooled(F.pad(x.new_ones(1, *x.shape[-axes:]), around, value=count_include_pad))
+
+
+def resize(kernel: Kernel, x: Tensor, size: list[int], *args: Any) -> Tensor:
+    """XLA's ignores what `scale_factor` rounds away, and has a backward pass only on a TPU."""
+    from xlatrain.backends.xla.runtime import place
+
+    scales = [scale for scale in args if isinstance(scale, float)]
+    is_whole = all(old * s == new for old, s, new in zip(x.shape[2:], scales, size, strict=False))
+    if is_whole and place().device == "tpu":
+        return kernel(x, size, *args)
+    return decomposed(kernel, x, size, *args)

@@ -1,0 +1,167 @@
+"""Which operations each runtime gets wrong or lacks, and what takes their place."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from xlatrain.compiled.operations import (
+    arithmetic,
+    complex_numbers,
+    convolution,
+    draws,
+    factories,
+    matrices,
+    normalization,
+    reductions,
+    shapes,
+    spatial,
+    special,
+)
+from xlatrain.compiled.operations.arithmetic import is_whole
+from xlatrain.compiled.operations.complex_numbers import any_complex
+from xlatrain.compiled.operations.kernels import Table, decomposed, on_host, register, when
+from xlatrain.compiled.operations.shapes import any_empty, is_scalar
+
+_TORCH_XLA: Table = [
+    # Shapes that it refuses or crashes on.
+    (
+        when(is_scalar, shapes.as_vectors),
+        """sum.dim_IntList prod.dim_int mean.dim max.dim min.dim amax amin argmax argmin
+        all.dim any.dim logsumexp cumsum cumprod cummax _softmax _log_softmax sort topk kthvalue
+        squeeze.dim squeeze.dims gather scatter scatter_add index_select index_add index_copy
+        masked_scatter""",
+    ),
+    (when(any_empty, on_host), "roll cumprod logsumexp linalg_slogdet"),
+    (when(lambda x, *_: x.ndim == 1, shapes.nll_loss), "nll_loss_forward"),
+    (
+        when(lambda _, padding: min(padding) < 0, decomposed),
+        """reflection_pad1d reflection_pad2d reflection_pad3d
+        replication_pad1d replication_pad2d replication_pad3d""",
+    ),
+    (shapes.diagonal, "diagonal.default diagonal_copy"),
+    (shapes.diagonal_scatter, "diagonal_scatter"),
+    (shapes.diag_embed, "diag_embed"),
+    (shapes.pack, "_pack_padded_sequence"),
+    # Complex numbers.
+    (complex_numbers.from_parts, "complex"),
+    (complex_numbers.polar, "polar"),
+    (complex_numbers.reinterpret, "view_as_real view_as_complex"),
+    (complex_numbers.conjugate, "_conj _conj_physical"),
+    (when(any_complex, complex_numbers.magnitude), "abs"),
+    (when(any_complex, complex_numbers.angle), "angle"),
+    (when(any_complex, complex_numbers.divide), "div.Tensor div.Scalar"),
+    (when(any_complex, complex_numbers.by_parts), "mean"),
+    (when(any_complex, complex_numbers.either_part), "isnan isinf"),
+    (when(any_complex, complex_numbers.convert), "_to_copy"),
+    (when(any_complex, decomposed), "tanh_backward sigmoid_backward"),
+    (when(any_complex, on_host), "var std var_mean std_mean linalg_slogdet linalg_inv_ex"),
+    (when(lambda x, *_: x.dtype == torch.complex128, on_host), "_fft_c2c _fft_c2r"),
+    (when(lambda blocks: any_complex(*blocks), on_host), "block_diag"),
+    # Integers, bools and mixed types.
+    (
+        arithmetic.in_floats,
+        """acos acosh asin asinh atan atan2 atanh cos cosh sin sinh tan tanh exp expm1 erf erfc
+        erfinv reciprocal rsqrt sqrt sigmoid isnan isneginf logsumexp lgamma digamma""",
+    ),
+    (arithmetic.promoted, "clamp_min.Tensor clamp_max.Tensor remainder normal.Tensor_Tensor"),
+    (arithmetic.floor_divide, "floor_divide"),
+    (arithmetic.divide, "div.Tensor_mode div.Scalar_mode"),
+    (arithmetic.power, "pow.Tensor_Tensor pow.Scalar"),
+    (arithmetic.xlogy, "xlogy.Scalar_Self xlogy.Scalar_Other"),
+    (reductions.accumulated, "cumsum cumprod"),
+    (reductions.count_nonzero, "count_nonzero"),
+    (when(is_whole, on_host), "avg_pool2d avg_pool3d"),
+    # Wrong values or gradients.
+    (
+        reductions.in_fp32,
+        """sum mean var std var_mean std_mean linalg_vector_norm logsumexp
+        avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d""",
+    ),
+    (arithmetic.elu_backward, "elu_backward"),
+    (
+        decomposed,
+        "hardtanh_backward hardsigmoid_backward hardswish_backward _chunk_cat",
+    ),
+    (draws.bernoulli_, "bernoulli_.float bernoulli_.Tensor"),
+    (draws.bernoulli, "bernoulli.default"),
+    (reductions.norm, "norm"),
+    (reductions.vector_norm, "linalg_vector_norm"),
+    (reductions.over_all, "amax amin"),
+    (reductions.extreme, "amax amin max.default min.default max.dim min.dim"),
+    (reductions.cummax, "cummax"),
+    (reductions.pairwise_distances, "_pdist_forward"),
+    (arithmetic.celu, "celu"),
+    (arithmetic.clamp, "clamp.default"),
+    (arithmetic.keeping_nan, "hardsigmoid"),
+    (when(lambda x, _: x.is_floating_point(), arithmetic.remainder), "remainder.Tensor"),
+    (reductions.logsumexp, "logsumexp"),
+    (normalization.native_batch_norm, "native_batch_norm"),
+    (spatial.average_pool, "avg_pool2d avg_pool3d"),
+    (spatial.resize, "upsample_bilinear2d upsample_nearest2d"),
+    (when(matrices.is_not_one_real_matrix, on_host), "_linalg_svd linalg_pinv"),
+    # Autograd cannot see into these, and gives no gradient or none of the second order.
+    (decomposed, "selu kl_div logdet inverse diag cross std.default std.dim svd qr"),
+    (spatial.max_pool, "max_pool2d max_pool3d"),
+    (matrices.inverse, "linalg_inv_ex"),
+    (matrices.einsum, "einsum"),
+    (matrices.slogdet, "linalg_slogdet"),
+    # These would fall back to the CPU.
+    (
+        decomposed,
+        """glu_backward logit_backward im2col col2im grid_sampler_2d upsample_nearest1d
+        upsample_nearest3d upsample_linear1d upsample_bicubic2d upsample_trilinear3d
+        _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d""",
+    ),
+    (reductions.distances, "_cdist_forward"),
+    (normalization.weight_norm, "_weight_norm"),
+    (matrices.vdot, "vdot"),
+    (special.lgamma, "lgamma"),
+    (special.digamma, "digamma"),
+]
+
+# Each runtime's package, with the dispatcher's key for its device and its table.
+_KERNELS = {"torch_xla": ("AutogradXLA", _TORCH_XLA)}
+_registering = threading.Lock()
+
+
+def correct_kernels() -> None:
+    """Correct each runtime that is loaded, from now until the process ends."""
+    with _registering:
+        for package in filter(sys.modules.get, _KERNELS):
+            _registered(package)
+
+
+@cache
+def _registered(package: str) -> torch.library.Library:
+    key, table = _KERNELS[package]
+    return register(table, key)
+
+
+def _attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """XLA's autocast leaves it out, and rotary positions make q and k wider than v."""
+    if torch.is_autocast_enabled("xla"):
+        args = (*(tensor.bfloat16() for tensor in args[:3]), *args[3:])
+    return F.scaled_dot_product_attention(*args, **kwargs)
+
+
+def _conv2d(*args: Any, **kwargs: Any) -> torch.Tensor:
+    from xlatrain.backends.xla.runtime import lowers_for_cpu
+
+    return (convolution.conv2d if lowers_for_cpu() else F.conv2d)(*args, **kwargs)
+
+
+# What no kernel can correct: it takes no tensor, or must come before autocast. By device type.
+FUNCTIONS: dict[Any, dict[str, Callable[..., Any]]] = {
+    torch.arange: {"xla": factories.arange},
+    torch.linspace: {"xla": partial(factories.from_host, torch.linspace)},
+    torch.logspace: {"xla": partial(factories.from_host, torch.logspace)},
+    torch.randperm: {"xla": draws.randperm},
+    F.batch_norm: {"xla": normalization.batch_norm},
+    F.scaled_dot_product_attention: {"xla": _attention},
+    F.conv2d: {"xla": _conv2d},
+}
