@@ -1,0 +1,44 @@
+"""PyTorch's own samples: each matches, falls back with a note or is refused, and none differs."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+
+def outcomes(*options, status=0):
+    done = subprocess.run(
+        [sys.executable, "-m", "sweep", "results.jsonl", *options],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    rows = map(json.loads, Path("results.jsonl").read_text().splitlines())
+    return Counter(outcome for row in rows for outcome, _ in row["outcomes"].values())
+
+
+@pytest.mark.cold
+def test_a_slice_of_the_samples():
+    counts = outcomes("--slice", "60")
+    assert counts["matches"] > 0.7 * counts.total() > 1000
+
+
+@pytest.mark.slow
+@pytest.mark.cold
+@pytest.mark.timeout(3600)
+def test_all_the_samples():
+    counts = outcomes()
+    assert counts["matches"] > 0.75 * counts.total() > 20000
+    assert counts["refused"] < 0.01 * counts.total()
+
+
+@pytest.mark.slow
+@pytest.mark.cold
+def test_the_sweep_finds_wrong_values_and_crashes_without_the_corrections():
+    counts = outcomes("--bare", "--only", "nn.functional.elu|roll", status=1)
+    assert counts["differs"] and counts["crashes"]

@@ -1,0 +1,69 @@
+"""Runs the sweep, or what is left of it, and prints the counts. Exits with 1 on any fault."""
+
+import argparse
+import json
+import random
+import re
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+
+from sweep.running import CRASHES, DIFFERS, OUTCOMES, sweep
+from sweep.runtimes import RUNTIMES
+from sweep.samples import COSTLY, SLOW, subjects
+from xlatrain.compiled.operations.corrections import corrected
+
+
+def read(path):
+    """Each subject's latest outcomes."""
+    rows = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+    return {row["name"]: row["outcomes"] for row in rows}
+
+
+def faults(outcomes):
+    return {case: found for case, found in outcomes.items() if found[0] in (DIFFERS, CRASHES)}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m sweep")
+    parser.add_argument("results", type=Path, help="a file of JSON lines, which is added to")
+    parser.add_argument("--runtime", choices=RUNTIMES, default="torch_xla")
+    parser.add_argument("--bare", action="store_true", help="without xlatrain's corrections")
+    parser.add_argument("--only", help="a pattern over names; by default, all that have no result")
+    parser.add_argument("--slice", type=int, help="so many subjects, always the same")
+    parser.add_argument("--again", action="store_true", help="also those that had a fault")
+    arguments = parser.parse_args()
+
+    torch.set_num_threads(1)
+    runtime = RUNTIMES[arguments.runtime]()
+
+    known, chosen = read(arguments.results), subjects()
+    if arguments.slice:
+        cheap = sorted(name for name in chosen if not COSTLY(name) and not SLOW(name))
+        chosen = {name: chosen[name] for name in random.Random(0).sample(cheap, arguments.slice)}
+    if arguments.only:
+        chosen = {n: s for n, s in chosen.items() if re.fullmatch(arguments.only, n)}
+    else:
+        done = [name for name in known if not (arguments.again and faults(known[name]))]
+        chosen = {n: s for n, s in chosen.items() if n not in done}
+    setting = nullcontext if arguments.bare else corrected
+    for name, seconds, outcomes in sweep(chosen, runtime, setting):
+        with arguments.results.open("a") as file:
+            print(json.dumps({"name": name, "seconds": seconds, "outcomes": outcomes}), file=file)
+
+    known = read(arguments.results)
+    for name, cases in known.items():
+        for case, (outcome, detail) in list(faults(cases).items())[:3]:
+            print(f"{name} {case}: {outcome}: {detail}")
+    counts = Counter(outcome for cases in known.values() for outcome, _ in cases.values())
+    print(f"{len(known)} operations and modules, {counts.total()} cases")
+    for outcome in OUTCOMES:
+        names = sum(any(o == outcome for o, _ in cases.values()) for cases in known.values())
+        print(f"{outcome:>12}: {counts[outcome]} cases, in {names}")
+    return int(bool(counts[DIFFERS] or counts[CRASHES]))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
