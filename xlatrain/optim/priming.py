@@ -13,13 +13,69 @@ from xlatrain.trees import map_tensors
 # For each parameter's name, the optimizer's `state` entry.
 Primed = dict[str, dict[str, Any]]
 
+# Three steps on the CPU take little time and memory up to this many parameters.
+_MOST_TRIED_WHOLE = 10**6
+_MINIATURE_SIDES = (5, 7)
+
 
 def initial_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Primed | None:
     """None if no state makes the first step like every other one."""
     if is_builtin(section.name) and not section.args:
         on_meta = {name: torch.empty_like(w, device="meta") for name, w in weights.items()}
         return _zeroed(_Trial(section, weights, on_meta).step(None).state())
+    is_large = sum(weight.numel() for weight in weights.values()) > _MOST_TRIED_WHOLE
+    return (is_large and _constant_state(section, weights)) or _tried(section, weights)
 
+
+def _constant_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Primed | None:
+    """The state, if each tensor of it is filled with one number, found with no full-sized step.
+
+    Trials on miniatures of the weights, in two sizes, give the numbers. A step on the meta device
+    gives the shapes.
+    """
+    try:
+        small, larger = (_tried(section, _miniatures(weights, side)) for side in _MINIATURE_SIDES)
+        on_meta = {name: torch.empty_like(w, device="meta") for name, w in weights.items()}
+        shaped = _Trial(section, weights, on_meta).noting().step(None).first_values
+        if small is None or larger is None:
+            return None
+        if any(small[name].keys() != entry.keys() for name, entry in shaped.items()):
+            return None
+        return {
+            name: {
+                key: _filled(like, small[name][key], larger[name][key])
+                for key, like in entry.items()
+            }
+            for name, entry in shaped.items()
+        }
+    except Exception:  # It needs the true shapes or values, or its state is not constant.
+        return None
+
+
+def _miniatures(weights: dict[str, torch.Tensor], side: int) -> dict[str, torch.Tensor]:
+    miniatures: dict[str, torch.Tensor] = {}
+    for name, weight in weights.items():
+        # Random, as a bias of zeros would make a copy of the weights look like a constant.
+        values = torch.randn(
+            [min(size, side) for size in weight.shape],
+            dtype=weight.dtype,
+            generator=torch.Generator().manual_seed(side),
+        )
+        miniatures[name] = torch.nn.Parameter(values, weight.requires_grad)
+        vars(miniatures[name]).update(vars(weight))
+    return miniatures
+
+
+def _filled(like: Any, *samples: Any) -> Any:
+    """`like`, with the one value that all of `samples` hold. Raises ValueError if they differ."""
+    if not isinstance(like, torch.Tensor):
+        (value,) = {like, *samples}
+        return value
+    (value,) = torch.cat([sample.flatten() for sample in samples]).unique()
+    return value.to(like.dtype).expand(like.shape)  # No memory.
+
+
+def _tried(section: Optimizer, weights: dict[str, torch.Tensor]) -> Primed | None:
     # An optimizer makes its state during its first step. Note each value as it is first stored,
     # then check on other gradients that starting from those values changes nothing.
     noted = _Trial(section, weights, weights).noting().step(seed=0).first_values
