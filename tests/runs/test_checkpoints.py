@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,9 +16,8 @@ from objectstore import folder  # noqa: F401
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs import stored
-from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
+from xlatrain.runs.checkpoints import BackgroundSaver, Checkpoint, CheckpointStore
 from xlatrain.runs.folder import RunFolder
-from xlatrain.runs.saver import BackgroundSaver
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def damage(folder, step, kind):
         "missing": (shard, None),
         "empty manifest": (manifest, lambda data: b""),
         "edited manifest": (manifest, lambda data: data.replace(b'"seen": ', b'"seen": 1')),
-        "newer": (manifest, lambda data: data.replace(b'"format": 1', b'"format": 2')),
+        "newer": (manifest, lambda data: data.replace(b'"format": 2', b'"format": 3')),
     }[kind]
     if spoil is None:
         folder.remove(name)
@@ -92,6 +92,32 @@ def test_awkward_tensors_and_meta_come_back_exactly(folder, monkeypatch):
     assert (loaded.step, loaded.meta) == (500, meta)
     torch.testing.assert_close(loaded.tensors, tensors, rtol=0, atol=0)
     assert len(folder.files("checkpoints/step-000000500")) > 2
+
+
+def with_records(step, count):
+    records = [{"step": number, "loss": 1 / (number + 1)} for number in range(count)]
+    return replace(at(step), records=records)
+
+
+def test_a_long_runs_records_come_back_but_are_written_once(folder):
+    store = CheckpointStore(folder, 2)
+    for step, count in enumerate([1, 256, 257, 1500], 1):
+        store.save(with_records(step, count))
+        assert store.latest(pytest.fail).records == with_records(step, count).records
+    blocks = folder.files("records")
+    CheckpointStore(folder, 2).save(with_records(5, 1530))
+    assert folder.files("records") == blocks and len(blocks) == 5
+    assert len(stored.read_manifest(folder, directory(5))["records"]) == 250
+
+
+def test_damaged_records_cost_no_checkpoint(disk):
+    CheckpointStore(disk, 1).save(with_records(1, 600))
+    disk.write_text(disk.files("records")[0], "[]")
+    warnings = []
+    loaded = CheckpointStore(disk, 1).latest(warnings.append)
+    assert loaded.records == with_records(1, 600).records[256:] and "without 256" in warnings[0]
+    CheckpointStore(disk, 1).save(replace(loaded, step=2))
+    assert CheckpointStore(disk, 1).latest(pytest.fail).records == loaded.records
 
 
 def test_the_last_few_and_the_best_are_kept_across_processes(folder):

@@ -7,14 +7,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import pytest
 import torch
+import webdataset
 from devices import on_device
 from harness import summary, weights, xlatrain
 from reference import blobs, small_net, train
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
-from xlatrain import InputError, Trainer
+from xlatrain import InputError
 from xlatrain.data.splits import Splits
 from xlatrain.training.consistency import require_same_data
 from xlatrain.worker.exchange import Exchange, free_address
@@ -166,17 +166,31 @@ def test_other_data_is_told_from_augmentation():
         assert [expected in text for text in messages[case]] == [True] * bool(expected), case
 
 
-@pytest.mark.parametrize("seed", [None, 0])
-def test_a_webdataset_needs_a_seed_for_its_shuffle(seed):
-    webdataset = pytest.importorskip("webdataset")
-    with webdataset.TarWriter("shard.tar") as shard:
-        for row, (x, y) in enumerate(zip(X, Y, strict=True)):
-            shard.write({"__key__": f"{row:03}", "npy": x.numpy(), "cls": int(y)})
-    stream = webdataset.WebDataset("shard.tar", shardshuffle=False).shuffle(50, seed=seed)
-    data = stream.decode().to_tuple("npy", "cls")
-    trainer = Trainer(model=small_net(), data=data, cores=4, batch_size=4, epochs=1)
-    if seed is None:
-        with pytest.raises(InputError, match="training stream in different orders"):
-            trainer.fit()
-    else:
-        assert trainer.fit().history[-1]["step"] == 96 // 16
+TALLY = """
+import torch, webdataset
+
+def model():
+    return torch.nn.Embedding.from_pretrained(torch.zeros(96, 1), freeze=False)
+
+def data():
+    stream = webdataset.WebDataset("shard-{0..2}.tar", shardshuffle=3).shuffle(50)
+    return stream.decode().to_tuple("cls")
+
+def objective(model, batch):
+    return -model(batch[0]).mean()
+"""
+
+
+def test_chips_see_each_example_of_a_shuffled_webdataset_once(played_tpu):
+    for number, rows in enumerate([range(60), range(60, 65), range(65, 96)]):
+        with webdataset.TarWriter(f"shard-{number}.tar") as shard:
+            for row in rows:
+                shard.write({"__key__": f"{row:03}", "cls": row})
+    Path("tally.py").write_text(TALLY)
+    Path("r.yaml").write_text(
+        "{model: 'tally:model', data: 'tally:data', objective: 'tally:objective', batch_size: 4,"
+        " optimizer: {name: sgd, lr: 8}, num_workers: 0, output_dir: run}"
+    )
+    for steps in (7, 24):
+        xlatrain("r.yaml", f"max_steps={steps}", env=played_tpu.host(chips=2))
+    assert weights("run")["weight"].flatten().tolist() == [2.0] * 96

@@ -170,3 +170,34 @@ def test_a_stored_run_of_format_1_resumes(name):
     assert "Resuming from step 8" in printed
     assert [record["step"] for record in records("run")] == [5, 10, 12]
     torch.testing.assert_close(weights("run"), weights(STORED / name), atol=1e-5, rtol=0)
+
+
+def test_a_stored_run_of_format_2_resumes():
+    shutil.copytree(STORED / "format-2", ".", dirs_exist_ok=True)
+    assert "Resuming from step 260" in xlatrain("recipe.yaml", "output_dir=run")
+
+    assert [record["step"] for record in records("run")] == list(range(1, 271))
+    torch.testing.assert_close(weights("run"), weights(STORED / "format-2"), atol=1e-5, rtol=0)
+
+
+def test_the_next_fold_or_another_model_or_schedule_is_refused_by_name():
+    inputs, labels = blobs(64)
+
+    def fit(start=0, activation=torch.nn.ReLU, gamma=0.9):
+        return Trainer(
+            model=torch.nn.Sequential(torch.nn.Linear(6, 3), activation()),
+            data=(inputs[start:][:32], labels[start:][:32]),
+            schedule=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma),
+            batch_size=8,
+            output_dir="run",
+        ).fit()
+
+    first = fit()
+    for change, named in [
+        ({"start": 32}, "other data:\n  training example 0"),
+        ({"activation": torch.nn.Tanh}, "another model:\n  model.1: ReLU -> Tanh"),
+        ({"gamma": 0.5}, "another schedule:\n  optimizer's lr at step 2: 0.0009 -> 0.0005"),
+    ]:
+        with pytest.raises(InputError, match=named):
+            fit(**change)
+    assert_same_weights(fit().model, first.model, tolerance=0)

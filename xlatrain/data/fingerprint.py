@@ -79,8 +79,11 @@ def _read(data: Any, index: int, seed: int) -> tuple[dict[str, Fact], bool]:
     """A fact for each part of an example, and whether reading it drew random numbers."""
     with seeded(seed):
         before = generator_states()
-        parts = list(islice(_parts(data[int(index)], ""), _MOST_PARTS))
-        return dict(parts), generator_states() != before
+        try:
+            parts = dict(islice(_parts(data[int(index)], ""), _MOST_PARTS))
+        except Exception:  # It may need a loader process. A true fault is met in its turn.
+            parts = {}
+        return parts, generator_states() != before
 
 
 def _order_by_file(data: Any) -> Any:

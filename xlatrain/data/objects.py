@@ -1,6 +1,7 @@
 """Reads what a user passes as data: data sets, loaders, arrays, lists, and pairs of them."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -22,6 +23,9 @@ from xlatrain.data.collating import with_collate
 from xlatrain.data.columns import are_labels, from_columns, from_examples, is_array
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.splits import Arrays, Collate, Splits
+from xlatrain.data.streams.adapting import Maker, as_stream, takes_shards
+from xlatrain.data.streams.huggingface import RowFormat, Rows, class_names, is_a, train_and_val
+from xlatrain.data.streams.stream import Stream
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Data
@@ -29,8 +33,13 @@ from xlatrain.recipe.schema import Data
 
 def load_objects(section: Data, notice: Report) -> Splits:
     source = resolve(section.name)
+    makers: list[Maker | None] = [None, None]
     if callable(source) and (isinstance(source, type) or not _is_dataset(source)):
-        source = source(**section.args)
+        function = partial(source, **section.args)
+        if takes_shards(source, section.args):
+            makers = [partial(_split_of, function, split) for split in (0, 1)]
+            function = partial(function, shard=0, shards=1)
+        source = function()
     elif section.args:
         raise InputError("data.args is passed to a function, but data.name is not one.")
     parts = _train_and_val(source)
@@ -38,10 +47,16 @@ def load_objects(section: Data, notice: Report) -> Splits:
         notice("Only a DataLoader's data set and collate_fn are used. The recipe sets batch_size.")
     collate = _collate(section, parts)
     parts = [_loaded_by(part) if isinstance(part, DataLoader) else part for part in parts]
-    functions = (collate.train, collate.val) if collate else (None, None)
+    formats = (RowFormat(collate and collate.train), RowFormat(collate and collate.val))
     datasets = [
-        _dataset(part, stack=own is None) for part, own in zip(parts, functions, strict=False)
+        _dataset(as_stream(part, section.shard, row_format, make), row_format)
+        for part, row_format, make in zip(parts, formats, makers, strict=False)
     ]
+    if section.shard is True and not isinstance(datasets[0], Stream):
+        raise InputError(
+            f"data.shard: a {type(parts[0]).__name__} cannot be shared out by file. Remove it, or "
+            "give a Hugging Face stream, a WebDataset, or a function with `shard` and `shards`."
+        )
     structures = [tree_map(lambda _: "array", d.columns) for d in datasets if isinstance(d, Arrays)]
     if structures and not collate and structures[0] != structures[-1]:
         raise InputError(
@@ -53,6 +68,7 @@ def load_objects(section: Data, notice: Report) -> Splits:
         train=datasets[0],
         val=datasets[1] if len(datasets) == 2 else None,
         classes=classes,
+        row_formats=formats,
         input_shape=None if collate else _input_shape(datasets[0]),
         num_classes=max(len(classes or ()), *map(_label_count, datasets)) or None,
     )
@@ -67,7 +83,15 @@ def _is_dataset(value: Any) -> bool:
     return not plain and hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
 
+def _split_of(function: Callable[..., Any], split: int, shard: int, shards: int) -> Any:
+    return _train_and_val(function(shard=shard, shards=shards))[split]
+
+
 def _train_and_val(source: Any) -> list[Any]:
+    if isinstance(source, dict) and any(
+        is_a(v, "Dataset", "IterableDataset") for v in source.values()
+    ):
+        source = train_and_val(source)
     if not isinstance(source, tuple | list) or len(source) != 2:
         return [source]
     train, val = source
@@ -120,8 +144,12 @@ def _loaded_by(loader: DataLoader[Any]) -> Dataset[Any]:
     return dataset
 
 
-def _dataset(source: Any, stack: bool) -> Any:
-    """One split as a data set. `stack` is false if a collate_fn must see a list's examples."""
+def _dataset(source: Any, row_format: RowFormat) -> Any:
+    """One split as a data set. A list's examples are stacked, unless a collate_fn must see them."""
+    if is_a(source, "Dataset"):
+        source = Rows(source, row_format)
+    elif type(source) is Subset and is_a(source.dataset, "Dataset"):
+        source = Subset(Rows(source.dataset, row_format), source.indices)
     if (columns := _columns(source)) is not None:
         source = from_columns(columns)
     if isinstance(source, Sized) and not isinstance(source, IterableDataset) and not len(source):
@@ -133,7 +161,7 @@ def _dataset(source: Any, stack: bool) -> Any:
                 f"data: a list of arrays with shapes {shapes} could be columns or examples. "
                 "Write columns as a tuple: (X, y), or ((X, y), (X_val, y_val))."
             )
-        return (stack and from_examples(source)) or source
+        return (not row_format.collate_fn and from_examples(source)) or source
     if not _is_dataset(source):
         raise InputError(
             f"data: cannot train on this {type(source).__name__}. Give a Dataset, a tuple or dict "
@@ -165,7 +193,8 @@ def _columns(source: Any) -> Any:
 def _classes(dataset: Any) -> list[str] | None:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
-    names = getattr(dataset, "classes", None)
+    is_hf = is_a(dataset, "Dataset", "IterableDataset")
+    names = class_names(dataset) if is_hf else getattr(dataset, "classes", None)
     return [str(name) for name in names] if isinstance(names, list | tuple) else None
 
 

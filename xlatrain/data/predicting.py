@@ -10,6 +10,8 @@ from xlatrain.data.collating import warn_of_random_draws
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.objects import load_objects
 from xlatrain.data.splits import Splits
+from xlatrain.data.streams.huggingface import is_a
+from xlatrain.data.streams.pipelines import is_pipeline
 from xlatrain.data.vision.pictures import is_bytes, is_picture, without_target
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Data
@@ -31,9 +33,9 @@ def _read(inputs: Any, section: Data, trained_on: Splits, notice: Report) -> Spl
         and is_picture(without_target(inputs[0]))
     ):
         return Splits(read(inputs), collate=trained_on.collate)
-    splits = load_objects(
-        Data(name=inputs, collate_fn=_collate_fn(inputs, section, trained_on)), notice
-    )
+    # The outputs must come in the inputs' order, so a stream is not shared out.
+    given = Data(name=inputs, collate_fn=_collate_fn(inputs, section, trained_on), shard=False)
+    splits = load_objects(given, notice)
     if splits.val is not None:
         raise InputError("predict was given two data sets. Give it one at a time.")
     if read is None:
@@ -57,10 +59,16 @@ def _collate_fn(inputs: Any, section: Data, trained_on: Splits) -> Any:
         return section.collate_fn
     # The validation loader's is written for examples like its own, and not for bare arrays.
     known = trained_on.train if trained_on.val is None else trained_on.val
+    if is_a(inputs, "Dataset", "IterableDataset"):
+        return trained_on.collate.val
     if not isinstance(inputs, Dataset | list) or inputs == []:
         return None
     if isinstance(inputs, IterableDataset) or isinstance(known, IterableDataset):
-        return trained_on.collate.val if type(inputs) is type(known) else None
+        return (
+            trained_on.collate.val
+            if isinstance(inputs, type(known)) or is_pipeline(inputs)
+            else None
+        )
     return trained_on.collate.val if _parts(inputs[0]) == _parts(known[0]) else None
 
 

@@ -4,6 +4,8 @@ import math
 import time
 from dataclasses import replace
 
+from torch.utils.data import IterableDataset
+
 from xlatrain.data.collating import warn_of_random_draws
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
@@ -12,6 +14,7 @@ from xlatrain.data.splits import Splits, refuse_keys
 from xlatrain.data.text.corruption import Corrupted
 from xlatrain.data.text.loading import load_text
 from xlatrain.data.vision.loading import load_images, with_explicit_options
+from xlatrain.data.vision.shards import load_shards
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Data, Model
@@ -34,6 +37,8 @@ def load_data(
     if is_builtin(section.name) and section.name == "text":
         assert model is not None
         splits = load_text(section, model, seed, _throttled(progress), notice)
+    elif is_builtin(section.name) and section.name == "webdataset":
+        splits = load_shards(section, seed)
     elif is_builtin(section.name):
         splits = load_images(section, seed, _throttled(progress), notice)
     else:
@@ -43,7 +48,11 @@ def load_data(
         if section.tokenizer is not None:
             splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
     if splits.val is None and section.val_fraction is None:
-        notice("The data has no validation split. Set data.val_fraction to hold one out.")
+        remedy = " Set data.val_fraction to hold one out."
+        notice(
+            "The data has no validation split."
+            + remedy * (not isinstance(splits.train, IterableDataset))
+        )
     if not isinstance(splits.val, Corrupted):
         warn_of_random_draws(splits.val, splits.collate, "validation", notice)
     return splits

@@ -73,6 +73,8 @@ class Splits:
     num_classes: int | None = None
     # For built-in images: makes new pictures into a data set like `val`.
     read_pictures: Callable[[Any], Dataset[Any]] | None = None
+    # How each split's rows become examples, if it is one of Hugging Face's `datasets`.
+    row_formats: tuple[Any, ...] = ()
     # Hugging Face's, to be saved with the model.
     tokenizer: Any = None
 

@@ -40,7 +40,7 @@ class Scope:
         return self.wording or " or ".join(self.builtins)
 
 
-_DOWNLOADED = [name for name in names.IMAGES if name != "digits"]
+_DOWNLOADED = [name for name in names.IMAGES if name not in ("digits", "webdataset")]
 SCOPES = (
     Scope(
         "model.pretrained",
@@ -52,7 +52,14 @@ SCOPES = (
     Scope("data.args", "data", [], own=True, wording="a function of your own"),
     Scope("data.url", "data", _DOWNLOADED, wording="built-in data that is downloaded"),
     Scope("data.transform", "data", names.IMAGES, wording="built-in data sets of images"),
-    Scope("data.cache", "data", names.IMAGES, wording="built-in data sets of images"),
+    Scope(
+        "data.cache",
+        "data",
+        ["digits", *_DOWNLOADED],
+        wording="built-in images, but not webdataset",
+    ),
+    Scope("data.shard", "data", ["webdataset"], own=True, wording="webdataset and your own data"),
+    Scope("data.fields", "data", ["text", "webdataset"]),
     *(
         Scope(f"data.{key}", "data", names.IMAGES, own=True, wording="images and your own data")
         for key in ("image_size", "crop", "flip", "collate_fn")
@@ -61,7 +68,6 @@ SCOPES = (
     *(
         Scope(f"data.{key}", "data", ["text"])
         for key in (
-            "fields",
             "max_length",
             "max_target_length",
             "pack",
@@ -155,7 +161,9 @@ def _get(recipe: "Recipe", key: str) -> Any:
 def _is_set(recipe: "Recipe", key: str) -> bool:
     parent, _, name = key.partition(".")
     section, value = _get(recipe, parent), _get(recipe, key)
-    if value is None:
+    if value is None or (
+        isinstance(value, str) and value == "auto" == type(section).model_fields[name].default
+    ):
         return False
     return type(section).model_fields[name].default is None or bool(value)
 

@@ -26,6 +26,7 @@ from xlatrain.recipe.values import (
     Factor,
     Flag,
     Folder,
+    Fraction,
     Lengths,
     Location,
     NonNegative,
@@ -33,7 +34,6 @@ from xlatrain.recipe.values import (
     Positive,
     Real,
     Reference,
-    Share,
     Text,
     Tokenizer,
     Weights,
@@ -147,6 +147,7 @@ class Data(Named):
     transform: Reference | None = key(None, "A transform of each image, on the host.")
     cache: Flag = key(False, "Keep decoded images.")
     on_device: AutoFlag = key("auto", "Keep in-memory data on the device; auto: when it fits.")
+    shard: AutoFlag = key("auto", "Share a stream's files out among cores and loader workers.")
     collate_fn: Reference | None = key(None, "A function that makes a batch from examples.")
     device_transform: Reference | None = key(
         None, "`fn(batch, training)` returns the batch; it is traced into the step."
@@ -170,19 +171,22 @@ class Data(Named):
 
     @classmethod
     def spelled_out(cls, value: Any) -> Any:
-        is_columns = (
-            isinstance(value, dict)
-            and len(value) > 0
-            and all(getattr(column, "shape", None) for column in value.values())
-        )
-        return {"name": value} if is_columns else super().spelled_out(value)
+        if isinstance(value, dict) and value:
+            # Hugging Face's data sets have features, and some a shape as arrays do.
+            are_splits = [hasattr(item, "features") for item in value.values()]
+            are_columns = [getattr(item, "shape", None) for item in value.values()]
+            if (all(are_splits) and "name" not in value) or (
+                all(are_columns) and not any(are_splits)
+            ):
+                return {"name": value}
+        return super().spelled_out(value)
 
 
 class Loss(Named):
     builtins = names.LOSSES
 
     name: Reference = key("cross_entropy", "A built-in loss, or `fn(output, target)`.")
-    label_smoothing: Share = key(0.0, "The share of each label that is spread over all classes.")
+    label_smoothing: Fraction = key(0.0, "The share of each label that is spread over all classes.")
 
 
 class Group(Section):
@@ -237,7 +241,7 @@ class Schedule(Named):
     warmup_steps: Whole | None = key(
         None, "Steps of linear warm-up. For `one_cycle`, its rise; null is 30% of the run."
     )
-    final_factor: Share | None = key(None, "The last learning rate over the peak; null is 0.")
+    final_factor: Fraction | None = key(None, "The last learning rate over the peak; null is 0.")
     every_steps: Count | None = key(None, "Steps between drops of the learning rate.")
     every_epochs: Count | None = key(None, "Epochs between drops of the learning rate.")
     gamma: Factor | None = key(None, "What each drop multiplies the rate by; null is 0.1.")

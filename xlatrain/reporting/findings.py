@@ -22,8 +22,8 @@ def _findings(summary: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield (
             "starved",
             f"The loader starved the run: {waited / training:.0%} of training went on waiting for "
-            "data. Raise num_workers, set data.cache: true for an image folder, or move work to "
-            "data.device_transform.",
+            "data. Raise num_workers (a stream must be sharded for that; see data.shard), set "
+            "data.cache: true for an image folder, or move work to data.device_transform.",
         )
     is_retraced = summary.get("replayed") is False
     programs = summary.get("training_compiles", 0)

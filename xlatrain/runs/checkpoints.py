@@ -1,18 +1,20 @@
-"""A run's checkpoints: which to resume from, and which to keep."""
+"""A run's checkpoints: which to resume from, which to keep, and saving them in the background."""
 
 from __future__ import annotations
 
 import logging
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs import stored
 from xlatrain.runs.folder import CHECKPOINTS, Heartbeat, RunFolder, unwatched
+from xlatrain.runs.records import Record, RecordBlocks, read_blocks
 from xlatrain.runs.stored import Damaged, Manifest, Team
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ class Checkpoint:
     # One that is being saved may hold `Pieces` too.
     tensors: dict[str, Tensor]
     meta: dict[str, Any]
+    # The run's metrics so far. A later checkpoint's must start with an earlier one's.
+    records: list[Record] = field(default_factory=list)
 
 
 class CheckpointStore:
@@ -41,6 +45,7 @@ class CheckpointStore:
             raise InputError(f"checkpoint.keep must be at least 1, not {keep}.")
         self._folder = folder
         self._keep = keep
+        self._blocks = RecordBlocks(folder)
         self._team = team or Team()
         # Steps known to be whole, with their best step. Reading their manifests again at each
         # save would hold the GIL for as long as the history is, and stall the training loop.
@@ -55,7 +60,7 @@ class CheckpointStore:
         damage = []
         for step in self._steps():
             try:
-                checkpoint = self._load(step)
+                checkpoint = self._load(step, warn)
             except Damaged as reason:
                 damage.append(f"{self._folder.locate(_directory(step))} is damaged: {reason}.")
                 continue
@@ -73,7 +78,7 @@ class CheckpointStore:
     def require(self, step: int) -> Checkpoint:
         """Load the checkpoint of `step`, which another host has found."""
         with suppress(Damaged):
-            if checkpoint := self._load(step):
+            if checkpoint := self._load(step, lambda text: None):
                 return checkpoint
         raise RunError(
             f"This host cannot read {self._folder.locate(_directory(step))}, which the master "
@@ -92,6 +97,8 @@ class CheckpointStore:
             manifest = Manifest(
                 format=stored.FORMAT, step=step, best_step=best_step, files={}, meta=checkpoint.meta
             )
+            if is_master:
+                manifest["blocks"], manifest["records"] = self._blocks.write(checkpoint.records)
             tensors, directory = checkpoint.tensors, _directory(step)
             stored.write(self._folder, directory, tensors, manifest, progress, self._team)
         except RunError as error:
@@ -116,14 +123,18 @@ class CheckpointStore:
         found = (re.fullmatch(r"step-([0-9]{9,})", name) for name in names)
         return sorted((int(match[1]) for match in found if match), reverse=True)
 
-    def _load(self, step: int) -> Checkpoint | None:
+    def _load(self, step: int, warn: Callable[[str], None]) -> Checkpoint | None:
         self._verified.pop(step, None)
         manifest = self._manifest(step)
         if manifest is None:
             return None
         tensors = stored.read_tensors(self._folder, _directory(step), manifest)
         self._verified[step] = manifest["best_step"]
-        return Checkpoint(step, tensors, manifest["meta"])
+        if manifest["format"] == 1:
+            records = manifest["meta"].get("history", {}).pop("records", [])
+        else:
+            records = read_blocks(self._folder, manifest["blocks"], warn) + manifest["records"]
+        return Checkpoint(step, tensors, manifest["meta"], records)
 
     def _manifest(self, step: int) -> Manifest | None:
         manifest = stored.read_manifest(self._folder, _directory(step))
@@ -159,6 +170,41 @@ class CheckpointStore:
                 self._verified.pop(step, None)
                 stored.remove(self._folder, _directory(step))
                 progress()
+
+
+class BackgroundSaver:
+    """Saves while training goes on, one at a time. The next call after a failure raises it."""
+
+    def __init__(self, store: CheckpointStore, progress: Heartbeat | None = None) -> None:
+        self._store = store
+        self._progress = progress or unwatched
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+
+    def submit(self, checkpoint: Checkpoint, best: bool = False) -> None:
+        """Start saving. Nothing is copied: leave the tensors and `meta` as they are until done."""
+        self.wait()
+        # A daemon, so that it never delays a forced exit. A save may be cut off at any moment.
+        self._thread = threading.Thread(
+            target=self._save, args=(checkpoint, best), name="checkpoint", daemon=True
+        )
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        self.check()
+
+    def check(self) -> None:
+        if (failure := self._failure) is not None:
+            self._failure = None
+            raise failure
+
+    def _save(self, checkpoint: Checkpoint, best: bool) -> None:
+        try:
+            self._store.save(checkpoint, best, self._progress)
+        except BaseException as failure:  # A panic in a Rust library is no Exception.
+            self._failure = failure
 
 
 def _directory(step: int) -> str:

@@ -39,8 +39,11 @@ _LAYERS = re.compile(
     r"|(hard)?(tanh|swish)|(hard|log)?sigmoid|(adaptive_)?(max|avg)_pool[123]d|dropout([123]d)?"
     r"|(layer|group|instance|rms)_norm"
 )
-# Switches that change what is printed or kept, but not what is computed.
-_NOT_STRUCTURE = re.compile(r"^_|training|inplace|verbose|debug|log|checkpoint|cuda|gpu|tpu|xla")
+# Settings that tell what is printed or kept, or where and for how long the model is trained.
+_NOT_STRUCTURE = re.compile(
+    r"^_|training|inplace|verbose|debug|log|checkpoint|cuda|gpu|(^|_)tpu|xla|device|world|rank"
+    r"|ordinal|cores|replicas|master|batch_size|epoch|steps|time"
+)
 
 
 def require_same(saved: Mapping[str, Mapping[str, Any]], given: Mapping[str, Fingerprint]) -> None:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from xlatrain.sharding.pieces import Pieces
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 # Bounds the spare memory and scratch disk that saving and loading need. A tensor is never split.
 SHARD_BYTES = 128 * 2**20
@@ -46,6 +46,10 @@ class Manifest(TypedDict):
     best_step: int | None
     files: dict[str, FileChecksum]
     meta: dict[str, Any]
+    # The names of the blocks of older records, and the newer records. Format 1 has all of them in
+    # meta["history"].
+    blocks: NotRequired[list[str]]
+    records: NotRequired[list[dict[str, Any]]]
     # Tensors that are stored in pieces.
     sharded: NotRequired[dict[str, dict[str, Any]]]
 

@@ -9,12 +9,11 @@ import torch
 
 from xlatrain.compiled.safety.saving import Changes
 from xlatrain.compiled.state import NamedState, PackedState, TrainState
+from xlatrain.data.feed.streaming import StreamPosition, StreamReading
 from xlatrain.errors import InputError
 from xlatrain.models.files import write_extras
-from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
+from xlatrain.runs.checkpoints import BackgroundSaver, Checkpoint, CheckpointStore
 from xlatrain.runs.folder import WEIGHTS
-from xlatrain.runs.resuming import compare, require_same_classes
-from xlatrain.runs.saver import BackgroundSaver
 from xlatrain.runs.stored import Team
 from xlatrain.runs.weights import save_weights
 from xlatrain.sharding.pieces import Pieces, join
@@ -22,12 +21,11 @@ from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.history import Diverged, History
 from xlatrain.training.model import state_dict_of
 from xlatrain.training.progress import Position
+from xlatrain.training.same_run import require_same_run, run_identity
 from xlatrain.training.setup import Setup
 from xlatrain.trees import Named
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job
-
-_PATHS = ("output_dir", "import_paths")
 
 
 @dataclass
@@ -54,28 +52,16 @@ def find_checkpoint(worker: Worker, job: Job) -> Checkpoint | None:
 class Checkpoints:
     """Saves a run, and resumes it."""
 
-    def __init__(self, setup: Setup, evaluator: Evaluator) -> None:
-        job, update, timetable = setup.job, setup.update, setup.timetable
-        assert job.folder and update and timetable
+    def __init__(self, setup: Setup, evaluator: Evaluator, stream: StreamReading | None) -> None:
+        job, update = setup.job, setup.update
+        assert job.folder and update
         self._worker, self._setup, self._evaluator = setup.worker, setup, evaluator
+        self._stream = stream
         self._minutes = job.recipe.checkpoint.every_minutes
-        self._identity: dict[str, Any] = {
-            "recipe": {k: v for k, v in job.plain_recipe.items() if k not in _PATHS},
-            "total_steps": timetable.total_steps or 0,
-            "train_examples": timetable.examples,
-            "classes": setup.data.classes,
-        }
         self._model_python = Changes(setup.forward.python_state, setup.backend)
         self._optimizer_python = Changes(update.python_state, setup.backend)
-        # A recipe knows a Python object only by its name.
-        own = {"model": job.recipe.model, **{o.key: o.section for o in update.optimizers}}
-        roots = (
-            *(key for key, s in own.items() if not isinstance(s.name, str)),
-            "objective",
-            "step",
-        )
         settings = self._model_python.settings() | self._optimizer_python.settings()
-        self._identity["settings"] = {p: v for p, v in settings.items() if p.startswith(roots)}
+        self._identity = run_identity(setup, settings)
         self._folder, worker = job.folder, self._worker
         # Under SPMD each host saves the pieces that its cores hold, in step with the others.
         self._writes = worker.replica == 0
@@ -109,6 +95,7 @@ class Checkpoints:
         with self._worker.long_phase("saving"):
             buffers = self._evaluator.changed_buffers(state)
             python = self._worker.from_replicas(self._model_python.save(self._worker.notice))
+            stream = self._stream_position(position)
             if self._writes:
                 self._saver.wait()  # Before the next copy is made, so that memory holds just one.
                 tensors = self._tensors(state, buffers, model, position.step)
@@ -119,12 +106,14 @@ class Checkpoints:
                 meta = self._identity | {
                     "cores": self._worker.replicas,
                     "position": asdict(position),
+                    "stream": stream,
                     "history": history.save(),
                     "seconds": dict(self._worker.clock.seconds),
                     "confusion": self._evaluator.confusion,
                     "python": [values for values, _ in python],
                 }
-                self._saver.submit(Checkpoint(position.step, tensors, meta), best)
+                records = list(history.records)
+                self._saver.submit(Checkpoint(position.step, tensors, meta, records), best)
             self._worker.exchange(None)  # Other hosts' watchdogs must be patient for as long.
 
     def save_model(self, model: PackedState, step: int) -> None:
@@ -146,6 +135,12 @@ class Checkpoints:
                 save_weights(
                     self._folder, WEIGHTS, state_dict_of(setup.cpu_model, values), metadata
                 )
+
+    def _stream_position(self, at: Position) -> dict[str, Any] | None:
+        if self._stream is None:
+            return None
+        mine = self._stream.position(at.epoch, at.step_in_epoch)
+        return StreamPosition.joined(self._worker.exchange(mine))
 
     def _tell_of_python_state(self, saved: list[Any]) -> None:
         paths = [item["path"] for item in saved if item["path"].startswith("model.")]
@@ -178,7 +173,7 @@ class Checkpoints:
         if checkpoint is None:
             return Start(fresh, Position(), History(self._worker, log_every))
         meta = checkpoint.meta
-        self._check_same_run(meta)
+        notes = require_same_run(meta, self._identity)
         state = self._state(fresh, checkpoint)
         owner = self._worker.replica if meta["cores"] == self._worker.replicas else 0
         for changes, index in (
@@ -188,34 +183,17 @@ class Checkpoints:
             kept = _within(f"python{index}/", checkpoint.tensors)
             changes.load(meta["python"][index], [kept[str(i)] for i in range(len(kept))])
         history = History(self._worker, log_every, checkpoint.step)
-        history.load(meta["history"])
+        history.load(meta["history"], checkpoint.records)
         position = Position(**meta["position"])
+        assert self._setup.timetable
+        if notes and not self._setup.timetable.has_stopped_early(position):
+            self._worker.print(" ".join(notes))
+        if self._stream:
+            self._stream.resume(StreamPosition.from_plain(meta.get("stream")))
         self._saved = position.step, position.evaluated_step
         self._evaluator.confusion = meta["confusion"]
         self._worker.clock.seconds.update(meta["seconds"])
         return Start(state, position, history)
-
-    def _check_same_run(self, meta: dict[str, Any]) -> None:
-        now = self._identity
-        for note in compare(meta["recipe"], now["recipe"], meta["total_steps"], now["total_steps"]):
-            self._worker.print(note)
-        changed = [
-            f"{path}: {old} -> {now['settings'][path]}"
-            for path, old in meta["settings"].items()
-            if repr(now["settings"].get(path, old)) != repr(old)
-        ]
-        if changed:
-            raise InputError(
-                f"output_dir holds a run with other settings: {'; '.join(changed[:5])}. Change "
-                "them back, or choose another output_dir."
-            )
-        require_same_classes(meta.get("classes"), now["classes"])
-        if meta["train_examples"] != now["train_examples"]:
-            raise InputError(
-                f"output_dir holds a run on {meta['train_examples']} training examples, but the "
-                f"data now has {now['train_examples']}. Choose another output_dir, and set "
-                "init_from to start from its weights."
-            )
 
     def _state(self, fresh: NamedState, checkpoint: Checkpoint) -> NamedState:
         tensors, cores = checkpoint.tensors, checkpoint.meta["cores"]

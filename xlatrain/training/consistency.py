@@ -4,7 +4,6 @@ Each process builds its own model and data, and each core reads its own copy of 
 seed covers the global generators, but not one that users' code makes for itself.
 """
 
-import copy
 import hashlib
 import itertools
 import json
@@ -23,6 +22,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from xlatrain.data.feed.batches import Fetcher
 from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.streams.stream import Stream, own_copy
 from xlatrain.errors import InputError
 from xlatrain.seeding import seeded
 from xlatrain.trees import shapes
@@ -36,7 +36,7 @@ _READINGS_OF_A_SUSPECT = 32
 _STREAM_EXAMPLES_SEARCHED = 512
 _PATHS = ("output_dir", "import_paths", "init_from")
 _SEED_IT = (
-    "Each core reads the whole stream and keeps its share, so some examples are then skipped and "
+    "Each core keeps its share of that order, so some examples are then skipped and "
     "others repeated. Give each of the stream's shuffles a seed, as in .shuffle(1000, seed=0)."
 )
 
@@ -83,6 +83,8 @@ def require_same_data(worker: Worker, data: Splits, seed: int) -> None:
     processes, speaks = _processes(worker)
     for split, dataset in (("training", data.train), ("validation", data.val)):
         if dataset is None or max(processes, worker.replicas) == 1:
+            continue
+        if isinstance(dataset, Stream) and processes == 1:  # Its parts come from one object.
             continue
         fetcher = Fetcher(dataset, None, seed)
         if isinstance(dataset, IterableDataset):
@@ -164,8 +166,8 @@ def _outline(dataset: Any) -> list[Any]:
 def _stream_digests(fetcher: Fetcher) -> Iterator[Digests]:
     """Reads a copy. All examples get one seed, so each is augmented alike wherever it comes."""
     try:
-        stream = copy.deepcopy(fetcher.dataset)
-    except TypeError:  # The feed says why it needs a copy too.
+        stream = own_copy(fetcher.dataset)
+    except InputError:  # The feed says why it needs a copy too.
         return
     with seeded(fetcher.example_seed(0, -1)):
         examples = iter(stream)

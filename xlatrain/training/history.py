@@ -107,12 +107,11 @@ class History:
 
     def save(self) -> dict[str, Any]:
         return {
-            "records": list(self.records),
             "since_record": [add_up(self._since_record)],
             "recent": list(self._recent),
         }
 
-    def load(self, saved: dict[str, Any]) -> None:
-        self.records = list(saved["records"])
+    def load(self, saved: dict[str, Any], records: list[Record]) -> None:
+        self.records = list(records)
         self._since_record = list(saved["since_record"])
         self._recent.extend(saved["recent"])

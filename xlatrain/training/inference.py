@@ -9,6 +9,7 @@ from torch.utils.data import IterableDataset
 from xlatrain import pickling
 from xlatrain.compiled.state import PackedState
 from xlatrain.data.predicting import load_inputs
+from xlatrain.data.streams.huggingface import drop_unused_columns
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import WHOLE
 from xlatrain.runs.resuming import require_same_classes
@@ -43,6 +44,7 @@ def predict(worker: Worker, job: Job) -> dict[str, Any]:
     load = partial(load_inputs, job.inputs, job.recipe.data, setup.data, worker.notice)
     with seeded(job.recipe.seed):
         inputs = worker.once(load)
+    drop_unused_columns(inputs, setup.cpu_model)
     function = partial(setup.forward.outputs, arguments=_argument_count(setup))
     outputs_of = DataPass(
         setup, "Prediction", function, setup.feed(inputs.train, collate=inputs.collate)

@@ -49,11 +49,11 @@ class Timetable:
         self._rises = is_higher_better(recipe.eval.metric) if mode == "auto" else mode == "max"
 
     def is_finished(self, at: Position) -> bool:
-        recipe, stopping = self._recipe, self._recipe.early_stopping
+        recipe = self._recipe
         return (
             (recipe.max_steps is not None and at.step >= recipe.max_steps)
             or (recipe.epochs is not None and at.epoch + at.epoch_is_over >= recipe.epochs)
-            or (stopping is not None and at.stale >= stopping.patience)
+            or self.has_stopped_early(at)
         )
 
     def steps_left(self, at: Position) -> int | None:
@@ -77,10 +77,13 @@ class Timetable:
             )
         return f"The best checkpoint has the {'highest' if self._rises else 'lowest'} {metric}."
 
+    def has_stopped_early(self, at: Position) -> bool:
+        stopping = self._recipe.early_stopping
+        return stopping is not None and at.stale >= stopping.patience
+
     def describe_end(self, at: Position) -> str:
         """Tell a user who starts a finished run again what would make it go on."""
-        stopping = self._recipe.early_stopping
-        if stopping is not None and at.stale >= stopping.patience:
+        if self.has_stopped_early(at):
             return (
                 "The run had already stopped early, and more epochs do not extend it. To train "
                 "on, choose another output_dir, and set init_from to this one."

@@ -37,7 +37,7 @@ class Run:
             self.evaluator = Evaluator(setup)
             if job.recipe.early_stopping and not self.evaluator.validation:
                 raise InputError("early_stopping needs validation data. Set data.val_fraction.")
-            self.checkpoints = Checkpoints(setup, self.evaluator)
+            self.checkpoints = Checkpoints(setup, self.evaluator, self.feed.stream)
             start = self.checkpoints.start(checkpoint)
             self.state: PackedState = setup.packing.upload(start.state)
             worker.exchange(None)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
 
 from xlatrain.compiled.function import CompiledFunction, StateFunction
 from xlatrain.compiled.operations.devices import DeviceGuard
@@ -19,7 +18,8 @@ from xlatrain.data.feed.feeding import Feed, Share
 from xlatrain.data.feed.table import as_table, belongs_on_device
 from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Splits
-from xlatrain.errors import InputError
+from xlatrain.data.streams.huggingface import drop_unused_columns
+from xlatrain.data.streams.stream import Stream
 from xlatrain.models.building import build_model
 from xlatrain.models.files import start_from
 from xlatrain.models.modes import set_training_modes
@@ -123,21 +123,25 @@ class Setup:
         part, parts = worker.replica, worker.replicas
         if mesh and for_training:  # Its hosts share a training batch out, and read all of others.
             part, parts = mesh.data_share
+        # Sharded steps need all cores at each one. A plan has one, and a pass may stop on one.
+        is_alone = self.job.task == "plan" or (dataset is self.data.train and not for_training)
+        if isinstance(dataset, Stream) and is_alone:
+            dataset = replace(dataset, is_sharded=False)
         batch_size = self.job.batch_size * worker.hardware.cores // parts
         accumulate = recipe.accumulate if for_training else 1
         if id(dataset) not in self._tables:
             is_kept = belongs_on_device(dataset, recipe.data.on_device)
             self._tables[id(dataset)] = self.backend.upload(as_table(dataset)) if is_kept else None
-        # A stream may keep its position in itself.
-        own = _copy_stream(dataset) if isinstance(dataset, IterableDataset) else dataset
         return Feed(
-            Fetcher(own, collate or self.data.collate, recipe.seed),
+            Fetcher(dataset, collate or self.data.collate, recipe.seed),
             Share(part, parts, batch_size, accumulate, worker.rank.count_on_host),
             self.executions.fixed_steps,
             recipe.num_workers,
             self._tables[id(dataset)],
             worker.tick,
             in_lockstep=mesh is not None and len(mesh.hosts) > 1,
+            exchange=worker.exchange,
+            notice=worker.notice,
         )
 
 
@@ -192,6 +196,8 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
     }
     with seeded(recipe.seed):
         model = source.model(facts)
+    if recipe.loss is not None:
+        drop_unused_columns(data, model)
     widen_weights(model, notice)
     if is_builtin(recipe.model.name):
         model.train()  # Its mode was no choice of the user's.
@@ -223,13 +229,3 @@ def _input_shape(recipe: Recipe, data: Splits) -> tuple[int, ...] | None:
         return tuple(transform(batch, False)[0].shape[1:])
     except Exception:  # The data has another form. A model that needs the shape will say so.
         return None
-
-
-def _copy_stream(dataset: Any) -> Any:
-    try:
-        return copy.deepcopy(dataset)
-    except TypeError as error:
-        raise InputError(
-            f"Each core needs its own copy of an iterable data set, but: {error}. Open files and "
-            "start generators inside __iter__."
-        ) from None

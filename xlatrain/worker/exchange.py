@@ -48,6 +48,26 @@ class Exchange:
         """For large values. Only core 0 gets them; the others get an empty list."""
         return self._exchange(value, to_all=False)
 
+    def deliver(self, parcels: dict[int, T]) -> dict[int, T]:
+        """Send each value to the core of its key alone. Gives those for this core, by sender."""
+        packed = {to: pickle.dumps(value) for to, value in parcels.items()}
+        try:
+            if self._hub is not None:
+                self._hub.send(packed)
+                mine = self._hub.recv()
+            else:
+                sent = [packed, *(other.recv() for other in self._others)]
+                mine, *theirs = (
+                    {sender: values[to] for sender, values in enumerate(sent) if to in values}
+                    for to in range(self._cores)
+                )
+                for other, received in zip(self._others, theirs, strict=True):
+                    other.send(received)
+        except (EOFError, OSError):
+            time.sleep(_GRACE_SECONDS)
+            raise self._loss() from None
+        return {sender: pickle.loads(value) for sender, value in mine.items()}
+
     def branch(self) -> "Exchange":
         """Another among the same cores, for a thread that keeps its own order of calls."""
         host = None if isinstance(self._address, str) else self._address[0]

@@ -18,8 +18,8 @@ EVALUATION_EPOCH = -1
 
 
 @dataclass(frozen=True)
-class Batch:
-    """`{"indices": ..., "examples": ...}`, flattened."""
+class FlatBatch:
+    """A batch on the host: `{"indices": ..., "examples": ...}`, as its tensors and the rest."""
 
     skeleton: Skeleton
     tensors: Tensors
@@ -32,14 +32,14 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Fetcher(Dataset[Batch | InputError]):
+class Fetcher(Dataset[FlatBatch | InputError]):
     """Maps `(epoch, indices)` to a batch. An example depends on its epoch and index alone."""
 
     dataset: Any
     collate: Collate | None
     seed: int
 
-    def __getitem__(self, request: tuple[int, list[int]]) -> Batch | InputError:
+    def __getitem__(self, request: tuple[int, list[int]]) -> FlatBatch | InputError:
         epoch, indices = request
         try:
             examples = []
@@ -55,7 +55,7 @@ class Fetcher(Dataset[Batch | InputError]):
     def example_seed(self, epoch: int, index: int) -> int:
         return derive(self.seed, Purpose.EXAMPLE, epoch, index)
 
-    def batch(self, epoch: int, indices: list[int], examples: list[Any]) -> Batch:
+    def batch(self, epoch: int, indices: list[int], examples: list[Any]) -> FlatBatch:
         training = epoch != EVALUATION_EPOCH
         if self.collate is None or (self.collate.train if training else self.collate.val) is None:
             collated = _collate(indices, examples)
@@ -63,7 +63,7 @@ class Fetcher(Dataset[Batch | InputError]):
             with seeded(derive(self.seed, Purpose.COLLATE, epoch, indices[0])):
                 collated = self.collate(examples, training)
         tree = {"indices": torch.tensor(indices), "examples": _plain(collated, "batch")}
-        return Batch(*flatten(tree), size=len(indices))
+        return FlatBatch(*flatten(tree), size=len(indices))
 
 
 def _collate(indices: list[int], examples: list[Any]) -> Tree:

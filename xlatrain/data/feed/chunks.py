@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from xlatrain.data.feed.batches import Batch
+from xlatrain.data.feed.batches import FlatBatch
 from xlatrain.trees import Tree
-
-# A step's batches: one for each round of accumulation.
-Step = list[Batch]
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """The batches of some consecutive steps, on the host. A step has `accumulate` of them."""
+
     # One tree whose tensors start with (capacity, accumulate). Or, for a single step whose
     # batches differ in shape, one tree for each, starting with (1, 1).
     parts: list[Tree]
@@ -26,10 +25,10 @@ class Chunk:
 
 
 def gather_chunks(
-    steps: Iterable[Step], capacity: int, batch_size: int, hurry: Callable[[], bool]
+    steps: Iterable[list[FlatBatch]], capacity: int, batch_size: int, hurry: Callable[[], bool]
 ) -> Iterator[Chunk]:
     """A chunk ends when it is full, when the shapes change, or when `hurry` says so."""
-    held: list[Step] = []
+    held: list[list[FlatBatch]] = []
     held_forms: list[str] = []
     for step in steps:
         forms = [batch.form for batch in step]
@@ -47,7 +46,7 @@ def _ragged(forms: list[str]) -> bool:
     return len(set(forms)) > 1
 
 
-def _stack(steps: list[Step], capacity: int, batch_size: int) -> Chunk:
+def _stack(steps: list[list[FlatBatch]], capacity: int, batch_size: int) -> Chunk:
     first = steps[0][0]
     if _ragged([batch.form for batch in steps[0]]):
         parts = [batch.skeleton.fill([t[None, None] for t in batch.tensors]) for batch in steps[0]]

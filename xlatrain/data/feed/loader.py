@@ -14,21 +14,18 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from xlatrain import pickling
-from xlatrain.data.feed.batches import Batch, Fetcher
 from xlatrain.errors import InputError, RunError
 from xlatrain.worker.explanations import LOADER_DIED
 from xlatrain.worker.link import STOP_SIGNALS
-
-Request = tuple[int, list[int]]
 
 # For less than this, starting the processes takes longer than they save.
 _FEWEST_EXAMPLES = 2000
 _MOST_WORKERS = 16
 
 
-def automatic_workers(examples: int, cores_on_host: int) -> int:
+def automatic_workers(examples: int | None, cores_on_host: int) -> int:
     """The host's CPUs shared out among its cores, each of which needs one for itself."""
-    if examples < _FEWEST_EXAMPLES:
+    if examples is not None and examples < _FEWEST_EXAMPLES:
         return 0
     return max(0, min(len(os.sched_getaffinity(0)) // cores_on_host - 1, _MOST_WORKERS))
 
@@ -36,13 +33,13 @@ def automatic_workers(examples: int, cores_on_host: int) -> int:
 class Loader:
     """One DataLoader whose workers last for the whole run."""
 
-    def __init__(self, fetcher: Fetcher, workers: int, required: bool) -> None:
+    def __init__(self, source: Dataset[Any], workers: int, required: bool) -> None:
         self._requests = _Requests()
-        dataset: Dataset[Any] = fetcher
+        dataset = source
         options: dict[str, Any] = {}
         if workers:
             try:
-                dataset = _Portable(pickling.dumps(fetcher))
+                dataset = _Portable(pickling.dumps(source))
             except Exception as error:
                 if required:
                     raise InputError(
@@ -65,10 +62,14 @@ class Loader:
             **options,
         )
 
-    def read(self, requests: Iterator[Request]) -> Iterator[Batch]:
+    def read(self, requests: Iterator[Any]) -> Iterator[Any]:
+        """The data set's answer to each request, in order. The workers start on them at once."""
         self._requests.pending = requests
+        return self._checked(iter(self._loader))
+
+    def _checked(self, answers: Iterator[Any]) -> Iterator[Any]:
         try:
-            for batch in self._loader:
+            for batch in answers:
                 if isinstance(batch, InputError):
                     raise batch
                 yield batch
@@ -91,9 +92,9 @@ def _print_stack_on_request(_: int) -> None:
 
 
 class _Requests:
-    pending: Iterator[Request]
+    pending: Iterator[Any]
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[Any]:
         return self.pending
 
 

@@ -135,7 +135,7 @@ def _rows(corpus: Corpus, facts: dict[str, Any], section: Data, seed: int) -> li
     parts: list[Rows] = [range(*pair) for pair in edges]
     if not section.val_fraction:
         return parts
-    numbered = [Arrays((torch.arange(part[0], part[-1] + 1),)) for part in parts]
+    numbered: list[Any] = [Arrays((torch.arange(part[0], part[-1] + 1),)) for part in parts]
     held: Any = hold_out(Splits(*numbered), section.val_fraction, seed)
     return [split.columns[0].numpy() for split in (held.train, held.val)]
 

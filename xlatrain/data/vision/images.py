@@ -115,7 +115,7 @@ def opened(path: Path | str, content: bytes | None = None) -> Iterator[Image.Ima
         # Given a path, Pillow maps an uncompressed TIFF into memory and garbles a rotated one.
         with Path(path).open("rb") if content is None else io.BytesIO(content) as file:
             try:
-                image = Image.open(file, formats=formats())
+                image: Image.Image = Image.open(file, formats=formats())
             except (UnidentifiedImageError, ValueError):
                 image = _without_metadata(file)
             yield image

@@ -28,6 +28,7 @@ STATISTICS = {
     "cifar100": Normalize(mean=[0.5071, 0.4865, 0.4409], std=[0.2673, 0.2564, 0.2762]),
     "image_folder": Normalize(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225]),
 }
+STATISTICS["webdataset"] = STATISTICS["image_folder"]
 _LARGEST_DIGIT_VALUE = 16
 
 
@@ -37,7 +38,9 @@ def load_images(section: Data, seed: int, progress: Report, notice: Report) -> S
 
 def with_image_options(splits: Splits, section: Data) -> Splits:
     """A built-in data set's images, as `section` wants them transformed and prepared."""
-    size = section.image_size or (DEFAULT_SIZE if section.name == "image_folder" else None)
+    size = section.image_size or (
+        DEFAULT_SIZE if section.name in ("image_folder", "webdataset") else None
+    )
     image = splits.train[0][0]
     channels, side, _ = image.shape
     splits = replace(splits, read_pictures=partial(Pictures, channels=channels, side=side))

@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from xlatrain.data.splits import Splits, takes_training
-from xlatrain.data.vision.images import ImageFiles, converted, picture, pixels, square
+from xlatrain.data.vision.images import converted, picture, pixels, square
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Data
@@ -67,7 +67,7 @@ def with_transform(splits: Splits, section: Data, size: int | None) -> tuple[Spl
             splits.train,
             transform,
             {"training": training} if takes_training(transform) else {},
-            from_originals=isinstance(splits.train, ImageFiles),
+            from_originals=hasattr(splits.train, "original"),
         )
         for training in (True, False)
     )

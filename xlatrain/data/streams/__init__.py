@@ -1,0 +1,1 @@
+"""Streams that can be read in parts, so that each reader opens only its own files."""

@@ -1,0 +1,75 @@
+"""A user's own WebDataset, shared out by its list of shards."""
+
+import copy
+import itertools
+import random
+import sys
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from xlatrain.data.streams.stream import Shard, Source
+from xlatrain.seeding import derive
+
+
+def is_pipeline(value: Any) -> bool:
+    """Whether it is a WebDataset or a DataPipeline that starts with a list of shards."""
+    library = sys.modules.get("webdataset")
+    return (
+        library is not None
+        and isinstance(value, library.DataPipeline)
+        and isinstance(value.pipeline[0], library.SimpleShardList | library.ResampledShards)
+    )
+
+
+class PipelineSource(Source):
+    """Each reader gets a copy of the pipeline with its own shards, and with seeds that repeat.
+
+    Left alone, a pipeline shuffles by the clock, so no run could be resumed in its order.
+    """
+
+    def __init__(self, pipeline: Any) -> None:
+        self._pipeline = pipeline
+        self.files = len(pipeline.pipeline[0].urls)
+        if any(getattr(stage, "f", None) is itertools.islice for stage in pipeline.pipeline):
+            self.files, self.why_whole = 1, "slice() would pick other examples in parts"
+
+    def open(self, shard: Shard) -> Iterable[Any]:
+        import webdataset
+
+        splitters = (
+            webdataset.split_by_node,
+            webdataset.split_by_worker,
+            webdataset.single_node_only,
+        )
+        mine = copy.copy(self._pipeline)
+        mine.pipeline = [
+            _for_shard(stage, shard, derive(shard.seed, shard.index, place))
+            for place, stage in enumerate(mine.pipeline)
+            if not any(stage is splitter for splitter in splitters)
+        ]
+        if mine.nsamples > 0:  # `with_epoch` counts the whole epoch's.
+            mine.nsamples = shard.of(mine.nsamples)
+            return mine if mine.nsamples else ()
+        return mine
+
+
+def _for_shard(stage: Any, shard: Shard, seed: int) -> Any:
+    import webdataset
+
+    if isinstance(stage, webdataset.SimpleShardList | webdataset.ResampledShards):
+        stage = copy.copy(stage)
+        stage.urls = stage.urls[shard.index :: shard.count]
+        if isinstance(stage, webdataset.ResampledShards):
+            stage.nshards, stage.deterministic = shard.of(stage.nshards), True
+            stage.worker_seed = partial(int, seed)
+        elif stage.seed is not None:
+            stage.seed = seed
+    elif isinstance(stage, webdataset.detshuffle):
+        stage = copy.copy(stage)
+        stage.seed = seed
+    elif getattr(stage, "f", None) is webdataset.filters._shuffle:
+        stage = copy.copy(stage)
+        # A generator and not a seed, so that a pipeline that repeats goes on to other orders.
+        stage.kw = stage.kw | {"rng": random.Random(seed), "seed": None}
+    return stage
