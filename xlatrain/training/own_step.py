@@ -1,5 +1,6 @@
 """The recipe's `step`: a user's function that calls `backward()` and its optimizers itself."""
 
+import operator
 from contextlib import nullcontext
 from typing import Any
 
@@ -112,6 +113,10 @@ class OwnStep(CompiledStep):
         signature, seed = inputs.signatures[0], int(inputs.scalars.seeds[0])
         return self.main(signature, seed, state, *self._arguments(inputs), on_host=inputs.scheduled)
 
+    def _scheduled_settings(self) -> list[Any]:
+        optimizers = self.update.optimizers
+        return [s.get(o.optimizer.param_groups) for o in optimizers for s in o.curves]
+
     def _arguments(self, inputs: HostInputs) -> Tree:
         numbers = inputs.scalars.number, inputs.scalars.scheduled
         return inputs.batches[0], self.table, *self.setup.backend.upload(numbers)
@@ -129,12 +134,14 @@ class OwnStep(CompiledStep):
         assert forward.own_step
         optimizers = {o.name: StepOptimizer(o, setup) for o in self.update.optimizers}
         with forward.training(state, batch) as alarms, self.update.bound(state, scheduled, on_host):
-            examples = forward.examples(batch, table)
+            examples, settings = forward.examples(batch, table), self._scheduled_settings()
             # Autocast's cache would go on using a weight from before its update.
             with forward.autocast(cache=False):
                 returned = forward.own_step.call(
                     setup.model.module, optimizers, examples, step=number, indices=indices
                 )
+            if any(map(operator.is_not, settings, self._scheduled_settings())):
+                raise InputError("The step sets a learning rate. Give that optimizer a `schedule`.")
             _, sums = weigh(Scores.of(returned, "A step"), len(indices))
             sums = setup.backend.optimizer_step(sums, lambda mean: mean)
             result = setup.placement.pin_whole(StepResult(sums, [dict(alarms)]))
