@@ -94,6 +94,8 @@ class ReductionWatcher(TorchFunctionMode):
         if kwargs.get("reduction") == "sum" or kwargs.get("size_average") is False:
             self.saw_a_sum = True
             return _Term("sum")
+        if kwargs.get("reduction") == "none":  # Of a single example.
+            return None
         if is_over_labels and not args[1].is_floating_point():
             return _mean_over_labels(args[1], kwargs["ignore_index"], kwargs["weight"])
         if function in _SUMS and not self._term(args[0]):

@@ -1,0 +1,222 @@
+"""Code that plain PyTorch runs one way is read the same way by the trainer."""
+
+import copy
+import typing
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from reference import assert_same_weights, blobs, global_batches, small_net, train
+from torch import nn, optim
+from torch.optim import lr_scheduler
+
+from xlatrain import Trainer
+from xlatrain.compiled.alarms import MIXED_LOSS
+from xlatrain.compiled.settings import Setting
+from xlatrain.optim.schedules import build_schedule
+from xlatrain.recipe.schema import Schedule
+from xlatrain.training.metrics import Scores, is_higher_better, weigh
+from xlatrain.training.reductions import ReductionWatcher, grows_with_the_batch
+
+X, Y = blobs(64)
+SPARSE = torch.where(X[:, 5] > 0.3, Y, -100)
+CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 5.0])
+
+
+def masked_mean(output, target):
+    each = F.cross_entropy(output, target, reduction="none")
+    return each.sum() / (target != -100).sum().clamp(min=1e-9)
+
+
+LOSSES = {
+    "function": F.cross_entropy,
+    "partial": partial(F.cross_entropy, weight=CLASS_WEIGHTS, label_smoothing=0.1),
+    "scaled lambda": lambda o, t: 0.5 * F.nll_loss(o.log_softmax(1), t).float(),
+    "two heads": lambda o, t: F.cross_entropy(o, t) + 0.4 * F.cross_entropy(2 * o, t),
+    "masked mean": masked_mean,
+    "sum module": nn.CrossEntropyLoss(reduction="sum"),
+    "halved sum": lambda o, t: 0.5 * (o - t[:, None].clamp(min=0)).square().sum(),
+    "sum over its length": lambda o, t: F.cross_entropy(o, t, reduction="sum") / len(t),
+    "sum over features": lambda o, t: o.square().mean(0).sum(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_batches_weighed_as_the_loss_was_seen_to_be_make_one_large_batch(name):
+    loss, output = LOSSES[name], X[:, :3].clone().requires_grad_()
+    total, normalizer, gradient = 0, 0, 0
+    for rows in torch.arange(64).split(16):
+        with ReductionWatcher() as watcher:
+            scores = Scores.of(loss(output[rows], SPARSE[rows]))
+        is_sum = (
+            grows_with_the_batch(loss, output[rows], SPARSE[rows]) if watcher.saw_a_sum else None
+        )
+        value, sums = weigh(watcher.weigh_loss(scores, is_sum), 16, batches=4)
+        total, normalizer = total + sums["loss"][0], normalizer + sums["loss"][1]
+        gradient = gradient + torch.autograd.grad(value, output)[0] * sums["loss"][1]
+
+    whole = loss(output, SPARSE)
+    torch.testing.assert_close(total / normalizer, whole)
+    torch.testing.assert_close(gradient / normalizer, torch.autograd.grad(whole, output)[0])
+
+
+@pytest.mark.parametrize(("labels", "is_told"), [(SPARSE, True), (Y, False)])
+def test_a_loss_that_fits_no_one_denominator_raises_an_alarm_only_if_that_matters(labels, is_told):
+    with ReductionWatcher() as watcher:
+        scores = Scores.of(F.cross_entropy(X[:, :3], labels) + X.square().mean())
+    assert watcher.weigh_loss(scores).alarms[MIXED_LOSS] == is_told
+
+
+@pytest.mark.parametrize("name", ["function", "sum module", "objective"])
+def test_uneven_losses_over_cores_accumulation_and_validation(name):
+    loss, model = LOSSES.get(name, masked_mean), small_net()
+
+    def objective(net, batch):
+        return loss(net(batch[0]), batch[1])
+
+    result = Trainer(
+        model=model,
+        data=((X, SPARSE), (X[:37], SPARSE[:37])),
+        optimizer={"name": "sgd", "lr": 0.05},
+        cores=2,
+        accumulate=2,
+        batch_size=4,
+        max_steps=4,
+        capture=True,
+        **{"objective": objective} if name == "objective" else {"loss": loss},
+    ).fit()
+
+    sgd = partial(optim.SGD, lr=0.05)
+    expected, losses = train(model, (X, SPARSE), 4, 16, sgd, objective=objective)
+    assert_same_weights(result.model, expected, tolerance=1e-5)
+    whole = objective(expected, (X[:37], SPARSE[:37])).item()
+    assert result.metrics["val_loss"] == pytest.approx(whole, rel=1e-5)
+    if name == "sum module":
+        assert result.metrics["train_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+class Merging(nn.Linear):
+    """As loralib's layers do, it adds its adapter to its weight for as long as it is evaluated."""
+
+    kind, other = list[int], typing.Callable[[int], int]
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.adapter, self.merged = nn.Parameter(torch.zeros(3, 6)), False
+        self.weight.requires_grad_(False)
+
+    def train(self, mode=True):
+        if mode == self.merged:
+            self.weight.data += -self.adapter if mode else self.adapter
+            self.merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.merged else F.linear(x, self.adapter))
+
+
+class Distilling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.teacher = small_net(nn.BatchNorm1d(16), nn.Dropout(0.5)).requires_grad_(False)
+        self.norm, self.student = nn.BatchNorm1d(6), Merging()
+        self.register_buffer("queue", torch.zeros(6))
+
+    def forward(self, x):
+        if self.training:
+            self.queue.copy_(x[0])
+        return self.student(self.norm(x)) + self.teacher(x)
+
+    def training_step(self, batch, index):
+        raise NotImplementedError
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, output, target):
+        loss = F.cross_entropy(output * self.temperature, target)
+        return {"loss": loss, "training": float(self.training), "f1": 2 - loss}
+
+
+def test_modes_buffers_rates_and_the_metrics_direction(capsys):
+    torch.manual_seed(0)
+    model, schedule = Distilling().eval(), partial(lr_scheduler.StepLR, step_size=1, gamma=0.7)
+    trainer = Trainer(
+        model={"name": model, "keep_eval": "norm"},
+        data=((X, Y), (X, Y)),
+        loss=Tempered(),
+        optimizer=lambda params: optim.SGD(params, lr=np.logspace(-0.5, -3, 3)[0]),
+        schedule=schedule,
+        eval={"metric": "val_f1"},
+        cores=2,
+        batch_size=8,
+        epochs=2,
+        capture=True,
+    )
+    result = trainer.fit()
+
+    def objective(net, batch):
+        net.teacher.eval(), net.norm.eval()
+        return F.cross_entropy(net(batch[0]), batch[1])
+
+    sgd = partial(optim.SGD, lr=10**-0.5)
+    expected, _ = train(copy.deepcopy(model), (X, Y), 8, 16, sgd, schedule, objective=objective)
+    assert_same_weights(result.model, expected.eval())
+    last = next(rows for step, rows in enumerate(global_batches(64, 16)) if step == 7)
+    assert result.model.queue.equal(X[last[0]])
+    assert result.metrics["val_loss"] == pytest.approx(F.cross_entropy(expected(X), Y).item(), 1e-4)
+    assert (result.metrics["train_training"], result.metrics["val_training"]) == (1, 0)
+    torch.testing.assert_close(trainer.predict(X), expected(X).detach(), atol=1e-4, rtol=0)
+    printed = capsys.readouterr().out
+    for line in (
+        "Kept in evaluation mode: teacher, norm.",
+        "Switched from evaluation to training mode: the whole model.",
+        "The best checkpoint has the highest val_f1.",
+        "The loss has parameters (temperature) that are not trained",
+        "The model's training_step will not be called",
+        "seems sized for its 2 epochs",
+    ):
+        assert line in printed
+
+
+def rates(scheduler, lr=0.1, **keys):
+    notes, section = [], Schedule(name=scheduler, **keys)
+    curves = build_schedule(section, [{"lr": lr, "params": []}], 200, 20, notes.append)
+    return curves[Setting(0, "lr")](np.arange(200)), notes
+
+
+@pytest.mark.parametrize("lr", [0.5, np.float32(0.5), np.float64(0.5), torch.tensor(0.5)], ids=repr)
+def test_a_rate_of_any_type_follows_its_scheduler(lr):
+    found, notes = rates(partial(lr_scheduler.StepLR, step_size=50, gamma=0.5), lr)
+    assert found.tolist() == [0.5 / 2 ** (step // 50) for step in range(200)]
+    assert (float(lr), notes) == (0.5, [])
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        partial(lr_scheduler.CosineAnnealingLR, T_max=10),
+        partial(lr_scheduler.MultiStepLR, milestones=[5, 8]),
+        partial(lr_scheduler.ExponentialLR, gamma=0.9),
+        partial(lr_scheduler.LambdaLR, lr_lambda=lambda epoch: max(1 - epoch / 10, 0)),
+    ],
+)
+def test_a_scheduler_sized_in_epochs_gets_a_note_and_can_be_stepped_by_epoch(scheduler):
+    by_step, notes = rates(scheduler)
+    assert "schedule.interval" in notes[0]
+
+    by_epoch, notes = rates(scheduler, interval="epoch")
+    assert (by_epoch.tolist(), notes) == (by_step[:10].repeat(20).tolist(), [])
+
+
+def test_a_metrics_name_tells_which_way_is_better():
+    higher = "accuracy", "top5_accuracy", "f1", "macro_F1", "dice", "mIoU", "auc", "r2", "rougeL"
+    lower = "loss", "dice_loss", "rmse", "mae", "top1_error", "perplexity", "wer"
+    assert all(is_higher_better(f"val_{name}") for name in higher)
+    assert {is_higher_better(f"val_{name}") for name in lower} == {False}
+    assert {is_higher_better(f"val_{name}") for name in ("score", "negative_elbo")} == {None}
