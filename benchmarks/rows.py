@@ -101,6 +101,7 @@ def _host_time(lazy_steps: int) -> Row:
     ours: dict[str, Entry] = {
         f"xlatrain K={k}": _our_host_time(workload, 16, steps_per_execution=k) for k in (1, 16)
     }
+    ours["compile_step"] = Laps("compile_step", workload, 16, host_seconds)
     return Row(
         "ResNet-50, host time",
         "ms/step",
@@ -108,6 +109,7 @@ def _host_time(lazy_steps: int) -> Row:
         [
             Bar("lazy loop", ("xlatrain K=1",), 10, goal=30),
             Bar("lazy loop", ("xlatrain K=16",), 100, goal=500),
+            Bar("lazy loop", ("compile_step",), 8),
         ],
         lambda seconds: 1000 * seconds,
     )

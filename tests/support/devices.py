@@ -12,6 +12,7 @@ from pathlib import Path
 
 import cloudpickle
 
+from xlatrain import pickling
 from xlatrain.tpu.environment import worker_environment
 
 _failing = threading.Lock()
@@ -29,7 +30,7 @@ def on_device(function, *arguments, devices=1, environment=None):
     with tempfile.NamedTemporaryFile() as file:
         done = subprocess.run(
             [sys.executable, "-u", "-P", "-c", _CHILD, file.name],
-            input=pickle.dumps(sys.path) + cloudpickle.dumps(partial(function, *arguments)),
+            input=pickle.dumps(sys.path) + pickling.dumps(partial(function, *arguments)),
             env=worker_environment("cpu", devices) | (environment or {}),
         )
         assert done.returncode == 0, f"The process ended with status {done.returncode}."

@@ -145,7 +145,10 @@ class Backend(Protocol):
     def compile(
         self, function: Callable[..., Tree], *examples: Tree, donate: bool = False
     ) -> Program:
-        """Compile a function of graphs. With `donate`, a call uses up its first argument."""
+        """Compile a function of graphs. Its first argument is the state.
+
+        A call need not check the state's shapes, and with `donate` it uses the state up.
+        """
 
     def while_loop(
         self, body: Body, carry: Tree, rows: Tree, bounds: torch.Tensor

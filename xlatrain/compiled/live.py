@@ -16,6 +16,7 @@ from xlatrain.compiled.safety.generators import GENERATOR_TYPES
 from xlatrain.compiled.safety.python_state import MISSING, PythonState, mark
 from xlatrain.trees import Tensors, shapes
 
+_KIND = operator.attrgetter("requires_grad", "dtype")
 _SEQUENCES = (list, tuple, deque)
 _CHANGE_IN_PLACE = (list, deque, set, np.ndarray, torch.Tensor, *GENERATOR_TYPES)
 
@@ -31,6 +32,16 @@ class Effects(NamedTuple):
     gradients: Tensors
     # An optimizer's first step makes its state: (optimizer, parameter, key, value).
     created: list[tuple[int, int, str, Any]]
+
+    def without_used_gradients(self) -> "Effects":
+        """Clear the gradients of what was updated. They are a quarter of a replay's cost."""
+        used = set(self.changed) & set(self.with_gradient)
+        pairs = zip(self.with_gradient, self.gradients, strict=True)
+        kept = {place: gradient for place, gradient in pairs if place not in used}
+        cleared = Places(sorted({*self.cleared, *used}))
+        return self._replace(
+            cleared=cleared, with_gradient=Places(kept), gradients=[*kept.values()]
+        )
 
 
 class Places(tuple[int, ...]):
@@ -52,13 +63,22 @@ class LiveObjects:
         for optimizer in self.optimizers:
             self._adopt(optimizer)
         groups = {id(group) for o in self.optimizers for group in o.param_groups}
-        entries = [e for e in walk.look().values() if id(e.slot.holder) not in groups]
-        reached = list(walk.reached.values())
+        entries = list(walk.look().values())
+        # Settings are read at each call. A scheduler changes one in place if it is a tensor.
+        settings = {
+            id(e.value) for e in entries if id(e.slot.holder) in groups and torch.is_tensor(e.value)
+        }
+        entries = [
+            e for e in entries if id(e.slot.holder) not in groups and id(e.value) not in settings
+        ]
+        reached = [value for value in walk.reached.values() if id(value) not in settings]
 
         self.tensors = [t for t in reached if isinstance(t, torch.Tensor) and not t.is_cpu]
         self._place = {id(tensor): i for i, tensor in enumerate(self.tensors)}
-        self._needs_gradient = [tensor.requires_grad for tensor in self.tensors]
-        self._trained = [i for i, t in enumerate(self.tensors) if t.requires_grad and t.is_leaf]
+        self._kinds = list(map(_KIND, self.tensors))
+        self.trained = Places(
+            i for i, t in enumerate(self.tensors) if t.requires_grad and t.is_leaf
+        )
         # Where a step may put a new tensor, in place of changing the old one.
         holders: list[dict[str, Any]]
         holders = [module._buffers for module in reached if isinstance(module, nn.Module)]
@@ -66,15 +86,18 @@ class LiveObjects:
         self._holders = [(h, k, v) for h in holders for k, v in h.items() if id(v) in self._place]
 
         self.summary = {entry.slot.path: self._mark(entry.value) for entry in entries}
-        self.key: Hashable = (*self.summary.items(), *self._needs_gradient, *shapes(self.tensors))
+        self.key: Hashable = (*self.summary.items(), *self._kinds, *shapes(self.tensors))
         in_dicts = [entry for entry in entries if isinstance(entry.slot.holder, dict)]
         self._dicts, self._keys = [e.slot.holder for e in in_dicts], [e.slot.key for e in in_dicts]
         self._values = [entry.value for entry in in_dicts]
         self._elsewhere = [entry for entry in entries if not isinstance(entry.slot.holder, dict)]
         growing = (v if isinstance(v, dict) else getattr(v, "__dict__", None) for v in reached)
+        self._growing: list[Any]
         self._growing = [d for d in growing if isinstance(d, dict) and id(d) not in groups]
+        empty = {id(v): v for v in reached if isinstance(v, list | set | deque) and not v}
+        self._growing += empty.values()
         self._lengths = list(map(len, self._growing))
-        changing = (v for v in reached if isinstance(v, _CHANGE_IN_PLACE))
+        changing = (v for v in reached if isinstance(v, _CHANGE_IN_PLACE) and id(v) not in empty)
         self._marks = [(v, self._quick_mark(v)) for v in changing if id(v) not in self._place]
         self._reached = reached  # A key holds ids, which must not be used again.
 
@@ -85,7 +108,7 @@ class LiveObjects:
             and list(map(len, self._growing)) == self._lengths
             and all(entry.slot.get() is entry.value for entry in self._elsewhere)
             and all(self._quick_mark(value) == old for value, old in self._marks)
-            and [tensor.requires_grad for tensor in self.tensors] == self._needs_gradient
+            and list(map(_KIND, self.tensors)) == self._kinds
         )
 
     def python_state(self) -> PythonState:
@@ -93,7 +116,7 @@ class LiveObjects:
 
     def gradients(self) -> tuple[Places, Tensors]:
         """The tensors that have a `grad`, and those."""
-        found = {i: grad for i in self._trained if (grad := self.tensors[i].grad) is not None}
+        found = {i: grad for i in self.trained if (grad := self.tensors[i].grad) is not None}
         return Places(found), list(found.values())
 
     @contextmanager
@@ -102,14 +125,16 @@ class LiveObjects:
         before = [tensor.detach().clone() for tensor in self.tensors]
         before_gradients = dict(zip(*self.gradients(), strict=True))
         self._backend.assign(self.tensors, [value.clone() for value in values])
-        self._set_gradients(self._trained, dict(zip(places, gradients, strict=True)))
+        self._set_gradients(
+            self.trained, {i: g.clone() for i, g in zip(places, gradients, strict=True)}
+        )
         try:
             yield
         finally:
-            self._set_gradients(self._trained, before_gradients)
+            self._set_gradients(self.trained, before_gradients)
             self._backend.assign(self.tensors, before)
 
-    def take_effects(self, values: Tensors, places: Places) -> Effects:
+    def take_effects(self, values: Tensors, places: Places, gradients: Tensors) -> Effects:
         """At the end of `bound`: what the step did. State that it made is taken out again."""
         now = [tensor.detach().clone() for tensor in self.tensors]
         for holder, key, old in self._holders:
@@ -118,11 +143,16 @@ class LiveObjects:
                 now[self._place[id(old)]], holder[key] = new.detach().clone(), old
         kept = self._backend.is_unchanged(now, values)
         changed = Places(i for i, is_kept in enumerate(kept) if not is_kept)
-        with_gradient, gradients = self.gradients()
-        cleared = Places(sorted(set(places) - set(with_gradient)))
-        gradients = [gradient.detach().clone() for gradient in gradients]
-        taken = [now[i] for i in changed]
-        return Effects(changed, taken, cleared, with_gradient, gradients, self._take_created())
+        before = dict(zip(places, gradients, strict=True))
+        after = {
+            i: gradient.detach().clone() for i, gradient in zip(*self.gradients(), strict=True)
+        }
+        cleared = Places(sorted(before.keys() - after.keys()))
+        for i in before.keys() & after.keys():
+            if all(self._backend.is_unchanged([after[i]], [before[i]])):
+                del after[i]
+        taken, created = [now[i] for i in changed], self._take_created()
+        return Effects(changed, taken, cleared, Places(after), [*after.values()], created)
 
     def apply(self, effects: Effects) -> None:
         tensors = self.tensors
@@ -158,7 +188,7 @@ class LiveObjects:
                 on_host = {k: v for k, v in entry.items() if torch.is_tensor(v) and v.is_cpu}
                 entry.update(self._backend.upload(on_host))
 
-    def _set_gradients(self, places: list[int], gradients: dict[int, torch.Tensor]) -> None:
+    def _set_gradients(self, places: Places, gradients: dict[int, torch.Tensor]) -> None:
         for i in places:
             self.tensors[i].grad = gradients.get(i)
 

@@ -20,6 +20,7 @@ from xlatrain.compiled.live import LiveObjects, Places
 from xlatrain.compiled.operations.corrections import corrected
 from xlatrain.compiled.safety.checks import Unsafe, capture
 from xlatrain.compiled.safety.python_state import PLAIN
+from xlatrain.compiled.safety.snapshot import Snapshot
 from xlatrain.compiled.settings import LiveSettings
 from xlatrain.errors import InputError
 from xlatrain.seeding import derive, keeping_generators
@@ -28,7 +29,7 @@ from xlatrain.trees import Skeleton, Tensors, Tree, flatten, map_tensors, shapes
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# After so many calls in a row that each needed a new graph of the same shapes, it stops trying.
+# After so many calls in a row that each needed a new graph for one value, it stops trying.
 _MOST_CAPTURES_IN_A_ROW = 4
 _MOST_GRAPHS = 64
 # Reading a call's alarms waits for the device, so it is done for many calls at once.
@@ -82,7 +83,14 @@ class _Captured:
     live: LiveObjects
     # Which of the result's tensors required a gradient.
     differentiable: list[bool]
+    # The step clears the gradients before it makes new ones, so no call needs the last one's.
+    clears_gradients: bool
     program: Program | None = None
+
+    def replay(self, *inputs: Tree) -> Tree:
+        """Call the graph on its inputs and, last, a seed."""
+        effects, *rest = self.graph(*inputs[:-1], seed=inputs[-1])
+        return effects.without_used_gradients() if self.clears_gradients else effects, *rest
 
 
 class _CompiledStep(Generic[P, R]):
@@ -98,7 +106,7 @@ class _CompiledStep(Generic[P, R]):
         self._objects: list[Any] = []
         self._by_state: dict[Hashable, dict[Hashable, _Captured]] = {}
         self._by_call: dict[Hashable, _Captured] = {}
-        self._recent: deque[tuple[Hashable, dict[str, Any]]] = deque(maxlen=_MOST_CAPTURES_IN_A_ROW)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_MOST_CAPTURES_IN_A_ROW)
         self._is_retraced, self._has_collective = mode is False, False
         self._alarms: list[Alarms] = []
         self._calls = 0
@@ -124,10 +132,8 @@ class _CompiledStep(Generic[P, R]):
                 backend.agree_on(None)
             return self._retrace(arguments, seed)
         captured, live, inputs = found
-        given = backend.upload(torch.tensor(seed)), *inputs
-        if captured.program is None:
-            graph = captured.graph
-            captured.program = backend.compile(lambda s, *rest: graph(*rest, seed=s), *given)
+        given = *inputs, backend.upload(torch.tensor(seed))
+        captured.program = captured.program or backend.compile(captured.replay, *given)
         if captured.graph.has_collective and not backend.agree_on(captured.program):
             return self._retrace(arguments, seed)
         effects, result, alarms = captured.program(*given)
@@ -150,7 +156,6 @@ class _CompiledStep(Generic[P, R]):
             torch.is_autocast_enabled(kind),
             torch.get_autocast_dtype(kind),
         )
-        form = tuple(shapes(tensors))
         is_new = False
         while True:  # A capture may change what is live, which then needs one more.
             live = self._look(objects)
@@ -158,7 +163,7 @@ class _CompiledStep(Generic[P, R]):
             settings_key, settings = self._settings.read(live.optimizers)
             inputs = list(live.tensors), places, gradients, settings, tensors
             backend.materialize([*live.tensors, *gradients, *tensors])
-            key = str(skeleton.spec), *values, form, modes, places, settings_key
+            key = str(skeleton.spec), *values, *shapes(tensors), modes, places, settings_key
             if key in self._by_call:
                 break
             verdict = self._capture(live, skeleton, inputs)
@@ -168,7 +173,7 @@ class _CompiledStep(Generic[P, R]):
             is_new = True
         if not is_new:
             self._recent.clear()
-        elif unsafe := self._changes_each_call(form, live, values, settings_key):
+        elif unsafe := self._changes_each_call(live, values, settings_key):
             return unsafe
         return self._by_call[key], live, inputs
 
@@ -201,7 +206,7 @@ class _CompiledStep(Generic[P, R]):
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 with corrected() as corrections, self._settings.bound(live.optimizers, settings):
                     result = self._function(*args, **kwargs)
-                effects = live.take_effects(values, places)
+                effects = live.take_effects(values, places, gradients)
                 differentiable[:] = [tensor.requires_grad for tensor in flatten(result)[1]]
                 result = map_tensors(lambda t: t.detach().to(backend.device(), copy=True), result)
                 return effects, result, corrections.bad_indices
@@ -219,23 +224,43 @@ class _CompiledStep(Generic[P, R]):
             if isinstance(verdict, Unsafe):
                 return verdict
             generators.pop_all()  # The step drew nothing, and a loader's draws must stand.
+            clears = self._clears_gradients(pure, live, examples)
         if unsafe := _holds_objects(verdict):
             return replace(unsafe, has_collective=verdict.has_collective)
-        return _Captured(verdict, live, differentiable)
+        return _Captured(verdict, live, differentiable, clears)
+
+    def _clears_gradients(self, pure: Callable[..., Tree], live: LiveObjects, inputs: Tree) -> bool:
+        """Trace once more with a gradient on every parameter, to see whether any is read."""
+        backend, reads = self._backend, [True]
+        if not live.optimizers:
+            return False
+
+        def probe(*arguments: Tree) -> None:
+            reads[0] = backend.depends_on(flatten(pure(*arguments))[1], arguments[2])
+
+        values, _, _, *rest = inputs
+        gradients = [values[place] for place in live.trained]
+        gradients = backend.upload(
+            [torch.zeros((), dtype=t.dtype).expand(t.shape) for t in gradients]
+        )
+        snapshot = Snapshot(live.python_state())
+        try:
+            with backend.without_collectives():
+                backend.trace(probe, values, live.trained, gradients, *rest)
+        finally:
+            snapshot.restore()
+        return not reads[0]
 
     def _changes_each_call(
-        self, form: Hashable, live: LiveObjects, values: list[Any], settings: Hashable
+        self, live: LiveObjects, values: list[Any], settings: Hashable
     ) -> Unsafe | None:
-        seen = live.summary | {"an argument": values, "an optimizer's setting": settings}
-        self._recent.append((form, seen))
-        if len(self._recent) < _MOST_CAPTURES_IN_A_ROW or len({f for f, _ in self._recent}) > 1:
-            return None
-        before = self._recent[-2][1]
-        path = next((path for path in seen if seen[path] != before.get(path)), "a Python value")
-        return Unsafe(
-            f"it depends on {path}, which changes at every call",
-            "Pass that value as a tensor on the device.",
-        )
+        seen = live.summary | {"an argument": tuple(values), "an optimizer's setting": settings}
+        self._recent.append(seen)
+        for path in seen:
+            if len({earlier.get(path) for earlier in self._recent}) == _MOST_CAPTURES_IN_A_ROW:
+                cause = f"it depends on {path}, which changes at every call"
+                return Unsafe(cause, "Pass that value as a tensor on the device.")
+        return None
 
     def _give_up(self, unsafe: Unsafe) -> None:
         if self._mode is True:

@@ -77,7 +77,9 @@ def trace(function: Callable[..., Tree], *arguments: Tree) -> Graph:
     # On clones, or an in-place operation would turn an input into a constant.
     results, outputs = flatten(function(*map_tensors(torch.clone, arguments)))
     context = XLAC.lowering.LoweringContext("xlatrain")
-    context.build(outputs)
+    # A computation needs a result, and an operand from which to take its device.
+    has_operand = outputs and XLAC._get_tensors_xla_device_data_node(outputs, [])[1]
+    context.build(outputs if has_operand else [*outputs, seed + 1])
     _forget_collectives()
 
     given = [seed, *inputs]

@@ -17,6 +17,7 @@ import torch_xla.debug.metrics as met
 import torch_xla.runtime as xr
 
 from xlatrain.backends.interface import Program
+from xlatrain.backends.xla.collectives import route_rendezvous
 from xlatrain.backends.xla.program import materialize
 from xlatrain.backends.xla.transfer import download, upload
 from xlatrain.errors import InputError, RunError
@@ -134,7 +135,11 @@ def _cpu_threads() -> _Threads | None:
 @cache
 def _make_threads() -> _Threads | None:
     count = min(xr.addressable_device_count(), xr.world_size())
-    return _Threads(count) if xr.device_type() == "CPU" and count > 1 else None
+    if xr.device_type() != "CPU" or count == 1:
+        return None
+    threads = _Threads(count)
+    route_rendezvous(threads.exchange)  # So that `xm.mesh_reduce` works there too.
+    return threads
 
 
 def _require_pool(cores: int) -> None:

@@ -28,15 +28,15 @@ class Program:
     def __init__(self, function: Callable[..., Tree], *examples: Tree, donate: bool = False):
         self.graph = trace_shapes(function, *examples)
         self.fingerprint = self.graph.fingerprint
-        self._donated = len(flatten(examples[0])[1]) if donate else 0
+        self._state_size = len(flatten(examples[0])[1])
+        self._donated = self._state_size if donate else 0
         self._is_spmd = xr.is_spmd()
         # An executable would take pieces of the right size for its own, however they were cut.
         self._executables: dict[_Splits, tuple[bytes, list[int]]] = {}
         self._executable(self.graph.operands(examples))
 
     def __call__(self, *arguments: Tree) -> Tree:
-        # What is donated is the run's state, whose every shape `Packing.pack` has checked.
-        operands = self.graph.operands(arguments, known=self._donated)
+        operands = self.graph.operands(arguments, known=self._state_size)
         try:
             outputs = self._run(operands)
         except RuntimeError as error:

@@ -212,7 +212,8 @@ def _watcher(measure: Callable[[], object]) -> Callable[[], Callable[[], bool]]:
 def _holds_new_tensor(slot: Slot, before: dict[str, Entry], after: dict[str, Entry]) -> bool:
     old, new = (look[slot.path].value if slot.path in look else None for look in (before, after))
     both = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
-    return both and old is not new and not slot.get().is_cpu
+    is_setting = isinstance(slot.holder, dict) and "params" in slot.holder  # An optimizer's.
+    return both and old is not new and not is_setting and not slot.get().is_cpu
 
 
 def _runs_without(slot: Slot, run: Callable[[], Graph]) -> bool:

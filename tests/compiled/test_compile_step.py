@@ -1,0 +1,363 @@
+"""`compile_step` in a user's own loop gives what that loop gives in plain PyTorch."""
+
+import copy
+import os
+import random
+import re
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from devices import on_cores, on_device
+from reference import blobs, small_net
+from torch import nn, optim
+from torch.optim import lr_scheduler
+from torch.utils._pytree import tree_map_only
+
+import xlatrain
+
+X, Y = blobs(128)
+
+
+def both_ways(scenario, **tolerances):
+    """Run `scenario(device, wrap)` plainly and compiled. Require one result, and give it."""
+
+    def compiled():
+        found = scenario(torch.device("xla"), xlatrain.compile_step)
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), found)
+
+    ours, plain = on_device(compiled), scenario(torch.device("cpu"), lambda step, **_: step)
+    torch.testing.assert_close(ours, plain, **{"atol": 2e-5, "rtol": 1e-4} | tolerances)
+    return ours
+
+
+def batches(device, steps, size=16):
+    for step in range(steps):
+        rows = torch.arange(step * size, (step + 1) * size) % len(X)
+        yield X[rows].to(device), Y[rows].to(device)
+
+
+def training_step(model, optimizer):
+    def step(x, y):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        return loss
+
+    return step
+
+
+OPTIMIZERS = {
+    "sgd, one cycle": (
+        partial(optim.SGD, lr=0.1, momentum=0.9, dampening=0.3),
+        partial(lr_scheduler.OneCycleLR, max_lr=0.3, total_steps=12),
+    ),
+    "adamw, one cycle": (
+        partial(optim.AdamW, lr=0.02, weight_decay=0.02),
+        partial(lr_scheduler.OneCycleLR, max_lr=0.02, total_steps=12),
+    ),
+    "rmsprop, warm-up from zero": (
+        partial(optim.RMSprop, lr=0.01),
+        partial(lr_scheduler.LambdaLR, lr_lambda=lambda step: min(step / 4, 1)),
+    ),
+    "nadam, a tensor rate": (
+        lambda params: optim.NAdam(params, lr=torch.tensor(0.02)),
+        partial(lr_scheduler.StepLR, step_size=3),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", OPTIMIZERS)
+def test_stock_optimizers_and_schedulers_are_replayed(case):
+    def scenario(device, wrap):
+        model = small_net().to(device)
+        optimizer = OPTIMIZERS[case][0](model.parameters())
+        scheduler, losses = OPTIMIZERS[case][1](optimizer), []
+        step = training_step(model, optimizer)
+        step = wrap(step, modules=[model], optimizers=[optimizer], capture=True)
+        for x, y in batches(device, 11):
+            losses.append(step(x, y))
+            scheduler.step()
+        return losses, model.state_dict(), optimizer.state_dict()["state"]
+
+    both_ways(scenario)
+
+
+def test_the_objects_stay_live_between_calls():
+    def scenario(device, wrap):
+        torch.manual_seed(0)
+        norm = nn.BatchNorm1d(16)
+        model = nn.Sequential(nn.Linear(6, 16, bias=False), norm, nn.Linear(16, 3)).to(device)
+        optimizer = optim.Adam(model.parameters(), 0.02)
+        step = wrap(training_step(model, optimizer), capture=True)
+        predict = wrap(torch.no_grad()(lambda x: model(x)), modules=[model], capture=True)
+        alias, seen = model.state_dict()["2.weight"], []
+        for number, (x, y) in enumerate(batches(device, 12)):
+            step(x, y)
+            if number == 2:
+                saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+                saved = tree_map_only(torch.Tensor, torch.Tensor.cpu, saved)
+            elif number == 4:
+                model.eval()
+                seen += [predict(x), model(x)]
+                model.train()
+                seen.append(predict(x))
+            elif number == 5:
+                model.load_state_dict(saved[0])
+                optimizer.load_state_dict(saved[1])
+            elif number == 7:
+                model[2].weight.data.mul_(0.5)
+                model[0].requires_grad_(False)
+        return seen, alias, model.state_dict()
+
+    both_ways(scenario)
+
+
+def test_python_values_that_change_between_calls_are_followed():
+    def scenario(device, wrap):
+        model = small_net().to(device)
+        teacher, total = copy.deepcopy(model), torch.zeros((), device=device)
+        optimizer, settings = optim.Adam(model.parameters(), 0.01), {"strength": 0.0}
+
+        def step(x, y, update):
+            loss = F.cross_entropy(model(x), y)
+            loss = loss + settings["strength"] * F.mse_loss(model(x), teacher(x).detach())
+            loss.backward()
+            total.add_(loss.detach())
+            if update:
+                optimizer.step()
+                optimizer.zero_grad()
+                for slow, fast in zip(teacher.parameters(), model.parameters(), strict=True):
+                    slow.data.lerp_(fast.data, 0.1)
+
+        step = wrap(step, capture=True)
+        for number, (x, y) in enumerate(batches(device, 13)):
+            settings["strength"] = 5.0 * (number > 6)
+            step(x, y, update=number % 2 == 1)
+        return total, model.state_dict(), teacher.state_dict(), model[0].weight.grad
+
+    both_ways(scenario)
+
+
+def test_gradients_that_a_later_call_reads_are_kept():
+    def scenario(device, wrap):
+        model = small_net().to(device)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        def step(x, y):
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+
+        step = wrap(step, capture=True)
+        for number, (x, y) in enumerate(batches(device, 5)):
+            if number == 3:
+                optimizer.zero_grad()
+            step(x, y)
+        return model.state_dict(), model[0].weight.grad
+
+    both_ways(scenario)
+
+
+def test_autocast_computes_in_bf16():
+    def scenario(device, wrap):
+        model = small_net().to(device)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.bfloat16):
+                output = model(x)
+            F.cross_entropy(output.float(), y).backward()
+            optimizer.step()
+            return output.element_size()
+
+        step = wrap(step, capture=True)
+        return [step(x, y) for x, y in batches(device, 6)], model.state_dict()
+
+    assert both_ways(scenario, atol=5e-3)[0] == [2] * 6
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("reads", "reads a tensor's value on the host.\n  at .*\n    if loss > 1"),
+        ("draws", "Python's random generator"),
+        ("schedules", "it changes .*lr"),
+        ("counts", "it depends on an argument, which changes at every call"),
+    ],
+    ids=lambda text: text[:9],
+)
+def test_an_unsafe_step_is_traced_each_time_with_one_note(kind, cause, capfd):
+    def scenario(device, wrap):
+        model = small_net().to(device)
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+        def step(x, y, scale):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x), y) * scale
+            if kind == "reads":  # noqa: SIM102
+                if loss > 1:
+                    loss = loss / 2
+            (loss * random.random() if kind == "draws" else loss).backward()
+            optimizer.step()
+            if kind == "schedules":
+                optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"] * 0.8
+
+        random.seed(0)
+        step = wrap(step, modules=[model], optimizers=[optimizer])
+        for number, (x, y) in enumerate(batches(device, 8)):
+            step(x, y, 1 + number / 8 * (kind == "counts"))
+        return model.state_dict()
+
+    both_ways(scenario)
+    printed = capfd.readouterr().out
+    assert printed.count("Note: step cannot be replayed") == 1
+    assert re.search(cause, printed), printed
+
+
+def test_each_call_draws_anew_and_follows_the_seed():
+    def draws():
+        import torch_xla
+
+        step = xlatrain.compile_step(lambda x: F.dropout(x, 0.5), capture=True)
+        found = []
+        for seed in 1, 1, 2:
+            torch_xla.manual_seed(seed)
+            found.append(torch.stack([step(torch.ones(64)).cpu() for _ in range(3)]))
+        return found
+
+    first, again, other = on_device(draws)
+    assert len(first.unique(dim=0)) == 3
+    assert first.equal(again)
+    assert not first.equal(other)
+
+
+def test_mistakes_are_named():
+    def messages():
+        model, x = small_net(), X[:4].to("xla")
+        on_cpu = copy.deepcopy(model)
+        forward = xlatrain.compile_step(model.to("xla"))
+        loss = xlatrain.compile_step(lambda y: F.cross_entropy(model(x), y))
+        found = []
+        for mistake in (
+            lambda: xlatrain.compile_step(on_cpu, modules=[on_cpu]),
+            lambda: xlatrain.compile_step(model, optimizers=[model]),
+            lambda: (forward(x).sum() + model(x).sum()).backward(),
+            lambda: loss(torch.tensor([0, 1, 2, 7])),
+            lambda: xlatrain.compile_step(lambda: x.sum().item(), capture=True)(),
+        ):
+            with pytest.raises((xlatrain.InputError, RuntimeError)) as caught:
+                mistake()
+            found.append(str(caught.value))
+        return found
+
+    expected = "is on the CPU", "must list Optimizers", "inside the step", "label 7", ".item()"
+    for message, words in zip(on_device(messages), expected, strict=True):
+        assert words in message
+
+
+def plain_tutorial(cores):
+    model = small_net()
+    optimizer = optim.Adam(model.parameters(), lr=0.02)
+    scheduler = lr_scheduler.StepLR(optimizer, 1, 0.5)
+    for epoch in range(3):
+        order = torch.randperm(len(X), generator=torch.Generator().manual_seed(epoch))
+        for rows in order.split(4 * cores):
+            optimizer.zero_grad()
+            F.cross_entropy(model(X[rows]), Y[rows]).backward()
+            optimizer.step()
+        scheduler.step()
+    return model
+
+
+TUTORIAL = """
+import copy, torch, torch.nn.functional as F, torch_xla, xlatrain
+import torch_xla.core.xla_model as xm, torch_xla.runtime as xr
+import torch_xla.distributed.parallel_loader as pl, torch_xla.distributed.xla_multiprocessing as xmp
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from reference import blobs, small_net
+
+def map_fn(index, first):
+    device, data = torch_xla.device(), TensorDataset(*blobs(128))
+    sampler = DistributedSampler(data, xr.world_size(), xr.global_ordinal())
+    loader = DataLoader(data, 4, sampler=sampler)
+    net = copy.deepcopy(first).to(device)
+    optimizer = torch.optim.Adam(net.parameters(), lr=0.02)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+    def train_step(x, y):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(net(x), y)
+        loss.backward()
+        xm.optimizer_step(optimizer)
+        return loss
+
+    step = xlatrain.compile_step(train_step, modules=[net], optimizers=[optimizer], capture=True)
+    right = xlatrain.compile_step(lambda x, y: (net(x).argmax(1) == y).sum(), capture=True)
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for x, y in pl.MpDeviceLoader(loader, device):
+            loss = step(x, y)
+        scheduler.step()
+        count = sum(right(x, y).item() for x, y in pl.MpDeviceLoader(loader, device))
+        xm.master_print(epoch, loss.item())
+    count = xm.mesh_reduce("right", count, sum)
+    torch.save(({k: v.cpu() for k, v in net.state_dict().items()}, count), f"core-{index}.pt")
+
+if __name__ == "__main__":
+    xmp.spawn(map_fn, args=(small_net(),), start_method="fork")
+"""
+
+
+@pytest.mark.parametrize("cores", [1, 8])
+def test_the_tutorials_loop_under_its_own_spawn(cores):
+    Path("tutorial.py").write_text(TUTORIAL)
+    path = os.pathsep.join(sys.path)
+    settings = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(cores), "PYTHONPATH": path}
+    subprocess.run([sys.executable, "tutorial.py"], env=os.environ | settings, check=True)
+
+    expected = plain_tutorial(cores)
+    for core in range(cores):
+        weights, right = torch.load(f"core-{core}.pt")
+        torch.testing.assert_close(weights, expected.state_dict(), atol=1e-4, rtol=0)
+        assert right == (expected(X).argmax(1) == Y).sum()
+
+
+def test_cores_that_branch_apart_around_the_all_reduce_do_not_hang():
+    first = small_net()
+
+    def train(model, shares, reduce):
+        optimizer = optim.SGD(model.parameters(), 0.2)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            losses = [F.cross_entropy(model(x[share]), y[share]) for share in shares]
+            (sum(loss / 2 if loss > 1.1 else loss for loss in losses) / len(shares)).backward()
+            reduce(optimizer)
+            if nn.utils.clip_grad_norm_(model.parameters(), 0.3).item() > 0:
+                optimizer.step()
+
+        return step
+
+    def on_each_core():
+        import torch_xla.core.xla_model as xm
+        import torch_xla.runtime as xr
+
+        model, device = copy.deepcopy(first).to(xm.xla_device()), xm.xla_device()
+        share = slice(xr.global_ordinal(), None, 4)
+        step = xlatrain.compile_step(train(model, [share], xm.reduce_gradients))
+        for x, y in batches(device, 4):
+            step(x, y)
+        return {name: weight.cpu() for name, weight in model.state_dict().items()}
+
+    found = on_cores(4, on_each_core)
+    step = train(first, [slice(core, None, 4) for core in range(4)], lambda _: None)
+    for x, y in batches("cpu", 4):
+        step(x, y)
+    torch.testing.assert_close(found, [first.state_dict()] * 4)
