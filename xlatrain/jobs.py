@@ -140,6 +140,8 @@ def _runnable_anywhere(recipe: Recipe, folder: RunFolder) -> Recipe:
     data = recipe.data
     if is_builtin(data.name) and "://" not in data.root:
         data = data.model_copy(update={"root": str(Path(data.root).absolute())})
+    if data.labels and "://" not in data.labels:
+        data = data.model_copy(update={"labels": str(Path(data.labels).absolute())})
     return recipe.model_copy(update={"output_dir": folder.location, "data": data})
 
 

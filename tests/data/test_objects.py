@@ -196,7 +196,11 @@ def test_image_options_apply_only_when_set():
         ([], {}, "no examples"),
         ((PLAIN, PLAIN, PLAIN), {}, "cannot train on"),
         (lambda: None, {}, "cannot train on"),
-        (DataLoader(PLAIN, sampler=WeightedRandomSampler([1] * 10, 10)), {}, "WeightedRandom"),
+        (
+            DataLoader(PLAIN, sampler=WeightedRandomSampler([1] * 10, 10, replacement=False)),
+            {},
+            "WeightedRandom",
+        ),
         (DataLoader(PLAIN, batch_sampler=[[0]]), {}, "batch_sampler"),
         ((PLAIN, PLAIN), {"val_fraction": 0.1}, "own validation split"),
         (PLAIN, {"val_fraction": 0.01}, "leaves 0"),

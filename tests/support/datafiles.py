@@ -100,6 +100,19 @@ def write_image_folder(folder, **options):
     return write_files(folder, image_files(**options))
 
 
+def write_competition(folder, train=12, test=5, **options):
+    """train/ID.png, test/ID.png and train.csv. Gives the true label of each id in both."""
+    files, labels = {}, {}
+    for name, content in image_files(train, test, **options).items():
+        split, label, file = name.split("/")
+        file = file if split == "train" else f"t{file}"
+        files[f"{split.replace('val', 'test')}/{file}"] = content
+        labels[Path(file).stem] = label
+    rows = "".join(f"{name},{label}\n" for name, label in labels.items() if name[0] != "t")
+    write_files(folder, files | {"train.csv": f"image,animal\n{rows}".encode()})
+    return labels
+
+
 def write_files(folder, files):
     for name, data in files.items():
         path = Path(folder, name)

@@ -21,6 +21,7 @@ from torch.utils.data import IterableDataset
 
 from xlatrain.data.columns import are_labels
 from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.vision.images import ImageFiles
 from xlatrain.data.vision.transformed import Transformed
 from xlatrain.runs.fingerprints import Fact, Fingerprint, versions_of
 from xlatrain.seeding import GENERATORS, generator_states, keeping_generators, seeded
@@ -44,6 +45,10 @@ def data_fingerprint(splits: Splits) -> Fingerprint:
                 facts |= _sampled(data, name)
             if isinstance(data, Arrays):
                 facts |= _labels(data, name)
+            elif isinstance(data, ImageFiles):
+                facts |= _labels(Arrays(torch.from_numpy(data.labels)), name)
+    if splits.sample_weights is not None:
+        facts["a sample weight"] = Fact(_digest(splits.sample_weights.float().numpy().tobytes()))
     return facts
 
 

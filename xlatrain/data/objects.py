@@ -26,6 +26,7 @@ from xlatrain.data.splits import Arrays, Collate, Splits
 from xlatrain.data.streams.adapting import Maker, as_stream, takes_shards
 from xlatrain.data.streams.huggingface import RowFormat, Rows, class_names, is_a, train_and_val
 from xlatrain.data.streams.stream import Stream
+from xlatrain.data.weighting import weights_of_sampler
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Data
@@ -46,6 +47,10 @@ def load_objects(section: Data, notice: Report) -> Splits:
     if any(isinstance(part, DataLoader) for part in parts):
         notice("Only a DataLoader's data set and collate_fn are used. The recipe sets batch_size.")
     collate = _collate(section, parts)
+    if (weights := weights_of_sampler(parts[0], notice)) is not None:
+        if section.sample_weights is not None:
+            raise InputError("Give data.sample_weights or a WeightedRandomSampler, not both.")
+        parts[0] = parts[0].dataset
     parts = [_loaded_by(part) if isinstance(part, DataLoader) else part for part in parts]
     formats = (RowFormat(collate and collate.train), RowFormat(collate and collate.val))
     datasets = [
@@ -69,6 +74,7 @@ def load_objects(section: Data, notice: Report) -> Splits:
         val=datasets[1] if len(datasets) == 2 else None,
         classes=classes,
         row_formats=formats,
+        sample_weights=weights,
         input_shape=None if collate else _input_shape(datasets[0]),
         num_classes=max(len(classes or ()), *map(_label_count, datasets)) or None,
     )

@@ -13,11 +13,12 @@ from xlatrain.data.objects import load_objects
 from xlatrain.data.splits import Splits, refuse_keys
 from xlatrain.data.text.corruption import Corrupted
 from xlatrain.data.text.loading import load_text
-from xlatrain.data.vision.loading import load_images, with_explicit_options
+from xlatrain.data.vision.loading import load_images, with_explicit_options, with_models_statistics
 from xlatrain.data.vision.shards import load_shards
+from xlatrain.data.weighting import with_sample_weights
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.recipe.lookup import is_builtin
-from xlatrain.recipe.schema import Data, Model
+from xlatrain.recipe.schema import Data, LabelType, Model
 
 HEARTBEAT_SECONDS = 0.2
 
@@ -28,11 +29,12 @@ def load_data(
     progress: Report = lambda text: None,
     notice: Report = lambda text: None,
     model: Model | None = None,
+    label_type: LabelType = "class",
 ) -> Splits:
     """Read the data, after downloading, unpacking and caching whatever is missing.
 
     `progress` is a heartbeat during long work. `notice` gets what a user should be told once.
-    `model` tells text how it is to be tokenised.
+    `model` tells how text is to be tokenised, and images normalized.
     """
     if is_builtin(section.name) and section.name == "text":
         assert model is not None
@@ -40,10 +42,10 @@ def load_data(
     elif is_builtin(section.name) and section.name == "webdataset":
         splits = load_shards(section, seed)
     elif is_builtin(section.name):
-        splits = load_images(section, seed, _throttled(progress), notice)
+        splits = load_images(section, seed, _throttled(progress), notice, label_type)
     else:
         refuse_keys(section, ("url", "transform", "cache"), "is for built-in data sets")
-        splits = hold_out(load_objects(section, notice), section.val_fraction, seed)
+        splits = hold_out(load_objects(section, notice), section, seed)
         splits = with_explicit_options(splits, section)
         if section.tokenizer is not None:
             splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
@@ -55,7 +57,7 @@ def load_data(
         )
     if not isinstance(splits.val, Corrupted):
         warn_of_random_draws(splits.val, splits.collate, "validation", notice)
-    return splits
+    return with_sample_weights(with_models_statistics(splits, section, model), section)
 
 
 def _throttled(progress: Report) -> Report:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import Dataset, default_collate
@@ -75,6 +76,14 @@ class Splits:
     read_pictures: Callable[[Any], Dataset[Any]] | None = None
     # How each split's rows become examples, if it is one of Hugging Face's `datasets`.
     row_formats: tuple[Any, ...] = ()
+    # If `val` was held out: whether each example of the whole went there.
+    is_held_out: np.ndarray | None = None
+    # What names each validation example: its image's id, or else its row in the whole.
+    val_ids: np.ndarray | None = None
+    # The columns of `data.labels`: the id's, then the label's.
+    label_columns: list[str] | None = None
+    # In proportion to how often each training example is drawn; None is once an epoch.
+    sample_weights: torch.Tensor | None = None
     # Hugging Face's, to be saved with the model.
     tokenizer: Any = None
 

@@ -19,13 +19,14 @@ class OwnLoss:
         assert recipe.loss is not None
         loss = recipe.loss
         self.smoothing = loss.label_smoothing
-        self.is_replaced = bool(loss.name != Loss().name or loss.args or recipe.data.mixup)
+        is_mixed = recipe.data.mixup or recipe.data.cutmix
+        self.is_replaced = bool(loss.name != Loss().name or loss.args or is_mixed)
 
     def __call__(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         if self.is_replaced:
             raise InputError(
                 "A Hugging Face model computes its own loss, so loss.name, loss.args and "
-                "data.mixup have no effect. Remove them, or set `objective` to your own function."
+                "mixing have no effect. Remove them, or set `objective` to your own function."
             )
         inputs = {"labels" if name == "label" else name: value for name, value in batch.items()}
         if "use_cache" in inspect.signature(model.forward).parameters:

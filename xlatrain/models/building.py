@@ -12,12 +12,12 @@ from torch import nn
 from xlatrain.errors import InputError
 from xlatrain.hf import models as hf
 from xlatrain.hf.library import is_hf_model
-from xlatrain.models import small
+from xlatrain.models import small, timm_models
 from xlatrain.models.copying import copy_model
 from xlatrain.models.modes import run_on_zeros
 from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
-from xlatrain.recipe.names import HF_MODELS
+from xlatrain.recipe.names import HF_MODELS, is_timm
 from xlatrain.recipe.schema import Model
 
 SMALL: dict[str, Callable[..., nn.Module]] = {"mlp": small.mlp, "cnn": small.cnn}
@@ -40,6 +40,8 @@ def build_model(
         _materialise(model, input_shape)
     elif section.name in SMALL:
         model = _small(section, input_shape, _class_count(section, num_classes))
+    elif is_timm(section.name):
+        model = timm_models.build(section, input_shape, _class_count(section, num_classes))
     elif section.name in HF_MODELS:
         is_told = section.name == hf.CLASSIFIER and (num_classes or section.num_classes)
         model = hf.build(section, _class_count(section, num_classes) if is_told else None)

@@ -6,6 +6,7 @@ import torch
 
 from xlatrain.errors import InputError
 from xlatrain.optim.adafactor import Adafactor
+from xlatrain.optim.layers import layers_above
 from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Optimizer
@@ -19,9 +20,19 @@ _BUILT_IN: dict[str, Any] = {
 }
 _PASSED_ON = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps")
 _DEFAULT_LR = 1e-3
+_LAYERS_ABOVE = "layers_above"
 
 
 def build_optimizer(section: Optimizer, weights: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
+    optimizer = _construct(section, weights)
+    # Only now is the rate known, which may be a factory's own.
+    for group in optimizer.param_groups:
+        if layers := group.pop(_LAYERS_ABOVE, 0):
+            group["lr"] = group["lr"] * section.layer_decay**layers
+    return optimizer
+
+
+def _construct(section: Optimizer, weights: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
     options = {key: value for key in _PASSED_ON if (value := getattr(section, key)) is not None}
     groups = _groups(section, weights)
     given = groups[0]["params"] if [list(group) for group in groups] == [["params"]] else groups
@@ -47,10 +58,13 @@ def _groups(section: Optimizer, weights: dict[str, torch.Tensor]) -> list[dict[s
         for name in matching(weights, group.match, "optimizer.groups"):
             settings.setdefault(name, {key: v for key, v in own.items() if v is not None})
     groups: dict[str, dict[str, Any]] = {}
-    # Ungrouped parameters first: the first group's learning rate is the one that is logged.
-    for name in sorted(weights, key=settings.__contains__):
+    above = layers_above(weights) if section.layer_decay else {}
+    # Ungrouped parameters first, and the head's before others: the first group's rate is logged.
+    for name in sorted(weights, key=lambda name: (name in settings, above.get(name, 0))):
         if weights[name].requires_grad:
             chosen = settings.get(name, {})
+            if above and "lr" not in chosen:
+                chosen = chosen | {_LAYERS_ABOVE: above[name]}
             if not section.decay_biases_and_norms and weights[name].ndim <= 1:
                 chosen = {"weight_decay": 0.0} | chosen
             groups.setdefault(repr(chosen), {"params": [], **chosen})["params"].append(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import Subset, default_collate
 
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
@@ -48,7 +48,7 @@ def stand_in(recipe: Recipe, note: Report) -> StandIn:
     elif name in _DOWNLOADS:
         shape, train, val, classes = _DOWNLOADS[name]
         splits = Splits(_images(shape, train), _images(shape, val), _names(classes))
-        splits, size_is_known = hold_out(splits, section.val_fraction, recipe.seed), True
+        splits, size_is_known = hold_out(splits, section, recipe.seed), True
     else:
         return StandIn(load_data(section, recipe.seed))
     return StandIn(with_image_options(splits, section), size_is_known)
@@ -58,7 +58,7 @@ def _image_folder(recipe: Recipe, note: Report) -> StandIn:
     section = recipe.data
     if section.url is None and Path(section.root).expanduser().exists():
         uncached = section.model_copy(update={"cache": False})
-        found = load_folder(uncached, recipe.seed, _silent, _silent)
+        found = load_folder(uncached, recipe.seed, _silent, _silent, recipe.label_type())
         if section.cache:
             found = replace(found, train=_in_memory(found.train), val=_in_memory(found.val))
         return StandIn(found)
@@ -85,11 +85,11 @@ def _text(recipe: Recipe, note: Report) -> StandIn:
         sum(1 for file in files for _ in read_records(file)) for files in find_files(section.root)
     )
     parts: list[Any] = [_loaded(_repeated(example, size)) for size in sizes]
-    return StandIn(hold_out(Splits(*parts), section.val_fraction, recipe.seed))
+    return StandIn(hold_out(Splits(*parts), section, recipe.seed))
 
 
 def _in_memory(files: Any) -> Any:
-    return files and _images(files[0][0].shape, len(files))
+    return files and _repeated(tuple(default_collate([files[0]])), len(files))
 
 
 def _images(shape: tuple[int, ...], count: int) -> Arrays:

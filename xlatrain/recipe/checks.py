@@ -34,6 +34,7 @@ class Scope:
     wording: str = ""
 
     def covers(self, name: object) -> bool:
+        name = names.TIMM_PREFIX if names.is_timm(name) else name
         return name in self.builtins if is_builtin(name) else self.own
 
     def __str__(self) -> str:
@@ -41,12 +42,13 @@ class Scope:
 
 
 _DOWNLOADED = [name for name in names.IMAGES if name not in ("digits", "webdataset")]
+_UNSPLIT = ["digits", "image_folder", "text"]
 SCOPES = (
     Scope(
         "model.pretrained",
         "model",
-        [*names.TORCHVISION_MODELS, *names.HF_MODELS],
-        wording="torchvision's models and Hugging Face's",
+        [*names.TORCHVISION_MODELS, names.TIMM_PREFIX, *names.HF_MODELS],
+        wording="torchvision's, timm's and Hugging Face's models",
     ),
     Scope("model.config", "model", names.HF_MODELS),
     Scope("data.args", "data", [], own=True, wording="a function of your own"),
@@ -59,11 +61,13 @@ SCOPES = (
         wording="built-in images, but not webdataset",
     ),
     Scope("data.shard", "data", ["webdataset"], own=True, wording="webdataset and your own data"),
-    Scope("data.fields", "data", ["text", "webdataset"]),
+    Scope("data.fields", "data", ["text", "webdataset", "image_folder"]),
     *(
         Scope(f"data.{key}", "data", names.IMAGES, own=True, wording="images and your own data")
-        for key in ("image_size", "crop", "flip", "collate_fn")
+        for key in ("image_size", "crop", "resized_crop", "erase", "flip", "collate_fn")
     ),
+    Scope("data.labels", "data", ["image_folder"]),
+    Scope("data.label_type", "data", ["image_folder"]),
     Scope("data.tokenizer", "data", ["text"], own=True, wording="text and your own data"),
     *(
         Scope(f"data.{key}", "data", ["text"])
@@ -75,14 +79,12 @@ SCOPES = (
             "span_length",
         )
     ),
-    Scope(
-        "data.val_fraction",
-        "data",
-        ["digits", "image_folder", "text"],
-        own=True,
-        wording="data with no validation split",
+    *(
+        Scope(f"data.{key}", "data", _UNSPLIT, own=True, wording="data with no validation split")
+        for key in ("val_fraction", "folds", "fold")
     ),
     Scope("data.mixup", "loss", ["cross_entropy"]),
+    Scope("data.cutmix", "loss", ["cross_entropy"]),
     Scope("loss.label_smoothing", "loss", ["cross_entropy"]),
     Scope("optimizer.momentum", "optimizer", ["sgd", "rmsprop"], own=True),
     Scope("optimizer.nesterov", "optimizer", ["sgd"], own=True),
@@ -100,6 +102,8 @@ RIVALS = (
     ("objective", "loss"),
     ("global_batch_size", "batch_size"),
     ("model.config", "model.pretrained"),
+    ("data.folds", "data.val_fraction"),
+    ("data.resized_crop", "data.crop"),
     ("optimizer.ema", "optimizer.swa"),
     ("schedule.every_epochs", "schedule.every_steps"),
 )
@@ -119,6 +123,7 @@ def check(recipe: "Recipe") -> None:
             raise Conflict(message, scope.key, f"{scope.section}.name")
     _check_source(recipe.model)
     _check_text(recipe.data)
+    _check_labels_and_folds(recipe.data)
     _check_batch(recipe)
     _check_parallel(recipe)
     _check_optimization(recipe)
@@ -132,8 +137,9 @@ def _check_own_step(recipe: "Recipe") -> None:
     if recipe.step and recipe.accumulate > 1:
         message = "this has no effect with step, which decides itself when to update. Remove it."
         raise Conflict(message, "accumulate", "step")
-    if recipe.step and recipe.data.mixup:
-        raise Conflict("this has no effect with step. Remove it.", "data.mixup", "step")
+    for key in ("data.mixup", "data.cutmix"):
+        if recipe.step and _get(recipe, key):
+            raise Conflict("this has no effect with step. Remove it.", key, "step")
     if recipe.optimizers and recipe.optimizer != type(recipe.optimizer)():
         raise Conflict("set optimizers or optimizer, not both.", "optimizers", "optimizer")
     for name, section in recipe.optimizers.items():
@@ -182,6 +188,8 @@ def _check_reference(key: str, name: Any, builtins: Sequence[str]) -> None:
         raise Conflict(f"expected one name, not {shown(name)}.", key)
     if not is_builtin(name) or name in builtins:
         return
+    if key == "model.name" and names.is_timm(name):
+        return
     module, _, attribute = name.rpartition(".")
     if key == "model.name" and "/" in name:
         hint = (
@@ -227,10 +235,26 @@ def _check_text(data: "Data") -> None:
     if is_builtin(data.name) and data.name == "text":
         for key, is_set in (
             ("mixup", data.mixup),
+            ("cutmix", data.cutmix),
             ("normalize", not isinstance(data.normalize, bool)),
         ):
             if is_set:
                 raise Conflict("this has no effect with text. Remove it.", f"data.{key}")
+
+
+def _check_labels_and_folds(data: "Data") -> None:
+    if data.fold is not None and data.fold >= (data.folds or 0):
+        message = f"there are {data.folds} folds, numbered from 0." if data.folds else ""
+        raise Conflict(message or "this needs data.folds.", "data.fold", "data.folds")
+    if not (is_builtin(data.name) and data.name == "image_folder"):
+        return
+    for key in ("fields", "label_type"):
+        if getattr(data, key) and not data.labels:
+            raise Conflict("this needs data.labels.", f"data.{key}", "data.labels")
+    if len(data.fields) == 1:
+        raise Conflict("name the id's column, and then the label's.", "data.fields")
+    if data.labels and data.url:
+        raise Conflict("set data.labels or data.url, not both.", "data.labels", "data.url")
 
 
 def _check_batch(recipe: "Recipe") -> None:

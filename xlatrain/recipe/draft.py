@@ -85,6 +85,8 @@ class Draft:
             for winner, loser in (pair, pair[::-1]):
                 if self._is_chosen(winner):
                     self._drop(loser)
+        if self.is_overridden(("data",)) and is_null(self.get(("data", "folds"))):
+            self._drop("data.fold")
         if self.is_overridden(("optimizers",)) and self.get(("optimizers",)):
             self._drop("optimizer")
         if self.is_overridden(("parallel",)):
@@ -132,6 +134,8 @@ def _family(name: object) -> object:
         return isinstance(name, str) or inspect.isclass(name) or inspect.isroutine(name)
     if name in names.TORCHVISION_MODELS:
         return "torchvision"
+    if names.is_timm(name):
+        return "timm"
     if name in names.HF_MODELS:
         return "huggingface"
     return "adam" if name == "adamw" else name

@@ -22,10 +22,15 @@ TORCHVISION_MODELS = tuple(_TORCHVISION.split())
 HF_MODELS = ("hf_seq2seq", "hf_causal_lm", "hf_classifier", "hf_masked_lm")
 MODELS = ("mlp", "cnn", *TORCHVISION_MODELS, *HF_MODELS)
 IMAGES = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "image_folder", "webdataset")
+TIMM_PREFIX = "timm/"
 DATA = (*IMAGES, "text")
 LOSSES = ("cross_entropy", "nll", "mse", "l1", "huber", "bce_with_logits")
 OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adafactor")
 SCHEDULES = ("constant", "cosine", "linear", "step", "one_cycle")
+
+
+def is_timm(name: object) -> bool:
+    return isinstance(name, str) and name.startswith(TIMM_PREFIX)
 
 
 def canonical(name: str, known: Sequence[str]) -> str:

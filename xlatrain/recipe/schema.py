@@ -34,6 +34,7 @@ from xlatrain.recipe.values import (
     Positive,
     Real,
     Reference,
+    SampleWeights,
     Text,
     Tokenizer,
     Weights,
@@ -96,10 +97,10 @@ class Named(Section):
 class Model(Named):
     builtins = names.MODELS
 
-    name: Reference = key(..., "A built-in model, or `module:attribute`.")
+    name: Reference = key(..., "A built-in model, `timm/NAME`, or `module:attribute`.")
     num_classes: Count | None = key(None, "The number of outputs; null takes it from the data.")
     pretrained: Weights = key(
-        False, "True loads torchvision's default weights. A Hugging Face model names its own."
+        False, "True loads torchvision's or timm's weights. A Hugging Face model names its own."
     )
     config: Location | None = key(
         None, "A hub name, folder or file with a Hugging Face config; the weights are random."
@@ -119,6 +120,13 @@ class Model(Named):
 
 # The data.val_fraction of `xlatrain eval --whole`. No recipe may give it: nothing is left to train.
 WHOLE = 1.0
+LabelType = Literal["class", "classes", "number"]
+_LABEL_TYPES: dict[str, LabelType] = {
+    "bce_with_logits": "classes",
+    "mse": "number",
+    "l1": "number",
+    "huber": "number",
+}
 
 
 class Normalize(Section):
@@ -137,13 +145,26 @@ class Data(Named):
     name: Reference = key(..., "A built-in data set, or `module:attribute`.")
     root: Location = key("data", "The folder that holds the files, or gets the download.")
     url: Text | None = key(None, "An archive for `image_folder`; else a mirror's base URL.")
+    labels: Location | None = key(None, "A CSV of ids and labels, for a flat `image_folder`.")
+    label_type: Annotated[LabelType, one_of(*get_args(LabelType))] | None = key(
+        None, "What a row of `labels` gives; null goes by the loss."
+    )
     image_size: Count | None = key(None, "Resize the shorter side, and keep the central square.")
     crop: BelowOne = key(0.0, "Shift training images at random by up to this share of their side.")
+    resized_crop: Factor | None = key(
+        None, "Train on a random part of each image, of at least this share of its area."
+    )
+    erase: Fraction = key(0.0, "The chance that a rectangle of a training image is blanked.")
     flip: Flag = key(False, "Mirror half of the training images horizontally.")
     normalize: Annotated[bool | Normalize, BeforeValidator(_normalize)] = key(
         True, "True uses the data set's usual statistics; or give `mean` and `std`."
     )
     val_fraction: BelowOne | None = key(None, "The share held out if there is no validation split.")
+    folds: Annotated[int, whole(2)] | None = key(None, "Cut the data into stratified folds.")
+    fold: Whole | None = key(None, "The fold that is held out, from 0; null is 0.")
+    sample_weights: SampleWeights | None = key(
+        None, "How often each training example is drawn; `balanced` evens out the classes."
+    )
     transform: Reference | None = key(None, "A transform of each image, on the host.")
     cache: Flag = key(False, "Keep decoded images.")
     on_device: AutoFlag = key("auto", "Keep in-memory data on the device; auto: when it fits.")
@@ -153,9 +174,10 @@ class Data(Named):
         None, "`fn(batch, training)` returns the batch; it is traced into the step."
     )
     mixup: NonNegative = key(0.0, "The alpha of mixup's Beta distribution; 0 is off.")
+    cutmix: NonNegative = key(0.0, "The alpha of CutMix's Beta distribution; 0 is off.")
     tokenizer: Tokenizer | None = key(None, "A Hugging Face tokenizer; null is the model's own.")
     fields: Annotated[list[Text], ONE_OR_MANY] = key(
-        [], "The fields or columns that hold the text, then the target or the label."
+        [], "The fields or columns that hold the text or the id, then the target or the label."
     )
     max_length: Lengths | None = key(None, "Tokens in a row, or a list of buckets; null is 128.")
     max_target_length: Lengths | None = key(
@@ -226,6 +248,9 @@ class Optimizer(Named):
     )
     decay_biases_and_norms: Flag = key(True, "False spares biases and norms from weight decay.")
     groups: Annotated[list[Group], ONE_OR_MANY] = key([], "Parameters with their own settings.")
+    layer_decay: Factor | None = key(
+        None, "Each layer's learning rate over that of the next; the head gets `lr`."
+    )
     rowwise: Patterns = key(
         [], "Glob patterns over parameters that only move in rows that got a gradient."
     )
@@ -366,6 +391,11 @@ class Recipe(Section):
     def _keys_agree(self) -> Self:
         check(self)
         return self
+
+    def label_type(self) -> LabelType:
+        """What each row of `data.labels` gives."""
+        loss = self.loss.name if self.loss and isinstance(self.loss.name, str) else ""
+        return self.data.label_type or _LABEL_TYPES.get(loss, "class")
 
     def all_optimizers(self) -> dict[str | None, NamedOptimizer]:
         """The entries of `optimizers`, or else `optimizer` under None, each with its schedule."""

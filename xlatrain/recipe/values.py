@@ -124,6 +124,15 @@ def _location_or_object(value: object) -> object:
     return value if callable(value) else _location(value)
 
 
+def _sample_weights(value: object) -> object:
+    if isinstance(value, str):
+        return _reference(value) if ":" in value else one_of("balanced").read(value)
+    if isinstance(value, list | tuple):
+        weights = [item if hasattr(item, "__array__") else _finite(item) for item in value]
+        return None if any(weight is None for weight in weights) else weights
+    return value if hasattr(value, "__array__") or callable(value) else None
+
+
 def _without_stand_ins(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str):
         refuse_stand_in(value)
@@ -178,6 +187,9 @@ Axes = Annotated[list[Annotated[Text | None, NULL_IN_WORDS]], ONE_OR_MANY]
 Location = Annotated[str, Kind("a path", _location)]
 Weights = Annotated[bool | str, Kind("true or false, or a hub name or folder", _flag_or_location)]
 Tokenizer = Annotated[Any, Kind("a hub name or folder", _location_or_object)]
+SampleWeights = Annotated[
+    Any, Kind("balanced, or a number for each example", _sample_weights, ("balanced",))
+]
 Lengths = Annotated[list[Annotated[int, whole(2, 2**20)]], NUMBERS]
 Folder = Annotated[Location, AfterValidator(lambda folder: str(Path(folder).resolve()))]
 Args = Annotated[dict[str, Any], AfterValidator(_without_stand_ins)]

@@ -18,6 +18,7 @@ FREE_KEYS = frozenset(
         "checkpoint",
         "cores",
         "data.cache",
+        "data.labels",
         "data.on_device",
         "data.root",
         "data.url",

@@ -4,10 +4,9 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -15,8 +14,9 @@ from torch import nn
 from xlatrain.backends.interface import Backend
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import is_builtin, resolve
-from xlatrain.recipe.schema import Loss
+from xlatrain.recipe.schema import Data, Loss
 from xlatrain.training.metrics import Mean, Predictions, Scores
+from xlatrain.training.mixing import Mixer
 from xlatrain.training.model import own_copy, trainable_names
 from xlatrain.training.reductions import ReductionWatcher, grows_with_the_batch, label_normalizer
 from xlatrain.trees import Tree, map_tensors
@@ -30,14 +30,13 @@ _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "bce_with_logits": F.binary_cross_entropy_with_logits,
 }
 _CLASSIFYING = ("cross_entropy", "nll")
-_MIXUP_QUANTILES = 1024
 _MOST_CLASSES_SHOWN = 100
 
 
 class Supervised:
     """Scores `loss(model(*inputs), target)` for a batch `(*inputs, target)`."""
 
-    def __init__(self, section: Loss, mixup: float, backend: Backend) -> None:
+    def __init__(self, section: Loss, data: Data, backend: Backend) -> None:
         self.name = section.name if is_builtin(section.name) else None
         self.options = dict(section.args)
         self._device_type = backend.device().type
@@ -52,8 +51,7 @@ class Supervised:
         else:
             self.loss = _LOSSES[self.name]
             self.options = _builtin_options(section, backend)
-        # Beta's sampler does not run on the device, so a draw picks one of its quantiles.
-        self.mixing_shares = backend.upload(_beta_quantiles(mixup)) if mixup else None
+        self.mix = Mixer(data, backend) if data.mixup or data.cutmix else None
 
     def __call__(self, model: nn.Module, batch: Tree) -> Scores:
         if not isinstance(batch, tuple | list) or len(batch) < 2:
@@ -62,12 +60,10 @@ class Supervised:
                 "`objective` to a function of (model, batch)."
             )
         *inputs, target = batch
-        if self.mixing_shares is None or not model.training:
+        if self.mix is None or not model.training:
             return self._score(model(*inputs), target)
-        pick = torch.randint(_MIXUP_QUANTILES, (1,), device=target.device)
-        share = self.mixing_shares.index_select(0, pick)[0]
-        share = torch.maximum(share, 1 - share)  # So that accuracy is of the stronger label.
-        output = model(*(share * x + (1 - share) * x.roll(1, 0) for x in inputs))
+        mixed, share = self.mix(inputs)
+        output = model(*mixed)
         own, other = self._score(output, target), self._score(output, target.roll(1, 0))
         return replace(own, loss=share * own.loss + (1 - share) * other.loss)  # type: ignore[operator]
 
@@ -158,10 +154,3 @@ def _are_classes(output: Any, target: Any) -> bool:
 def _accuracy(output: torch.Tensor, target: torch.Tensor, ignored: int) -> Mean:
     counted = (target != ignored).float()
     return Mean(((output.argmax(1) == target) * counted).sum() / counted.sum(), counted.sum())
-
-
-@cache
-def _beta_quantiles(alpha: float) -> torch.Tensor:
-    draws = np.random.default_rng(0).beta(alpha, alpha, 256 * _MIXUP_QUANTILES)
-    middles = (np.arange(_MIXUP_QUANTILES) + 0.5) / _MIXUP_QUANTILES
-    return torch.tensor(np.quantile(draws, middles), dtype=torch.float32)

@@ -89,4 +89,4 @@ def build_objective(
         return Custom.of(recipe.objective, examples, backend)
     if recipe.loss is None:
         return None
-    return Automatic(Supervised(recipe.loss, recipe.data.mixup, backend), OwnLoss(recipe))
+    return Automatic(Supervised(recipe.loss, recipe.data, backend), OwnLoss(recipe))

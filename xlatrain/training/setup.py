@@ -52,7 +52,14 @@ class Source:
 
     def data(self) -> Splits:
         recipe, worker = self.recipe, self.worker
-        return load_data(recipe.data, recipe.seed, worker.progress, worker.notice, recipe.model)
+        return load_data(
+            recipe.data,
+            recipe.seed,
+            worker.progress,
+            worker.notice,
+            recipe.model,
+            recipe.label_type(),
+        )
 
     def model(self, facts: dict[str, Any]) -> nn.Module:
         with DeviceGuard(tracing=False):
@@ -142,6 +149,7 @@ class Setup:
             in_lockstep=mesh is not None and len(mesh.hosts) > 1,
             exchange=worker.exchange,
             notice=worker.notice,
+            weights=self.data.sample_weights if dataset is self.data.train else None,
         )
 
 

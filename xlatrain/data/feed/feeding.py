@@ -61,7 +61,9 @@ class Feed:
         in_lockstep: bool = False,
         exchange: Exchange | None = None,
         notice: Report = lambda text: None,
+        weights: torch.Tensor | None = None,
     ) -> None:
+        self._weights = weights
         self.share, self.table, self._in_lockstep = share, table, in_lockstep
         self._fetcher, self._tick = fetcher, tick
         self._dataset = fetcher.dataset
@@ -101,12 +103,20 @@ class Feed:
             share.cores,
             share.accumulate,
             share.batch_size,
+            self._weights,
         )[skip:]
         order = order if most is None else order[: most + 1]
         if isinstance(self._dataset, Bucketed):
             # Every core pads for the whole step's examples, so that all run the same program.
             whole = training_indices(
-                self.examples, epoch, self._fetcher.seed, 0, 1, 1, share.global_batch_size
+                self.examples,
+                epoch,
+                self._fetcher.seed,
+                0,
+                1,
+                1,
+                share.global_batch_size,
+                self._weights,
             )
             steps = zip(order, whole[skip:], strict=False)
             return self._gather([self._padded(rows, step) for rows in mine] for mine, step in steps)

@@ -15,12 +15,15 @@ _SHUFFLING = threading.Lock()
 class TensorSampler(DistributedSampler[int]):
     """DistributedSampler's order, with `drop_last`, as a view of one tensor.
 
-    Its own lists the whole order on every core, at 40 bytes an example.
+    Its own lists the whole order on every core, at 40 bytes an example. With `weights`, the order
+    is drawn with replacement, as WeightedRandomSampler's is.
     """
+
+    weights: torch.Tensor | None = None
 
     def indices(self) -> torch.Tensor:
         with _SHUFFLING:  # Cores on threads wait for the first, and share its order.
-            order = _permutation(len(self.dataset), self.seed + self.epoch)  # type: ignore[arg-type]
+            order = _order(len(self.dataset), self.seed + self.epoch, self.weights)  # type: ignore[arg-type]
         return order[self.rank : self.total_size : self.num_replicas]
 
     def __iter__(self) -> Iterator[int]:
@@ -28,12 +31,24 @@ class TensorSampler(DistributedSampler[int]):
 
 
 @lru_cache(maxsize=1)
-def _permutation(count: int, seed: int) -> torch.Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
+def _order(count: int, seed: int, weights: torch.Tensor | None) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    if weights is None:
+        return torch.randperm(count, generator=generator)
+    edges = weights.cumsum(0)  # torch.multinomial takes at most 2**24 examples.
+    draws = torch.rand(count, generator=generator, dtype=torch.float64)
+    return torch.searchsorted(edges / edges[-1], draws, right=True)
 
 
 def training_indices(
-    examples: int, epoch: int, seed: int, ordinal: int, cores: int, accumulate: int, batch_size: int
+    examples: int,
+    epoch: int,
+    seed: int,
+    ordinal: int,
+    cores: int,
+    accumulate: int,
+    batch_size: int,
+    weights: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """This core's share of an epoch, shaped (steps, accumulate, batch_size).
 
@@ -49,6 +64,7 @@ def training_indices(
         drop_last=True,
     )
     sampler.set_epoch(epoch)
+    sampler.weights = weights
     steps = examples // (cores * accumulate * batch_size)
     mine = sampler.indices()[: steps * accumulate * batch_size]
     return mine.contiguous().view(steps, accumulate, batch_size)

@@ -76,10 +76,17 @@ def load_text(section: Data, model: Model, seed: int, progress: Report, notice: 
             )
         return Tokens(Selected(corpus, rows, numbers), buckets, padding_id(config))
 
-    train, *val = map(dataset, _rows(corpus, facts, section, seed))
+    rows, is_held = _rows(corpus, facts, section, seed)
+    train, *val = map(dataset, rows)
     count = numbers and (len(classes) if classes else max(numbers) + 1)
     return Splits(
-        train, val[0] if val else None, classes, num_classes=count or None, tokenizer=tokenizer
+        train,
+        val[0] if val else None,
+        classes,
+        num_classes=count or None,
+        is_held_out=is_held,
+        val_ids=None if is_held is None or section.pack or corrupt else np.flatnonzero(is_held),
+        tokenizer=tokenizer,
     )
 
 
@@ -129,15 +136,20 @@ def _tokenise(
     facts |= {"cut": encode.cut, "labels": list(labels)}
 
 
-def _rows(corpus: Corpus, facts: dict[str, Any], section: Data, seed: int) -> list[Rows]:
-    """Which of the corpus's examples are for training, and which for validation, if any are."""
+def _rows(
+    corpus: Corpus, facts: dict[str, Any], section: Data, seed: int
+) -> tuple[list[Rows], np.ndarray | None]:
+    """Which of the corpus's examples train and which validate; and `Splits.is_held_out`."""
     edges = itertools.pairwise([0, *itertools.accumulate(facts["counts"])])
     parts: list[Rows] = [range(*pair) for pair in edges]
-    if not section.val_fraction:
-        return parts
+    if not (section.val_fraction or section.folds):
+        return parts, None
     numbered: list[Any] = [Arrays((torch.arange(part[0], part[-1] + 1),)) for part in parts]
-    held: Any = hold_out(Splits(*numbered), section.val_fraction, seed)
-    return [split.columns[0].numpy() for split in (held.train, held.val)]
+    if section.folds and facts["labels"]:  # Folds are stratified by a second column.
+        labels = corpus["labels"].ids[: len(numbered[0])].astype(np.int64)
+        numbered[0] = Arrays((*numbered[0].columns, torch.from_numpy(labels)))
+    held: Any = hold_out(Splits(*numbered), section, seed)
+    return [split.columns[0].numpy() for split in (held.train, held.val)], held.is_held_out
 
 
 def _is_corrupted(section: Data, task: str) -> bool:

@@ -174,6 +174,8 @@ def _table(path: str, content: IO[bytes]) -> Iterator[Record]:
     lines, blanks = _checked_lines(path, _decoded(content)), 0
     while not (header := next(lines, "?")).strip(",; \t\n"):
         blanks += 1
+    if re.fullmatch(r"sep=.\s*", header):  # A hint for Excel.
+        header, blanks = next(lines, "?"), blanks + 1
     is_tabs = suffix_of(path) == ".tsv"
     separator = "\t" if is_tabs else max(",;\t", key=header.count)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))

@@ -1,6 +1,7 @@
 """The `image_folder` data set."""
 
 import hashlib
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,23 +16,30 @@ from xlatrain.data.holdout import hold_out
 from xlatrain.data.splits import Splits
 from xlatrain.data.vision.cache import cached
 from xlatrain.data.vision.images import ImageFiles, opened
-from xlatrain.data.vision.listing import scan, train_folder_in
-from xlatrain.recipe.schema import Data
+from xlatrain.data.vision.labels import read_labels
+from xlatrain.data.vision.listing import scan, train_folder_in, without_suffix
+from xlatrain.recipe.schema import Data, LabelType
 
 DEFAULT_SIZE = 224
 HEADERS_TO_READ = 128
 
 
-def load_folder(section: Data, seed: int, progress: Report, notice: Report) -> Splits:
+def load_folder(
+    section: Data, seed: int, progress: Report, notice: Report, label_type: LabelType = "class"
+) -> Splits:
     root = Path(section.root).expanduser().absolute()
     if section.url and not train_folder_in(root):
         root = _unpacked(section.url, root, progress)
     size = section.image_size or DEFAULT_SIZE
-    classes, listings = scan(root, progress, notice)
+    table = read_labels(section, label_type, progress, notice) if section.labels else None
+    classes, listings = (table.classes, [table.listing]) if table else scan(root, progress, notice)
     parts = [ImageFiles(part.folder, part.names, part.labels, size) for part in listings]
     side = _side_to_send(parts, size, progress)
     train, *val = (replace(part, side=side) for part in parts)
-    splits = hold_out(Splits(train, val[0] if val else None, classes), section.val_fraction, seed)
+    splits = hold_out(Splits(train, val[0] if val else None, classes), section, seed)
+    if splits.val is not None:
+        ids = table.ids if table else _ids(listings[-1].names)
+        splits = replace(splits, val_ids=ids if splits.val_ids is None else ids[splits.val_ids])
 
     def finished(split: Any, name: str) -> Any:
         if isinstance(split, Subset):
@@ -42,7 +50,12 @@ def load_folder(section: Data, seed: int, progress: Report, notice: Report) -> S
     first = finished(splits.train, "train")
     # Under `eval --whole` both splits are the same images.
     second = first if splits.val is splits.train else finished(splits.val, "val")
-    return replace(splits, train=first, val=second)
+    return replace(splits, train=first, val=second, label_columns=table.columns if table else None)
+
+
+def _ids(names: np.ndarray) -> np.ndarray:
+    """Each image's path in its split, without the suffix: classes may have files of one name."""
+    return np.array([without_suffix(os.fsdecode(name)) for name in names])
 
 
 def _unpacked(url: str, root: Path, progress: Report) -> Path:

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -48,24 +48,29 @@ def suffixes() -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, eq=False)
-class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
+class ImageFiles(Dataset[tuple[torch.Tensor, Any]]):
     """Labelled files, read as uint8 RGB squares of `side` pixels."""
 
     folder: Path
     # Two arrays and no list: a million examples stay small, and quick to send to a worker.
     names: np.ndarray
+    # A class for each image, or a row of floats.
     labels: np.ndarray
     side: int
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
         image = decode(self.path(index), at_least=self.side)
-        return pixels(square(image, self.side)), int(self.labels[index])
+        return pixels(square(image, self.side)), as_label(self.labels[index])
 
-    def original(self, index: int) -> tuple[Image.Image, int]:
-        return decode(self.path(index)), int(self.labels[index])
+    def original(self, index: int) -> tuple[Image.Image, Any]:
+        return decode(self.path(index)), as_label(self.labels[index])
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.labels
 
     def path(self, index: int) -> Path:
         return self.folder / os.fsdecode(self.names[index])
@@ -78,6 +83,12 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
                 yield os.stat(folder + b"/" + name)  # noqa: PTH116 - a Path for each file is slow
             except OSError as error:
                 raise _unreadable(self.folder / os.fsdecode(name), error) from error
+
+
+def as_label(value: Any) -> int | torch.Tensor:
+    """A class as a Python number, and anything else as a tensor."""
+    array = np.asarray(value)
+    return int(array) if array.ndim == 0 and array.dtype.kind != "f" else torch.tensor(array)
 
 
 def decode(

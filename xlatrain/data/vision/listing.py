@@ -79,6 +79,23 @@ def train_folder_in(root: Path) -> Path | None:
     return folder if folder and _folders(folder) else None
 
 
+def training_images_in(root: Path) -> Path:
+    """`train/` or `train_images/`, if a competition's folder has one; else the folder itself."""
+    return _named(root, (*TRAIN_NAMES, "train_images")) or root
+
+
+def images_in(folder: Path, progress: Report) -> list[str]:
+    """The path from `folder` to each image under it, sorted."""
+    start = len(str(folder / "_")) - 1
+    files = _files(folder, (), progress)
+    return sorted(path[start:] for path in files if path.lower().endswith(suffixes()))
+
+
+def without_suffix(name: str) -> str:
+    """Only an image's suffix goes, as an id such as 1.2.840 may have dots of its own."""
+    return name.rpartition(".")[0] if name.lower().endswith(suffixes()) else name
+
+
 def _split_folders(root: Path) -> tuple[Path, Path | None]:
     root = _unwrapped(root)
     if train := train_folder_in(root):

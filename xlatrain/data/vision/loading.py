@@ -16,8 +16,10 @@ from xlatrain.data.vision.pictures import Pictures
 from xlatrain.data.vision.prepare import PrepareImages
 from xlatrain.data.vision.transformed import with_transform
 from xlatrain.errors import InputError
+from xlatrain.models import timm_models
 from xlatrain.recipe.lookup import resolve, suggest
-from xlatrain.recipe.schema import WHOLE, Data, Normalize
+from xlatrain.recipe.names import is_timm
+from xlatrain.recipe.schema import WHOLE, Data, LabelType, Model, Normalize
 
 # Every built-in set of images, with the usual statistics of its pixels on a scale of 0 to 1.
 STATISTICS = {
@@ -32,8 +34,10 @@ STATISTICS["webdataset"] = STATISTICS["image_folder"]
 _LARGEST_DIGIT_VALUE = 16
 
 
-def load_images(section: Data, seed: int, progress: Report, notice: Report) -> Splits:
-    return with_image_options(_read(section, seed, progress, notice), section)
+def load_images(
+    section: Data, seed: int, progress: Report, notice: Report, label_type: LabelType
+) -> Splits:
+    return with_image_options(_read(section, seed, progress, notice, label_type), section)
 
 
 def with_image_options(splits: Splits, section: Data) -> Splits:
@@ -53,21 +57,23 @@ def with_image_options(splits: Splits, section: Data) -> Splits:
     if image.dtype != torch.uint8:  # The user's transform has scaled it already.
         return with_explicit_options(splits, section)
     normalize = STATISTICS[section.name] if section.normalize is True else section.normalize
-    return _with(splits, PrepareImages(size, section.crop, section.flip, normalize or None))
+    return _with(splits, PrepareImages.of(section, size, normalize or None))
 
 
-def _read(section: Data, seed: int, progress: Report, notice: Report) -> Splits:
+def _read(
+    section: Data, seed: int, progress: Report, notice: Report, label_type: LabelType
+) -> Splits:
     name = section.name
     if name not in STATISTICS:
         raise InputError(f"data.name: there is no data set '{name}'.{suggest(name, STATISTICS)}")
     refuse_keys(section, ("args",), f"is for your own function, and {name} takes none")
     if name == "image_folder":
-        return load_folder(section, seed, progress, notice)
+        return load_folder(section, seed, progress, notice, label_type)
     if name == "digits":
         refuse_keys(section, ("url",), "does not apply to digits, which needs no download")
-        if section.val_fraction is None:
-            return hold_out(_load_digits(), 0.2, seed=0)
-        return hold_out(_load_digits(), section.val_fraction, seed)
+        if section.val_fraction is None and not section.folds:
+            section, seed = section.model_copy(update={"val_fraction": 0.2}), 0
+        return hold_out(_load_digits(), section, seed)
     if section.val_fraction not in (None, 0, WHOLE):  # Refused before the download, not after it.
         raise InputError(f"data.val_fraction: {name} has its own validation split. Remove it.")
     load = mnist.load_mnist if name in mnist.EDITIONS else cifar.load_cifar
@@ -77,8 +83,19 @@ def _read(section: Data, seed: int, progress: Report, notice: Report) -> Splits:
 def with_explicit_options(splits: Splits, section: Data) -> Splits:
     """Prepares the images with only the options that the recipe sets."""
     normalize = section.normalize if isinstance(section.normalize, Normalize) else None
-    prepare = PrepareImages(section.image_size, section.crop, section.flip, normalize)
+    prepare = PrepareImages.of(section, section.image_size, normalize)
     return splits if prepare == PrepareImages() else _with(splits, prepare)
+
+
+def with_models_statistics(splits: Splits, section: Data, model: Model | None) -> Splits:
+    """Where the recipe asks for the usual statistics, a pretrained timm model's are used."""
+    prepare, shape = splits.prepare, splits.input_shape
+    if not (model and model.pretrained and is_timm(model.name) and section.normalize is True):
+        return splits
+    if not (isinstance(prepare, PrepareImages) and prepare.normalize and shape):
+        return splits
+    own = timm_models.statistics(model, channels=shape[0])
+    return replace(splits, prepare=replace(prepare, normalize=own or prepare.normalize))
 
 
 def _with(splits: Splits, prepare: PrepareImages) -> Splits:

@@ -6,23 +6,30 @@ suits a TPU, and gives the same result on every device, which F.interpolate does
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from xlatrain.data.vision.boxes import Boxes, crop_boxes, erased_boxes
 from xlatrain.errors import InputError
-from xlatrain.recipe.schema import Normalize
+from xlatrain.recipe.schema import Data, Normalize
 
 
 @dataclass(frozen=True)
 class PrepareImages:
-    """Flips, resizes, crops and normalizes the first tensor of a batch."""
+    """Flips, resizes, crops, normalizes and erases in the first tensor of a batch."""
 
     size: int | None = None
     crop: float = 0.0
     flip: bool = False
     normalize: Normalize | None = None
+    resized_crop: float | None = None
+    erase: float = 0.0
+
+    @classmethod
+    def of(cls, section: Data, size: int | None, normalize: Normalize | None) -> Self:
+        return cls(size, section.crop, section.flip, normalize, section.resized_crop, section.erase)
 
     def __call__(self, batch: Any, training: bool) -> Any:
         (images, *rest), structure = tree_flatten(batch)
@@ -36,9 +43,14 @@ class PrepareImages:
             mirrored = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
             images = torch.where(mirrored, images.flip(-1), images)
         crop = self.crop if training else 0.0
-        if crop or images.shape[2:] != (rows, columns):
+        if training and self.resized_crop:
+            images = resized_crops(images, crop_boxes(images, self.resized_crop), rows, columns)
+        elif crop or images.shape[2:] != (rows, columns):
             images = _resample(images, rows, columns, crop)
-        return tree_unflatten([self._normalized(images, white), *rest], structure)
+        images = self._normalized(images, white)
+        if training and self.erase:
+            images = torch.where(erased_boxes(images, self.erase).mask(images), 0, images)
+        return tree_unflatten([images, *rest], structure)
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """What one image of `shape` becomes; an InputError if the options do not suit it."""
@@ -70,6 +82,25 @@ def _per_channel(values: list[float], images: torch.Tensor) -> torch.Tensor | fl
     if len(values) == 1:
         return values[0]
     return torch.tensor(values, device=images.device).view(-1, 1, 1)
+
+
+def resized_crops(images: torch.Tensor, boxes: Boxes, rows: int, columns: int) -> torch.Tensor:
+    """Each image's box, scaled to rows x columns."""
+    down = _box_weights(boxes.top, boxes.height, images.shape[2], rows)
+    across = _box_weights(boxes.left, boxes.width, images.shape[3], columns)
+    return torch.einsum("nyh,nchx->ncyx", down, torch.einsum("nchw,nxw->nchx", images, across))
+
+
+def _box_weights(start: torch.Tensor, length: torch.Tensor, side: int, kept: int) -> torch.Tensor:
+    """Antialiased bilinear weights for one axis of each box: (boxes, kept, side)."""
+    start, length = start.view(-1, 1, 1), length.view(-1, 1, 1)
+    pixels = torch.arange(kept, dtype=torch.float32, device=start.device).unsqueeze(-1)
+    sources = torch.arange(side, dtype=torch.float32, device=start.device) - start
+    step = length / kept
+    distances = (sources - ((pixels + 0.5) * step - 0.5)).abs()
+    weights = (1 - distances / step.clamp(min=1)).clamp(min=0)
+    weights = weights * ((sources >= 0) & (sources < length))
+    return weights / weights.sum(-1, keepdim=True)
 
 
 def _resample(images: torch.Tensor, rows: int, columns: int, crop: float) -> torch.Tensor:

@@ -42,7 +42,7 @@ def load_shards(section: Data, seed: int) -> Splits:
     # The image options are worked out on the first picture of each split, as for any other set.
     side = section.image_size or DEFAULT_SIZE
     firsts: list[Any] = [_Picture(_first(split[0]), tuple(section.fields), side) for split in files]
-    splits = with_image_options(hold_out(Splits(*firsts), section.val_fraction, seed), section)
+    splits = with_image_options(hold_out(Splits(*firsts), section, seed), section)
     train, val = (
         like and Stream(_TarShards(split, like), is_sharded=bool(section.shard))
         for split, like in ((files[0], splits.train), (files[-1], splits.val))

@@ -9,7 +9,8 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from xlatrain.data.splits import Splits, takes_training
-from xlatrain.data.vision.images import converted, picture, pixels, square
+from xlatrain.data.targets import targets_of
+from xlatrain.data.vision.images import as_label, converted, picture, pixels, square
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Data
@@ -17,7 +18,7 @@ from xlatrain.seeding import keeping_generators
 
 
 @dataclass(frozen=True, eq=False)
-class Transformed(Dataset[tuple[torch.Tensor, int]]):
+class Transformed(Dataset[tuple[torch.Tensor, Any]]):
     """The labelled images of `source`, each passed through `transform`."""
 
     source: Any
@@ -32,13 +33,17 @@ class Transformed(Dataset[tuple[torch.Tensor, int]]):
     def __len__(self) -> int:
         return len(self.source)
 
+    @property
+    def targets(self) -> Any:
+        return targets_of(self.source)
+
     def original(self, index: int) -> tuple[Image.Image, int]:
         if self.from_originals:
             return self.source.original(index)
         stored, label = self.source[index]
         return picture(stored), label
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
         original, label = self.original(index)
         image = _as_tensor(self.transform(original, **self.keywords))
         if self.dtype not in (None, image.dtype):
@@ -48,7 +53,7 @@ class Transformed(Dataset[tuple[torch.Tensor, int]]):
             )
         if self.side and image.shape[1:] != (self.side, self.side):
             image = pixels(square(picture(image), self.side))
-        return image, int(label)
+        return image, as_label(label)
 
 
 def with_transform(splits: Splits, section: Data, size: int | None) -> tuple[Splits, int | None]:
