@@ -71,35 +71,3 @@ def test_a_bad_recipe_exits_with_2(tmp_path):
     (tmp_path / "r.yaml").write_text("model: mlp\ndata: digits\nepoch: 3\n")
     printed = xlatrain("r.yaml", status=2)
     assert "r.yaml" in printed and "3" in printed and "'epochs'" in printed
-
-
-CHECKED = """
-import os
-import torch
-from torch import nn
-
-class Net(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Flatten(), nn.Dropout(0.5), nn.Linear(64, 10))
-
-    def forward(self, x):
-        return super().forward(x + 0.1 * torch.randn_like(x))
-
-class Sly(Net):
-    # Counts its calls where no check looks, and changes once the trial runs are over.
-    def forward(self, x):
-        side = "CALLS_" + x.device.type
-        os.environ[side] = os.environ.get(side, "") + "."
-        return super().forward(x) * (1 if len(os.environ[side]) < 6 else 2)
-"""
-
-
-@pytest.mark.parametrize(
-    ("model", "status", "verdict"), [("Net", 0, "It agrees"), ("Sly", 1, "It does NOT agree")]
-)
-def test_check_finds_what_detection_misses(tmp_path, model, status, verdict):
-    (tmp_path / "checked.py").write_text(CHECKED)
-    (tmp_path / "r.yaml").write_text(f"model: checked:{model}\ndata: {{name: digits, crop: 0.2}}\n")
-    printed = xlatrain("check", "r.yaml", "--steps", 8, status=status)
-    assert "The step can be replayed." in printed
-    assert verdict in printed

@@ -7,9 +7,6 @@ from typing import Any
 from xlatrain.commands._arguments import Commands, add_recipe, read_recipe
 from xlatrain.errors import InputError
 
-# Rounding alone moves a deep net's gradients by about a hundredth of their length.
-_LOSS_GAP, _GRADIENT_GAP, _UPDATE_GAP = 1e-3, 5e-2, 2e-2
-
 
 def add_to(commands: Commands) -> None:
     parser = commands.add_parser("check", help="compare a few steps with plain PyTorch")
@@ -42,30 +39,47 @@ def run(arguments: Namespace) -> int:
     recipe = recipe.model_copy(
         update={"accumulate": 1, "callbacks": [], "optimizer": optimizer, **whole, **exact}
     )
-    job = Job("check", recipe, {}, batch_size, steps=arguments.steps)
-    with closing(Console()) as console:
-        outcome = supervise(job, choose_hardware(recipe, chips), console).outcome
 
+    def compare(**changes: Any) -> dict[str, Any]:
+        changed = recipe.model_copy(update=changes)
+        job = Job("check", changed, {}, batch_size, steps=arguments.steps)
+        with closing(Console()) as console:
+            return supervise(job, choose_hardware(changed, chips), console).outcome
+
+    outcome = compare()
     print(f"One core, batch {batch_size}, fp32, with dropout off and random draws held fixed.")
-    print("step        loss  plain PyTorch  gradient gap  update gap")
-    for step, row in enumerate(outcome["rows"], 1):
-        mark = "" if _agrees(row) else "  <-"
-        print(
-            f"{step:>4}  {row['loss']:>10.6g}  {row['plain_loss']:>13.6g}  "
-            f"{row['gradient_gap']:>12.1e}  {row['update_gap']:>10.1e}{mark}"
-        )
+    _print_steps(outcome["rows"])
     print("The step can be replayed." if outcome["replayed"] else "The step is traced each time.")
-    if all(map(_agrees, outcome["rows"])):
+    if _agrees(outcome):
         print("It agrees with plain PyTorch.")
         return 0
-    hint = " Python inside the step runs once: try capture=false." * outcome["replayed"]
-    print(f"It does NOT agree with plain PyTorch.{hint}")
+    print("It does NOT agree with plain PyTorch.", flush=True)
+    steps_differ = not all(row["agrees"] for row in outcome["rows"])
+    if outcome["replayed"] and steps_differ and _agrees(compare(capture=False)):
+        print(
+            "It agrees when it is traced each time, so its Python does something new at a later "
+            "step. Keep what changes in a tensor, or set capture=false."
+        )
+    elif outcome["difference"]:
+        print(f"The first operation that differs is {outcome['difference']}")
+    elif all(
+        row["update_gap"] > row["gradient_gap"] for row in outcome["rows"] if not row["agrees"]
+    ):
+        print("Each operation of the model and the loss agrees: look at the optimizer's step.")
+    else:
+        print("Each operation agrees by itself, so the model magnifies their rounding.")
     return 1
 
 
-def _agrees(row: dict[str, Any]) -> bool:
-    return (
-        abs(row["loss"] - row["plain_loss"]) <= _LOSS_GAP * abs(row["plain_loss"]) + 1e-6
-        and row["gradient_gap"] <= _GRADIENT_GAP
-        and row["update_gap"] <= _UPDATE_GAP
-    )
+def _print_steps(rows: list[dict[str, Any]]) -> None:
+    print("step        loss  plain PyTorch  gradient gap  update gap")
+    for step, row in enumerate(rows, 1):
+        print(
+            f"{step:>4}  {row['loss']:>10.6g}  {row['plain_loss']:>13.6g}  "
+            f"{row['gradient_gap']:>12.1e}  {row['update_gap']:>10.1e}"
+            + ("" if row["agrees"] else "  <-")
+        )
+
+
+def _agrees(outcome: dict[str, Any]) -> bool:
+    return all(row["agrees"] for row in outcome["rows"]) and not outcome["difference"]

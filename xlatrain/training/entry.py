@@ -13,7 +13,8 @@ import torch
 
 from xlatrain.backends import load_backend
 from xlatrain.backends.interface import Backend
-from xlatrain.training import checking, inference, loop
+from xlatrain.training import inference, loop
+from xlatrain.training.checking.steps import check
 from xlatrain.worker.events import Connected, Done
 from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Worker
@@ -26,7 +27,7 @@ _TASKS: dict[Task, Callable[[Worker, Job], dict[str, Any]]] = {
     "train": loop.map_fn,
     "evaluate": inference.evaluate,
     "predict": inference.predict,
-    "check": checking.check,
+    "check": check,
 }
 _this_thread = threading.local()
 

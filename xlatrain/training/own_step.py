@@ -1,6 +1,7 @@
 """The recipe's `step`: a user's function that calls `backward()` and its optimizers itself."""
 
 import operator
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -74,7 +75,7 @@ class OwnStep(CompiledStep):
     def __init__(self, setup: Setup, table: Tree) -> None:
         super().__init__(setup, table)
         model, optimizers = setup.forward.python_state, self.update.python_state
-        reaches = PythonState(model.roots | optimizers.roots, optimizers.managed)
+        self.reaches = reaches = PythonState(model.roots | optimizers.roots, optimizers.managed)
         is_alone = setup.worker.hardware.cores == 1
         if not is_alone and setup.recipe.capture is False:
             raise InputError(f"capture is false. {_MUST_REPLAY}")
@@ -129,10 +130,11 @@ class OwnStep(CompiledStep):
         number: torch.Tensor,
         scheduled: torch.Tensor,
         on_host: Values | None = None,
+        wrap: Callable[[ScheduledOptimizer, Setup], StepOptimizer] = StepOptimizer,
     ) -> tuple[NamedState, StepResult]:
         setup, forward, indices = self.setup, self.setup.forward, batch["indices"]
         assert forward.own_step
-        optimizers = {o.name: StepOptimizer(o, setup) for o in self.update.optimizers}
+        optimizers = {o.name: wrap(o, setup) for o in self.update.optimizers}
         with forward.training(state, batch) as alarms, self.update.bound(state, scheduled, on_host):
             examples, settings = forward.examples(batch, table), self._scheduled_settings()
             # Autocast's cache would go on using a weight from before its update.

@@ -12,7 +12,7 @@ from xlatrain.trees import map_tensors
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 _Tensor = torch.Tensor
 _RECURRENT: tuple[Any, ...] = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-_MAKERS = (torch.rand, torch.randn, torch.randint, torch.randperm)
+_MAKERS = (torch.rand, torch.randn, torch.randint)
 _LIKES = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
 _FILLERS = (_Tensor.normal_, _Tensor.uniform_, _Tensor.exponential_)
 
@@ -46,6 +46,10 @@ class FixedRandomness(TorchFunctionMode):
             return function(*(0.0 if isinstance(a, float) else a for a in args))
         if function in _LIKES:
             return _LIKES[function](args[0].shape, generator=self._generator).to(args[0])
+        if function is torch.randperm and kwargs.get("generator") is None:
+            # As its correction does it, which comes before this on a device.
+            keys = torch.randint(2**31 - 1, args, generator=self._generator)
+            return keys.argsort().to(kwargs.get("device"), kwargs.get("dtype"))
         if function in _MAKERS and kwargs.get("generator") is None:
             device = kwargs.pop("device", None) or "cpu"
             return function(*args, **kwargs | {"generator": self._generator}).to(device)
