@@ -79,14 +79,17 @@ class _Pass:
         def recorded(state: NamedState, batch: Batch, number: torch.Tensor) -> Any:
             with setup.forward.training(state, batch), FixedRandomness(), recorder:
                 run_users_code(setup.forward, model, self._optimizers(model), batch, number)
-            return state.only(), [list(part.values()) for part in recorder.record]
+            results, gradients = recorder.record
+            return state.only(), ([*results.values()], [*gradients.values()])
 
         state = setup.packing.upload(setup.initial_state._replace(weights=self.weights))
         run = setup.compiled("The training step", recorded, mode=False)
-        _, parts = run((), 0, state, *setup.backend.upload((self.batch, self.number)))
-        pairs = zip(recorder.record, setup.backend.download(parts), strict=True)
-        results, gradients = (dict(zip(keys, values, strict=True)) for keys, values in pairs)
-        return Record(results, gradients)
+        _, found = run((), 0, state, *setup.backend.upload((self.batch, self.number)))
+        results, gradients = setup.backend.download(found)
+        return Record(
+            dict(zip(recorder.record.results, results, strict=True)),
+            dict(zip(recorder.record.gradients, gradients, strict=True)),
+        )
 
     def on_cpu(self, plain: PlainStep, record: Record) -> Difference | None:
         model = copy_model(self.setup.cpu_model)
