@@ -221,6 +221,22 @@ def test_an_unsafe_step_is_traced_each_time_with_one_note(kind, cause, capfd):
     assert re.search(cause, printed), printed
 
 
+def test_a_step_closure_runs_once_for_each_call():
+    def seen():
+        import torch_xla
+        import torch_xla.core.xla_model as xm
+
+        found = []
+        step = xlatrain.compile_step(lambda x: xm.add_step_closure(print, (x.sum(),)))
+        for number in range(3):
+            step(torch.full((2,), float(number)).to("xla"))
+            found.append(len(xm._get_device_context().step_closures))
+            torch_xla.sync()
+        return found
+
+    assert on_device(seen) == [1, 1, 1]
+
+
 def test_each_call_draws_anew_and_follows_the_seed():
     def draws():
         import torch_xla

@@ -18,6 +18,7 @@ import torch_xla.runtime as xr
 
 from xlatrain.backends.interface import Program
 from xlatrain.backends.xla.collectives import route_rendezvous
+from xlatrain.backends.xla.measuring import step_closures
 from xlatrain.backends.xla.program import materialize
 from xlatrain.backends.xla.transfer import download, upload
 from xlatrain.errors import InputError, RunError
@@ -49,8 +50,13 @@ def without_collectives() -> Iterator[list[str]]:
         calls.append(kind)
         return tensors
 
-    with _reducing_with(skip):
-        yield calls
+    queued = [len(queue) for queue in step_closures()]
+    try:
+        with _reducing_with(skip):
+            yield calls
+    finally:  # Nor may a trial's closures run later.
+        for queue, length in zip(step_closures(), queued, strict=True):
+            del queue[length:]
 
 
 def agree_on(program: Program | None) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from typing import Any
 
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
@@ -45,8 +46,14 @@ def compiles() -> tuple[int, float]:
 
 
 def host_reads() -> int:
-    """How many times this process has read from a device, CPU fallbacks included."""
-    return (met.metric_data("TransferFromDeviceTime") or (0,))[0]
+    """How many times this process has read from a device, or has put off doing so."""
+    return (met.metric_data("TransferFromDeviceTime") or (0,))[0] + sum(map(len, step_closures()))
+
+
+def step_closures() -> list[list[Any]]:
+    """This thread's queues of `xm.add_step_closure`, whose closures a replay would never add."""
+    context = vars(xm._get_device_context())
+    return [context.setdefault(name, []) for name in ("step_closures", "async_step_closures")]
 
 
 def fallbacks() -> dict[str, int]:
