@@ -63,9 +63,11 @@ def test_batches_weighed_as_the_loss_was_seen_to_be_make_one_large_batch(name):
 
 
 @pytest.mark.parametrize(("labels", "is_told"), [(SPARSE, True), (Y, False)])
-def test_a_loss_that_fits_no_one_denominator_raises_an_alarm_only_if_that_matters(labels, is_told):
+@pytest.mark.parametrize("join", [sum, lambda terms: torch.stack(terms).mean()])
+def test_a_loss_with_no_one_denominator_raises_an_alarm_only_if_that_matters(labels, is_told, join):
+    output = X[:, :3].clone().requires_grad_()
     with ReductionWatcher() as watcher:
-        scores = Scores.of(F.cross_entropy(X[:, :3], labels) + X.square().mean())
+        scores = Scores.of(join([F.cross_entropy(output, labels), output.square().mean()]))
     assert watcher.weigh_loss(scores).alarms[MIXED_LOSS] == is_told
 
 

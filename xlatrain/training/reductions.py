@@ -68,8 +68,10 @@ class ReductionWatcher(TorchFunctionMode):
             return replace(scores, loss=Sum(loss))
         if term and term.kind == "mean" and term.normalizer is not None:
             return replace(scores, loss=Mean(loss, term.normalizer))
-        if term and term.is_uneven is not None:
-            return replace(scores, alarms={MIXED_LOSS: term.is_uneven.int()})
+        # A loss that could not be followed may hold any mean that can be differentiated.
+        suspects = [term] if term else [t for (m, _), t in self._terms.values() if m.requires_grad]
+        if flags := [found.is_uneven for found in suspects if found.is_uneven is not None]:
+            return replace(scores, alarms={MIXED_LOSS: torch.stack(flags).any().int()})
         return scores
 
     def __torch_function__(
@@ -108,7 +110,7 @@ class ReductionWatcher(TorchFunctionMode):
         first, others = terms[0], [a for a in args if torch.is_tensor(a) and not self._term(a)]
         kinds, is_alone = {term.kind for term in terms}, len(terms) == 1 and not others
         if function in _KEEPS or function in _SUMS:
-            return first
+            return self._term(args[0])
         if function in _DIVIDES and len(terms) == 2 and "mean" not in kinds:
             is_ratio = kinds <= {"sum", "total"} and terms[1].kind == "total"
             if is_ratio and not args[1].requires_grad:  # A masked mean, written out.
