@@ -14,7 +14,7 @@ from xlatrain.compiled.operations.corrections import corrected
 from xlatrain.compiled.remat import modules_to_recompute, recomputing
 from xlatrain.compiled.safety.python_state import PythonState
 from xlatrain.compiled.state import NamedState, TrainState
-from xlatrain.data.feed.table import take
+from xlatrain.data.feed.table import Table, take
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
 from xlatrain.models.modes import modes_of, restore_modes
@@ -82,7 +82,7 @@ class Forward:
             )
 
     def gradients(
-        self, state: NamedState, batch: Batch, table: Tree, step: torch.Tensor
+        self, state: NamedState, batch: Batch, table: Table | None, step: torch.Tensor
     ) -> tuple[NamedState, BatchResult]:
         with self.training(state, batch) as alarms, self._refusing_changed_weights():
             loss, result = self._score(batch, table, step, alarms, self._batches_in_step)
@@ -101,13 +101,18 @@ class Forward:
             return changes, result._replace(gradients=self._placement.pin(gradients))
 
     def scores(
-        self, state: NamedState, batch: Batch, table: Tree, step: torch.Tensor
+        self, state: NamedState, batch: Batch, table: Table | None, step: torch.Tensor
     ) -> tuple[NamedState, BatchResult]:
         with self._evaluating(state, batch) as alarms:
             return _UNCHANGED, self._placement.pin_whole(self._score(batch, table, step, alarms)[1])
 
     def outputs(
-        self, state: NamedState, batch: Batch, table: Tree, _: torch.Tensor, arguments: int | None
+        self,
+        state: NamedState,
+        batch: Batch,
+        table: Table | None,
+        _: torch.Tensor,
+        arguments: int | None,
     ) -> tuple[NamedState, BatchResult]:
         """Call the model on the first `arguments` parts of each example."""
         model = self._model.module
@@ -124,7 +129,7 @@ class Forward:
             return _UNCHANGED, self._placement.pin_whole(result)
 
     def statistics(
-        self, state: NamedState, batch: Batch, table: Tree, step: torch.Tensor
+        self, state: NamedState, batch: Batch, table: Table | None, step: torch.Tensor
     ) -> tuple[NamedState, BatchResult]:
         """Give each BatchNorm's mean and variance over this batch alone, by buffer name."""
         momenta = [norm.momentum for norm in self.norms]
@@ -149,7 +154,7 @@ class Forward:
         with self._holding(state, batch) as alarms, recomputed:
             yield alarms
 
-    def examples(self, batch: Batch, table: Tree) -> Any:
+    def examples(self, batch: Batch, table: Table | None) -> Any:
         """The batch as the user's code gets it, after the transforms."""
         examples = unfold(batch["examples"]) if table is None else take(table, batch["indices"])
         examples = map_tensors(_widened, examples)
@@ -161,7 +166,12 @@ class Forward:
         return torch.autocast(self._backend.device().type, torch.bfloat16, self._in_bf16, cache)
 
     def _score(
-        self, batch: Batch, table: Tree, step: torch.Tensor, alarms: Alarms, batches: int = 1
+        self,
+        batch: Batch,
+        table: Table | None,
+        step: torch.Tensor,
+        alarms: Alarms,
+        batches: int = 1,
     ) -> tuple[torch.Tensor, BatchResult]:
         assert self.objective is not None
         examples, indices = self.examples(batch, table), batch["indices"]

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xlatrain.compiled.safety.python_state import PythonState
 from xlatrain.compiled.state import NamedState, PackedState
+from xlatrain.data.feed.table import Table
 from xlatrain.errors import InputError
 from xlatrain.optim.schedules import Values
 from xlatrain.training.batches import Batch, DeviceChunk, StepScalars
@@ -18,7 +19,7 @@ from xlatrain.training.programs import NOT_PRIMED, CompiledStep, StandardStep, T
 from xlatrain.training.setup import Setup
 from xlatrain.training.step import HostInputs, StepResult, for_all_reduce
 from xlatrain.training.update import ScheduledOptimizer
-from xlatrain.trees import Tree, map_tensors
+from xlatrain.trees import map_tensors
 
 _MUST_REPLAY = (
     "On several cores a `step` must be replayed, or its all-reduces could hang. With cores: 1 it "
@@ -30,7 +31,7 @@ _NOT_FUSED = (
 )
 
 
-def make_step(setup: Setup, table: Tree) -> CompiledStep:
+def make_step(setup: Setup, table: Table | None) -> CompiledStep:
     return (OwnStep if setup.recipe.step else StandardStep)(setup, table)
 
 
@@ -72,7 +73,7 @@ class _NoRandomDraws(TorchDispatchMode):
 class OwnStep(CompiledStep):
     """Traces the user's whole step, its all-reduces included, as one graph."""
 
-    def __init__(self, setup: Setup, table: Tree) -> None:
+    def __init__(self, setup: Setup, table: Table | None) -> None:
         super().__init__(setup, table)
         model, optimizers = setup.forward.python_state, self.update.python_state
         self.reaches = reaches = PythonState(model.roots | optimizers.roots, optimizers.managed)
@@ -92,14 +93,16 @@ class OwnStep(CompiledStep):
         return self.main.is_retraced
 
     def trace(self, state: PackedState, chunk: DeviceChunk) -> TracedStep | None:
-        def first_batch() -> Tree:
+        def first_batch() -> tuple[Any, ...]:
             return self._arguments(self.host_inputs(chunk, 0, 0))
 
         graph = self.main.graph(chunk.batch_signatures[0], state, first_batch)
         if graph is None:
             return None
 
-        def one_step(named: NamedState, batches: Batch, scalars: StepScalars, table: Tree) -> Tree:
+        def one_step(
+            named: NamedState, batches: Batch, scalars: StepScalars, table: Table | None
+        ) -> tuple[NamedState, StepResult]:
             batch = map_tensors(lambda column: column[0], batches)
             numbers = scalars.number, scalars.scheduled
             return graph(named, batch, table, *numbers, seed=scalars.seeds[0])
@@ -118,7 +121,7 @@ class OwnStep(CompiledStep):
         optimizers = self.update.optimizers
         return [s.get(o.optimizer.param_groups) for o in optimizers for s in o.curves]
 
-    def _arguments(self, inputs: HostInputs) -> Tree:
+    def _arguments(self, inputs: HostInputs) -> tuple[Any, ...]:
         numbers = inputs.scalars.number, inputs.scalars.scheduled
         return inputs.batches[0], self.table, *self.setup.backend.upload(numbers)
 
@@ -126,7 +129,7 @@ class OwnStep(CompiledStep):
         self,
         state: NamedState,
         batch: Batch,
-        table: Tree,
+        table: Table | None,
         number: torch.Tensor,
         scheduled: torch.Tensor,
         on_host: Values | None = None,

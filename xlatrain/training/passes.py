@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -12,12 +13,16 @@ from xlatrain.compiled.loops import LoopStyle, scan
 from xlatrain.compiled.state import PackedState
 from xlatrain.data.feed.chunks import Chunk, pad_rows
 from xlatrain.data.feed.feeding import Feed
+from xlatrain.data.feed.table import Table
 from xlatrain.seeding import Purpose, derive
-from xlatrain.training.batches import DeviceChunk, to_device
+from xlatrain.training.batches import Batch, DeviceChunk, to_device
 from xlatrain.training.executions import loop_bounds
 from xlatrain.training.forward import BatchResult
 from xlatrain.training.setup import Setup
-from xlatrain.trees import Signature, Tree, flatten, map_tensors
+from xlatrain.trees import Signature, flatten, map_tensors
+
+# Batches with their seeds.
+Rows = tuple[Batch, torch.Tensor]
 
 
 class Stopped(Exception):
@@ -52,21 +57,27 @@ class DataPass:
                 yield chunk.batch_size, result
 
     def graph(self, state: PackedState, chunk: DeviceChunk, number: torch.Tensor) -> Graph | None:
-        def first_batch() -> Tree:
+        def first_batch() -> tuple[Any, ...]:
             return *chunk.batches(0), self.feed.table, number
 
         return self._function.graph(chunk.batch_signatures[0], state, first_batch)
 
     def compile(
-        self, graph: Graph, state: PackedState, rows: Tree, number: torch.Tensor
+        self, graph: Graph, state: PackedState, rows: Rows, number: torch.Tensor
     ) -> Program:
-        """`rows` are a chunk's batches and their seeds."""
+        """Compile `graph` in a loop over a chunk."""
         backend, style = self._backend, self._setup.executions.style(graph)
 
-        def batches(state: PackedState, rows: Tree, table: Tree, step: Tree, bounds: Tree) -> Tree:
+        def batches(
+            state: PackedState,
+            rows: Rows,
+            table: Table | None,
+            step: torch.Tensor,
+            bounds: torch.Tensor,
+        ) -> BatchResult:
             named = self._setup.packing.unpack(state)
 
-            def one_batch(_: None, row: Tree) -> tuple[None, BatchResult]:
+            def one_batch(_: None, row: Rows) -> tuple[None, BatchResult]:
                 batch = map_tensors(lambda column: column[0], row[0])
                 return None, graph(named, batch, table, step, seed=row[1])[1]
 

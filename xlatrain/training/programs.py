@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from xlatrain.compiled.loops import LoopStyle, scan
 from xlatrain.compiled.safety.checks import Unsafe
 from xlatrain.compiled.state import NamedState, PackedState
 from xlatrain.data.feed.chunks import Chunk, pad_rows
+from xlatrain.data.feed.table import Table
 from xlatrain.errors import InputError
 from xlatrain.seeding import Purpose, derive
 from xlatrain.training.batches import Batch, DeviceChunk, StepScalars
@@ -26,10 +28,10 @@ from xlatrain.training.step import (
     for_all_reduce,
     train_step,
 )
-from xlatrain.trees import Signature, Tree, map_tensors
+from xlatrain.trees import Signature, map_tensors
 
 # One step inside a trace: (state, its batches, its scalars, the table) -> (state, result).
-TracedStep = Callable[[NamedState, Batch, StepScalars, Tree], tuple[NamedState, StepResult]]
+TracedStep = Callable[[NamedState, Batch, StepScalars, Table | None], tuple[NamedState, StepResult]]
 
 NOT_PRIMED = Unsafe(
     "its first step differs from the rest",
@@ -78,7 +80,7 @@ class CompiledStep(ABC):
     # The function that runs the model.
     main: CompiledFunction
 
-    def __init__(self, setup: Setup, table: Tree) -> None:
+    def __init__(self, setup: Setup, table: Table | None) -> None:
         assert setup.update is not None
         self.setup, self.table, self.update = setup, table, setup.update
         self._fused: dict[tuple[Signature, bool], Fused | None] = {}
@@ -153,9 +155,15 @@ class CompiledStep(ABC):
             setup.worker.notice(_SLOW_CONVOLUTIONS)
 
         def steps(
-            state: PackedState, batches: Batch, scalars: StepScalars, table: Tree, bounds: Tree
+            state: PackedState,
+            batches: Batch,
+            scalars: StepScalars,
+            table: Table | None,
+            bounds: torch.Tensor,
         ) -> tuple[PackedState, StepResult]:
-            def body(named: NamedState, row: tuple[Batch, StepScalars]) -> Tree:
+            def body(
+                named: NamedState, row: tuple[Batch, StepScalars]
+            ) -> tuple[NamedState, StepResult]:
                 return one_step(named, *row, table)
 
             named, rows = setup.packing.unpack(state), (batches, scalars)
@@ -181,7 +189,7 @@ class CompiledStep(ABC):
 class StandardStep(CompiledStep):
     """`train_step`, over the recipe's objective and optimizers."""
 
-    def __init__(self, setup: Setup, table: Tree) -> None:
+    def __init__(self, setup: Setup, table: Table | None) -> None:
         super().__init__(setup, table)
         forward, update = setup.forward, self.update
         self.main = setup.compiled(
@@ -199,7 +207,7 @@ class StandardStep(CompiledStep):
     def trace(self, state: PackedState, chunk: DeviceChunk) -> TracedStep | None:
         setup = self.setup
 
-        def first_batch() -> Tree:
+        def first_batch() -> tuple[Any, ...]:
             return chunk.batches(0)[0], self.table, setup.backend.upload(torch.tensor(0))
 
         model = state.only("weights", "buffers")
@@ -219,7 +227,7 @@ class StandardStep(CompiledStep):
     def _trace_update(self, state: PackedState, gradients: Graph) -> Graph | None:
         setup, used = self.setup, gradients.result_placeholders()[1].gradients
 
-        def trial() -> Tree:
+        def trial() -> tuple[Any, ...]:
             ones = {name: torch.ones((), dtype=g.dtype) for name, g in used.items()}
             ones = {n: one.expand(used[n].shape) for n, one in for_all_reduce(ones, setup).items()}
             numbers = torch.tensor(1.0), self.scalars(0, 1).scheduled[0]

@@ -15,7 +15,7 @@ from xlatrain.compiled.safety.python_state import PythonState
 from xlatrain.compiled.state import NamedState, Packing
 from xlatrain.data.feed.batches import Fetcher
 from xlatrain.data.feed.feeding import Feed, Share
-from xlatrain.data.feed.table import as_table, belongs_on_device
+from xlatrain.data.feed.table import Table, as_table, belongs_on_device
 from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Splits
 from xlatrain.data.streams.huggingface import drop_unused_columns
@@ -37,7 +37,6 @@ from xlatrain.training.forward import Forward
 from xlatrain.training.model import DeviceModel, state_of, widen_weights
 from xlatrain.training.progress import Timetable
 from xlatrain.training.update import Update
-from xlatrain.trees import Tree
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job, Task
 
@@ -104,7 +103,7 @@ class Setup:
     # Only for a job that takes steps.
     timetable: Timetable | None
     update: Update | None
-    _tables: dict[int, Tree] = field(default_factory=dict)
+    _tables: dict[int, Table | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.recipe, self.backend = self.job.recipe, self.worker.backend
@@ -170,7 +169,8 @@ def build(
         placement = Placement(worker.backend, cpu_model, mesh, recipe.sharding, is_fsdp)
         model = DeviceModel(cpu_model, placement)
         examples = len(train) if hasattr(train, "__len__") else None
-        forward = Forward(recipe, model, inputs.data, examples, worker)
+        with seeded(recipe.seed):  # A loss that is a class may draw weights of its own.
+            forward = Forward(recipe, model, inputs.data, examples, worker)
         state, timetable, update = state_of(cpu_model), None, None
         if job.takes_steps:
             batch_size = job.batch_size * worker.hardware.cores * recipe.accumulate

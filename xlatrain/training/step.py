@@ -14,12 +14,13 @@ from xlatrain.compiled.alarms import Alarms
 from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.loops import scan
 from xlatrain.compiled.state import NamedState, PackedState, TrainState
+from xlatrain.data.feed.table import Table
 from xlatrain.optim.schedules import Values
 from xlatrain.training.batches import Batch, StepScalars
 from xlatrain.training.forward import BatchResult
 from xlatrain.training.metrics import Sums
 from xlatrain.training.setup import Setup
-from xlatrain.trees import Named, Signature, Tree, map_tensors, signature_of
+from xlatrain.trees import Named, Signature, map_tensors, signature_of
 
 
 class StepResult(NamedTuple):
@@ -40,12 +41,16 @@ class Totals(NamedTuple):
         return Totals(*map(_add, self, other))
 
 
+# What passes from one round of accumulation to the next: the model's buffers, and the totals.
+Carry = tuple[Any, Totals]
+
+
 class StepParts(Protocol):
     """What `train_step` is made of."""
 
     def zero_totals(self) -> Totals: ...
 
-    def for_each_batch(self, body: Body, carry: Tree) -> tuple[Tree, list[Alarms]]: ...
+    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Alarms]]: ...
 
     def forward_backward(self, state: Any, batch: Any) -> tuple[Any, BatchResult]: ...
 
@@ -58,7 +63,7 @@ class StepParts(Protocol):
 def train_step(parts: StepParts, state: TrainState[Any]) -> tuple[TrainState[Any], StepResult]:
     """Accumulate the gradients of this step's batches, all-reduce them, and update the weights."""
 
-    def accumulate(carry: Tree, batch: Any) -> tuple[Tree, Alarms]:
+    def accumulate(carry: Carry, batch: Any) -> tuple[Carry, Alarms]:
         buffers, totals = carry
         changes, result = parts.forward_backward(state._replace(buffers=buffers), batch)
         totals = parts.add(totals, Totals(result.gradients or {}, result.sums or {}))
@@ -87,7 +92,7 @@ class FusedParts:
         update: Graph,
         batches: Batch,
         scalars: StepScalars,
-        table: Tree,
+        table: Table | None,
     ) -> None:
         self._setup, self._gradients, self._update = setup, gradients, update
         self._batches, self._scalars, self._table = batches, scalars, table
@@ -96,7 +101,7 @@ class FusedParts:
         result = self._gradients.result_placeholders()[1]
         return map_tensors(torch.zeros_like, Totals(result.gradients, result.sums))
 
-    def for_each_batch(self, body: Body, carry: Tree) -> tuple[Tree, list[Alarms]]:
+    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Alarms]]:
         carry, alarms = scan(self._setup.backend, body, carry, (self._batches, self._scalars.seeds))
         return carry, [alarms]
 
@@ -135,7 +140,11 @@ class SplitParts:
     inputs: HostInputs
 
     def __init__(
-        self, setup: Setup, gradients: CompiledFunction, update: CompiledFunction, table: Tree
+        self,
+        setup: Setup,
+        gradients: CompiledFunction,
+        update: CompiledFunction,
+        table: Table | None,
     ) -> None:
         self._setup, self._gradients, self._update, self._table = setup, gradients, update, table
         self._backend, self._worker = setup.backend, setup.worker
@@ -145,7 +154,7 @@ class SplitParts:
     def zero_totals(self) -> Totals:
         return Totals({}, {})
 
-    def for_each_batch(self, body: Body, carry: Tree) -> tuple[Tree, list[Alarms]]:
+    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Alarms]]:
         alarms = []
         for round_ in range(len(self.inputs.batches)):
             carry, found = body(carry, round_)

@@ -14,9 +14,10 @@ from xlatrain.data.feed.loader import Loader, automatic_workers
 from xlatrain.data.feed.readers import groups
 from xlatrain.data.feed.sampling import evaluation_indices, training_indices
 from xlatrain.data.feed.streaming import StreamReading
+from xlatrain.data.feed.table import Table
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.splits import Arrays, Bucketed
-from xlatrain.trees import Tree, flatten
+from xlatrain.trees import flatten
 from xlatrain.worker.exchange import Exchange
 
 # About five chunks are under way at once: being stacked, queued, uploaded and used.
@@ -56,7 +57,7 @@ class Feed:
         share: Share,
         steps_per_execution: int | None,
         workers: int | str,
-        table: Tree,
+        table: Table | None,
         tick: Callable[[], bool],
         in_lockstep: bool = False,
         exchange: Exchange | None = None,

@@ -1,12 +1,13 @@
 """A data set kept on the device, so that a step is sent only its indices."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from xlatrain.data.splits import Arrays
 from xlatrain.errors import InputError
-from xlatrain.trees import Skeleton, Tree, flatten
+from xlatrain.trees import Skeleton, Tensors, flatten
 
 # A sixteenth of the smallest current chip's memory.
 _MOST_BYTES = 2**30
@@ -18,6 +19,13 @@ class _RowFormat:
 
     skeleton: Skeleton
     example_shapes: tuple[torch.Size, ...]
+
+
+class Table(NamedTuple):
+    """A data set's columns, with one flat row an example."""
+
+    row_format: _RowFormat
+    columns: Tensors
 
 
 def belongs_on_device(dataset: object, wanted: bool | str) -> bool:
@@ -33,14 +41,14 @@ def belongs_on_device(dataset: object, wanted: bool | str) -> bool:
     return size <= _MOST_BYTES if wanted == "auto" else bool(wanted)
 
 
-def as_table(data: Arrays) -> Tree:
-    """The columns with one flat row an example: a TPU would pad a 32 x 32 image fourfold."""
+def as_table(data: Arrays) -> Table:
+    """Flatten each example, as a TPU would pad a 32 x 32 image fourfold."""
     skeleton, columns = flatten(data.columns)
     row_format = _RowFormat(skeleton, tuple(column.shape[1:] for column in columns))
-    return row_format, [column.flatten(1) if column.ndim > 2 else column for column in columns]
+    return Table(row_format, [c.flatten(1) if c.ndim > 2 else c for c in columns])
 
 
-def take(table: Tree, indices: torch.Tensor) -> Tree:
+def take(table: Table, indices: torch.Tensor) -> Any:
     row_format, columns = table
     pairs = zip(columns, row_format.example_shapes, strict=True)
     rows = [column.index_select(0, indices).view(len(indices), *shape) for column, shape in pairs]
