@@ -157,6 +157,8 @@ def test_a_collate_fn_that_mixes_everything_is_pointed_out():
     load_inputs(PICTURES, section, splits, notices.append)
     assert "collate_fn draws random numbers in validation" in notices[0]
     assert "collate_fn draws random numbers in prediction" in notices[1]
+    with pytest.raises(InputError, match="other parts than the training examples"):
+        load_inputs(PICTURES.tensors[0], section, splits, print)
 
 
 def test_predictions_are_collated_as_validation_was():

@@ -30,7 +30,9 @@ from xlatrain.data.feed.batches import Fetcher
 from xlatrain.data.feed.bookmarks import bookmark_at, plain_to_state
 from xlatrain.data.feed.feeding import Feed, Share
 from xlatrain.data.feed.streaming import StreamPosition
+from xlatrain.data.fingerprint import data_fingerprint
 from xlatrain.data.sources import load_data
+from xlatrain.data.splits import Collate
 from xlatrain.data.vision import shards
 from xlatrain.recipe.schema import Data
 from xlatrain.worker.exchange import Exchange, free_address
@@ -45,7 +47,7 @@ def load(source, **keys):
     return load_data(Data(name=source, **keys), 0)
 
 
-def on_cores(stream, cores, work, workers=0, batch=12, capacity=3, ordinals=None):
+def on_cores(stream, cores, work, workers=0, batch=12, capacity=3, ordinals=None, collate=None):
     """`work(feed)` on a thread a core. Gives the results, and what the user was told."""
     address, key, notices = free_address(), secrets.token_bytes(8), []
     ordinals = ordinals or range(cores)
@@ -53,7 +55,7 @@ def on_cores(stream, cores, work, workers=0, batch=12, capacity=3, ordinals=None
     def core(seat):
         exchange = Exchange(address, key, seat, len(ordinals))
         share = Share(ordinals[seat], cores, batch // cores)
-        fetcher, tick = Fetcher(stream, None, 0), lambda: random.SystemRandom().random() < 0.2
+        fetcher, tick = Fetcher(stream, collate, 0), lambda: random.SystemRandom().random() < 0.2
         return work(
             Feed(fetcher, share, capacity, workers, None, tick, False, exchange, notices.append)
         )
@@ -126,13 +128,15 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_example_is_read_once_and_any_step_is_resumed_exactly(kind):
+def test_each_example_is_read_once_and_any_step_is_resumed_exactly(kind, monkeypatch):
+    monkeypatch.setattr("xlatrain.data.streams.huggingface._FILES_A_PIECE", 2)
     stream = KINDS[kind]().train
     for cores in (1, 3, 6):
         steps, positions, notices = epoch(stream, cores, 1)
         seen = list(chain(*steps))
         assert len(seen) == len(set(seen)) == 72 and "drops its last 9 " in notices
         assert ("5 reader(s) and not 6" in notices) == (cores == 6 and kind != "function")
+        assert ("6 shards are empty" in notices) == (cores == 6 and kind == "function")
         for done in (1, 3, 5):
             assert epoch(stream, cores, 1, positions[done - 1], done)[0] == steps[done:]
         elsewhere = list(chain(*steps[:2], *epoch(stream, 2, 1, positions[1], 2)[0]))
@@ -235,12 +239,18 @@ def test_any_stream_is_told_its_epoch_and_goes_on_from_its_state():
     assert min(epoch(Counted(), 2, 1, positions[-1])[0][0]) == 1101
 
 
-def test_a_run_of_format_1_keeps_the_order_that_it_began_with():
+@pytest.mark.parametrize("kind", ["parquet", "WebDataset"])
+def test_a_run_of_format_1_keeps_the_order_that_it_began_with(kind, monkeypatch):
     def work(feed):
         feed.stream.resume(StreamPosition.from_plain(None))
         return [list(chain(*map(numbers_in, feed.epoch(*at, None)))) for at in [(1, 2), (2, 0)]]
 
-    given = parquet().shuffle(seed=0, buffer_size=10)
+    monkeypatch.setattr("xlatrain.data.streams.huggingface._FILES_A_PIECE", 2)
+    if kind == "parquet":
+        given = parquet().shuffle(seed=0, buffer_size=10)
+    else:
+        given = webdataset.WebDataset(write_shards(), shardshuffle=5, seed=1).shuffle(10, seed=2)
+        given = given.decode().map(lambda sample: {"id": sample["cls"]})
     (resumed, following), _ = on_cores(load(given).train, 2, work)[0]
     order = [row["id"] for row in given][:72:2]
     assert (list(chain(*resumed)), list(chain(*following))) == (order[12:], order)
@@ -256,6 +266,31 @@ def test_a_stream_of_ones_own_may_hold_one_of_hugging_faces():
     wrapper = Wrapper()
     wrapper.rows = parquet()
     assert sorted(chain(*epoch(wrapper, 2)[0])) == EVERY[:72]
+
+
+@pytest.mark.parametrize("kind", ["shuffled parquet", "WebDataset", "recipe"])
+def test_a_stream_is_known_by_its_files_wherever_they_are(kind, monkeypatch):
+    def fingerprint(folder):
+        Path(folder).mkdir()
+        monkeypatch.chdir(folder)
+        return data_fingerprint(KINDS[kind]())
+
+    first = fingerprint("here")
+    assert fingerprint("there") == first
+    FILES.append(FILES[0])
+    try:
+        assert fingerprint("more") != first
+    finally:
+        FILES.pop()
+
+
+def test_a_collate_fn_that_mixes_a_validation_stream_is_pointed_out():
+    def mixed(rows):
+        return {"id": torch.tensor([row["id"] for row in rows])[torch.randperm(len(rows))]}
+
+    stream, collate = load(from_files).train, Collate.shared(mixed)
+    _, notices = on_cores(stream, 1, lambda feed: list(feed.in_order(None)), collate=collate)
+    assert "collate_fn draws random numbers" in notices
 
 
 def test_a_state_comes_back_from_json_as_it_was():

@@ -25,7 +25,7 @@ def with_collate(splits: Splits, collate: Collate) -> Splits:
 def warn_of_random_draws(data: Any, collate: Collate | None, use: str, notice: Report) -> None:
     """Says so if reading or collating a few examples draws from a global generator.
 
-    `use` is "validation" or "prediction". A stream is left unread, as that could use it up.
+    `use` is "validation" or "prediction". A stream could be used up, so its feed watches it.
     """
     if data is None or isinstance(data, Arrays | Bucketed | IterableDataset) or not len(data):
         return
@@ -37,11 +37,15 @@ def warn_of_random_draws(data: Any, collate: Collate | None, use: str, notice: R
             "augment only when that is true."
         )
     if collate and collate.val and _draws(lambda: collate(examples)):
-        notice(
-            f"The collate_fn draws random numbers in {use} too, so its batches may be mixed or "
-            "masked. Give it a `training` parameter, and augment only when that is true. Or pass "
-            "a DataLoader for each split, each with its own collate_fn."
-        )
+        notice(random_collate_note(use))
+
+
+def random_collate_note(use: str) -> str:
+    return (
+        f"The collate_fn draws random numbers in {use} too, so its batches may be mixed or "
+        "masked. Give it a `training` parameter, and augment only when that is true. Or pass "
+        "a DataLoader for each split, each with its own collate_fn."
+    )
 
 
 def _draws(work: Callable[[], object]) -> bool:

@@ -1,7 +1,8 @@
 """A cheap fingerprint of the data: a few examples from all over each split.
 
 It must survive what a true resume may change: random augmentation, moved files, and the last
-bits that another version of a decoder gives. A stream is not read, as that could use it up.
+bits that another version of a decoder gives. A stream is known only by its files' names, as
+reading it could use it up.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from torch.utils.data import IterableDataset
 
 from xlatrain.data.columns import are_labels
 from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.streams.stream import Stream
 from xlatrain.data.vision.images import ImageFiles
 from xlatrain.data.vision.transformed import Transformed
 from xlatrain.runs.fingerprints import Fact, Fingerprint, versions_of
@@ -39,7 +41,11 @@ def data_fingerprint(splits: Splits) -> Fingerprint:
     for name, data in (("training", splits.train), ("validation", splits.val)):
         # A transform gets other pixels under data.cache, which a resumed run may change.
         data = data.source if isinstance(data, Transformed) else data
-        if data is not None and not isinstance(data, IterableDataset):
+        if isinstance(data, Stream) and (paths := data.source.names()):
+            files = sorted({path.partition("?")[0].rpartition("/")[2] for path in paths})
+            listed = f"{files[0]} and {len(files) - 1} more{_digest(repr(files).encode())}"
+            facts[f"the {name} stream's files"] = Fact(listed, versions=data.source.versions)
+        elif data is not None and not isinstance(data, IterableDataset):
             facts[f"the number of {name} examples"] = Fact(str(len(data)))  # type: ignore[arg-type]
             with GENERATORS, keeping_generators():
                 facts |= _sampled(data, name)

@@ -11,7 +11,6 @@ from xlatrain.data.fetch.files import Report
 from xlatrain.data.objects import load_objects
 from xlatrain.data.splits import Splits
 from xlatrain.data.streams.huggingface import is_a
-from xlatrain.data.streams.pipelines import is_pipeline
 from xlatrain.data.vision.pictures import is_bytes, is_picture, without_target
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Data
@@ -20,6 +19,7 @@ from xlatrain.recipe.schema import Data
 def load_inputs(inputs: Any, section: Data, trained_on: Splits, notice: Report) -> Splits:
     """The inputs as a data set, which is the result's `train`."""
     splits = _read(inputs, section, trained_on, notice)
+    _require_collated(splits, trained_on)
     warn_of_random_draws(splits.train, splits.collate, "prediction", notice)
     return splits
 
@@ -64,12 +64,29 @@ def _collate_fn(inputs: Any, section: Data, trained_on: Splits) -> Any:
     if not isinstance(inputs, Dataset | list) or inputs == []:
         return None
     if isinstance(inputs, IterableDataset) or isinstance(known, IterableDataset):
-        return (
-            trained_on.collate.val
-            if isinstance(inputs, type(known)) or is_pipeline(inputs)
-            else None
-        )
+        are_streams = isinstance(inputs, IterableDataset) and isinstance(known, IterableDataset)
+        return trained_on.collate.val if are_streams else None
     return trained_on.collate.val if _parts(inputs[0]) == _parts(known[0]) else None
+
+
+def _require_collated(inputs: Splits, trained_on: Splits) -> None:
+    """A collate_fn that is written for examples with labels may fail on those without."""
+    data, known = inputs.train, trained_on.train
+    if (
+        not inputs.collate
+        or isinstance(data, IterableDataset)
+        or isinstance(known, IterableDataset)
+    ):
+        return
+    if _parts(data[0]) != _parts(known[0]):
+        try:
+            inputs.collate([data[0]] * 3)
+        except Exception as error:
+            raise InputError(
+                f"predict: the collate_fn failed on these inputs ({error}). They have other parts "
+                "than the training examples. Add labels, which are not read, or pass a DataLoader "
+                "with a collate_fn of its own."
+            ) from None
 
 
 def _parts(example: Any) -> object:

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, default_collate
 
 from xlatrain.data.splits import Collate
 from xlatrain.errors import InputError
-from xlatrain.seeding import Purpose, derive, seeded
+from xlatrain.seeding import Purpose, derive, generator_states, seeded
 from xlatrain.trees import Skeleton, Tensors, Tree, Unusable, flatten, shapes
 
 # Examples for validation and prediction are read as an epoch that training never reaches.
@@ -24,6 +24,8 @@ class FlatBatch:
     skeleton: Skeleton
     tensors: Tensors
     size: int
+    # Whether the user's collate_fn drew random numbers for it, outside training.
+    is_random: bool = False
 
     @property
     def form(self) -> str:
@@ -56,14 +58,16 @@ class Fetcher(Dataset[FlatBatch | InputError]):
         return derive(self.seed, Purpose.EXAMPLE, epoch, index)
 
     def batch(self, epoch: int, indices: list[int], examples: list[Any]) -> FlatBatch:
-        training = epoch != EVALUATION_EPOCH
+        training, is_random = epoch != EVALUATION_EPOCH, False
         if self.collate is None or (self.collate.train if training else self.collate.val) is None:
             collated = _collate(indices, examples)
         else:
             with seeded(derive(self.seed, Purpose.COLLATE, epoch, indices[0])):
+                before = None if training else generator_states()
                 collated = self.collate(examples, training)
+                is_random = not training and generator_states() != before
         tree = {"indices": torch.tensor(indices), "examples": _plain(collated, "batch")}
-        return FlatBatch(*flatten(tree), size=len(indices))
+        return FlatBatch(*flatten(tree), size=len(indices), is_random=is_random)
 
 
 def _collate(indices: list[int], examples: list[Any]) -> Tree:

@@ -170,6 +170,7 @@ class Readers:
             reader.tick = tick
         # What the last epoch that was read to its end left over: less than a portion.
         self.left_over: Numbered = []
+        self.has_empty_shard = False
 
     def portions(self, epoch: int, bookmarks: dict[int, Bookmark]) -> Iterator[Portion | None]:
         """A portion from each reader in turn, then from the remainders. None is a sign of life."""
@@ -194,6 +195,7 @@ class Readers:
             item = ready.pop(index, None) or next(items[index])
             if isinstance(item, Remainder):
                 remainders[index] = item
+                self.has_empty_shard |= not (item.examples or item.after.read)
             else:
                 turns.append(index)
                 yield item

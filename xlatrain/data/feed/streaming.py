@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from xlatrain.data.collating import random_collate_note
 from xlatrain.data.feed.batches import EVALUATION_EPOCH, Fetcher, FlatBatch
 from xlatrain.data.feed.bookmarks import Bookmark, has_state
 from xlatrain.data.feed.dealing import Dealer, Peers
@@ -132,6 +133,11 @@ class StreamReading:
                 step += 1
                 at = replace(at, bookmarks=at.bookmarks | dealt.bookmarks, turn=dealt.turn)
                 self._note(at, step, capacity)
+            if readers.has_empty_shard:
+                self._notice(
+                    f"Some of the stream's {at.readers} shards are empty, so readers are idle "
+                    f"and it loads more slowly. Split it into {at.readers} files or more."
+                )
             if dropped and step:
                 self._notice(
                     f"An epoch of the stream drops its last {dropped:,} example(s), which are too "
@@ -142,6 +148,12 @@ class StreamReading:
 
     def batches(self, most_examples: int | None) -> Iterator[FlatBatch]:
         """For validation and prediction: each example once, over all cores."""
+        for number, batch in enumerate(self._in_order(most_examples)):
+            if batch.is_random and number == 0:
+                self._notice(random_collate_note("validation and prediction"))
+            yield batch
+
+    def _in_order(self, most_examples: int | None) -> Iterator[FlatBatch]:
         # With a limit all read the stream's start, so that the examples are the same on any cores.
         if not self._plan.readers or most_examples is not None:
             yield from self._whole.batches_in_turn(most_examples)

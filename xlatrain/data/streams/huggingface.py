@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset
 
 from xlatrain.data.splits import Splits
@@ -100,7 +101,7 @@ class HuggingFaceSource(Source):
         self._dataset, self._row_format = dataset, row_format
         stages = list(_stages(dataset._ex_iterable))
         counted = [stage for stage in stages if _is(stage, "Take", "Skip")]
-        self.files = dataset.num_shards
+        self.files, self.versions = dataset.num_shards, sys.modules["datasets"].__version__
         if counted and not split_counts:
             self.files, self.why_whole = 1, "take() and skip() would pick other examples in parts"
         self._is_shuffled = any(_is(stage, "BufferShuffled") for stage in stages)
@@ -113,9 +114,14 @@ class HuggingFaceSource(Source):
         mine = self._dataset.shard(shard.count, shard.index, contiguous=False)
         if not self._is_shuffled:
             return _OneByOne(mine, epoch)
-        count = 1 if self._is_one_piece else -(-mine.num_shards // _FILES_A_PIECE)
+        count = 1 if self._is_one_piece or epoch is None else -(-mine.num_shards // _FILES_A_PIECE)
         order = np.random.default_rng(shard.seed).permutation(count).tolist()
         return InPieces([partial(_OneByOne, mine.shard(count, piece), epoch) for piece in order])
+
+    def names(self) -> list[str]:
+        arguments = [vars(stage).get("kwargs") for stage in _stages(self._dataset._ex_iterable)]
+        files = [given[key] for given in filter(None, arguments) for key in given if "files" in key]
+        return [name for name in tree_leaves(files) if isinstance(name, str)]
 
     def decode(self, item: Any) -> Any:
         return self._row_format(item)

@@ -34,6 +34,9 @@ class PipelineSource(Source):
         if any(getattr(stage, "f", None) is itertools.islice for stage in pipeline.pipeline):
             self.files, self.why_whole = 1, "slice() would pick other examples in parts"
 
+    def names(self) -> list[str]:
+        return self._pipeline.pipeline[0].urls
+
     def open(self, shard: Shard) -> Iterable[Any]:
         import webdataset
 
@@ -57,18 +60,21 @@ class PipelineSource(Source):
 def _for_shard(stage: Any, shard: Shard, seed: int) -> Any:
     import webdataset
 
+    keeps_seeds = shard.epoch is None
     if isinstance(stage, webdataset.SimpleShardList | webdataset.ResampledShards):
         stage = copy.copy(stage)
         stage.urls = stage.urls[shard.index :: shard.count]
         if isinstance(stage, webdataset.ResampledShards):
             stage.nshards, stage.deterministic = shard.of(stage.nshards), True
             stage.worker_seed = partial(int, seed)
-        elif stage.seed is not None:
+        elif stage.seed is not None and not keeps_seeds:
             stage.seed = seed
     elif isinstance(stage, webdataset.detshuffle):
         stage = copy.copy(stage)
-        stage.seed = seed
+        stage.seed = stage.seed if keeps_seeds else seed
     elif getattr(stage, "f", None) is webdataset.filters._shuffle:
+        if keeps_seeds and stage.kw.get("seed") is not None:
+            return stage
         stage = copy.copy(stage)
         # A generator and not a seed, so that a pipeline that repeats goes on to other orders.
         stage.kw = stage.kw | {"rng": random.Random(seed), "seed": None}

@@ -18,7 +18,7 @@ class Shard:
 
     index: int = 0
     count: int = 1
-    # None in validation and prediction, which are never shuffled anew.
+    # None keeps the stream's own order: in validation, and in a run that began in format 1.
     epoch: int | None = None
     # The same for all of an epoch's readers.
     seed: int = 0
@@ -35,10 +35,16 @@ class Source(ABC):
     files: int | None = None
     # Why it has only one, if that is not for lack of files.
     why_whole: str | None = None
+    # Those of the libraries on which its `names` depend.
+    versions = ""
 
     @abstractmethod
     def open(self, shard: Shard) -> Iterable[Any]:
         """An iterable that no other reader shares. It may have `state_dict`."""
+
+    def names(self) -> list[str]:
+        """The paths or URLs that it reads, as far as it tells them, for the run's fingerprint."""
+        return []
 
     def decode(self, item: Any) -> Any:
         """The example for an item of the iterable. Items that are skipped never get here."""

@@ -116,6 +116,10 @@ class _TarShards(Source):
             ]
         )
 
+    def names(self) -> list[str]:
+        first = self._like.source if isinstance(self._like, Transformed) else self._like
+        return [*self._shards, first.sample["__key__"]]
+
     def decode(self, item: Sample) -> tuple[torch.Tensor, int]:
         like = self._like
         if isinstance(like, Transformed):
