@@ -11,7 +11,9 @@ class SharedValues:
     """What a process's cores have made, by the order in which they asked. A copy starts empty."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        # One for each value. A core that makes a later one may wait for the lock on the global
+        # generators, which a slower core holds while it asks for an earlier one.
+        self.locks: dict[int, threading.Lock] = {}
         self.values: dict[int, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -29,7 +31,7 @@ class Once:
     def __call__(self, make: Callable[[], T]) -> T:
         """Give what the first core to get here made."""
         self._calls += 1
-        with self._shared.lock:
+        with self._shared.locks.setdefault(self._calls, threading.Lock()):
             if self._calls not in self._shared.values:
                 self.is_making = True
                 try:
