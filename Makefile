@@ -8,8 +8,8 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-byteco
 
 # What another Python or torch_xla is most likely to break.
 CORE_TESTS := \
-	"tests/training/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[adamw, cosine-8]" \
-	"tests/training/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[sgd, one cycle-1]" \
+	"tests/training/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[torch_xla-adamw, cosine]" \
+	"tests/training/test_training.py::test_one_core_matches_plain_pytorch_too[sgd, one cycle]" \
 	tests/training/test_training.py::test_each_core_and_step_draws_its_own_random_numbers \
 	tests/training/test_training.py::test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them \
 	tests/training/test_steps_per_execution.py \
@@ -22,13 +22,23 @@ CORE_TESTS := \
 	tests/recipe \
 	tests/commands/test_command_line.py
 
-.PHONY: setup demo lint test test-all test-core test-colab test-kaggle bench
+# Each test that takes the `backend` fixture, which there gives TorchTPU.
+COLAB_TESTS := -m on_each_backend
+
+.PHONY: setup demo lint test test-all test-core test-colab test-kaggle bench bench-colab
 
 setup: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml setup.py $(CONSTRAINTS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
+ifdef LIKE_HOST
+# Install what the host has, then xlatrain as its users do, and require that nothing has moved.
+	$(INSTALL) -r $(CONSTRAINTS)
+	$(BIN)/python -m pip install --quiet -e .
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python > $(VENV)/installed.txt
+	! grep == $(CONSTRAINTS) | grep -vixFf $(VENV)/installed.txt
+endif
 	$(INSTALL) -e ".[$(EXTRAS)]"
 	touch $@
 
@@ -50,13 +60,22 @@ test-core: setup
 	$(BIN)/pytest $(CORE_TESTS)
 
 # pyenv's python3.13 runs only when PYENV_VERSION selects it. Other Pythons ignore the variable.
+ON_COLAB := PYENV_VERSION=3.13 $(MAKE) PYTHON=python3.13 VENV=.venv-colab LIKE_HOST=1 \
+	CONSTRAINTS=constraints-colab.txt EXTRAS=test,torch-tpu-cpu
+ON_KAGGLE := PYENV_VERSION=3.12 $(MAKE) PYTHON=python3.12 VENV=.venv-kaggle LIKE_HOST=1 \
+	CONSTRAINTS=constraints-kaggle.txt EXTRAS=test
+
 test-colab:
-	PYENV_VERSION=3.13 $(MAKE) test-core PYTHON=python3.13 VENV=.venv-colab EXTRAS=test
+	$(ON_COLAB) setup
+	.venv-colab/bin/pytest -n 2 --dist loadgroup $(COLAB_TESTS)
 
 test-kaggle:
-	PYENV_VERSION=3.12 $(MAKE) test-core PYTHON=python3.12 VENV=.venv-kaggle EXTRAS=test,xla \
-		CONSTRAINTS=constraints-kaggle.txt
+	$(ON_KAGGLE) test-core
 
 bench: setup
 	$(INSTALL) -e ".[bench]"
 	$(BIN)/python -m benchmarks
+
+bench-colab:
+	$(ON_COLAB) setup
+	.venv-colab/bin/python -m benchmarks

@@ -22,7 +22,8 @@ def main() -> None:
     rows = all_rows(options.data.absolute(), options.quick)
     if unknown := [name for name in options.rows if name not in rows]:
         parser.error(f"there is no row '{unknown[0]}'. Choose from {', '.join(rows)}.")
-    rows = {name: rows[name] for name in options.rows or rows}
+    possible = [name for name, row in rows.items() if find_spec(row.runtime)]
+    rows = {name: rows[name] for name in options.rows or possible or rows}
     if problem := _problem(options, list(rows.values())):
         parser.error(problem)
 
@@ -47,7 +48,7 @@ def main() -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, names = parser.add_argument, ", ".join(all_rows(_DEBIAN_FOLDER, quick=False))
-    add("rows", nargs="*", metavar="ROW", help=f"any of {names} (default: all)")
+    add("rows", nargs="*", metavar="ROW", help=f"any of {names} (default: all that can run here)")
     add("--repeats", type=int, metavar="N", help="samples of each entry (default: 5)")
     add("--quick", action="store_true", help="one short repeat, to see that the rows run")
     add("--json", type=Path, metavar="FILE", help="also write the results, with every sample")
@@ -66,6 +67,8 @@ def _problem(options: argparse.Namespace, rows: list[Row]) -> str | None:
             f"{options.data} has no {missing[0]}. Install Debian's dataset-fashion-mnist, or "
             "give --data a folder with Fashion-MNIST's files."
         )
+    if absent := [row.runtime for row in rows if not find_spec(row.runtime)]:
+        return f"{absent[0]} is not installed. `make bench` and `make bench-colab` have one each."
     peers = {entry.peer for row in rows for entry in row.entries.values()}
     if absent := [name for name in _EXTRA if name in peers and not find_spec(name)]:
         return f"{absent[0]} is not installed. Install the bench extra: pip install -e '.[bench]'"

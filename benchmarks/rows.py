@@ -34,6 +34,8 @@ class Row:
     bars: list[Bar]
     to_unit: Callable[[float], float] = float
     needs_fashion_mnist: bool = False
+    # The package that it runs on. No environment can hold both.
+    runtime: str = "torch_xla"
 
 
 def all_rows(folder: Path, quick: bool) -> dict[str, Row]:
@@ -51,6 +53,8 @@ def all_rows(folder: Path, quick: bool) -> dict[str, Row]:
         "compile": _compile_time(cnn),
         "memory-steps": _memory_over_steps(mlp, sized(1000)),
         "memory-stream": _memory_over_examples(sized(3200)),
+        "torchtpu-mlp": _mlp_on_torch_tpu(mlp, sized(300), sized(2000)),
+        "torchtpu-host": _host_time_on_torch_tpu(sized(16)),
     }
 
 
@@ -113,6 +117,30 @@ def _host_time(lazy_steps: int) -> Row:
         ],
         lambda seconds: 1000 * seconds,
     )
+
+
+def _mlp_on_torch_tpu(workload: Workload, eager_steps: int, steps: int) -> Row:
+    clock, modes = time.perf_counter, {"eager": "DEFER_NEVER", "eager, fused": "DEFER_AND_FUSE"}
+    entries: dict[str, Entry] = {
+        "xlatrain": Laps("xlatrain", workload, steps, clock, {"backend": "torch_tpu"}),
+        "SingleTraceTrainer": Laps("single_trace", workload, steps, clock),
+    }
+    for name, mode in modes.items():
+        entries[name] = Laps("torch_tpu_eager", workload, eager_steps, clock, {"mode": mode})
+    bars = [Bar("xlatrain", tuple(modes), 2, goal=5), Bar("xlatrain", ("SingleTraceTrainer",), 1)]
+    title = "TorchTPU: MLP 784-256-128-10, batch 32"
+    return Row(title, "steps/s", entries, bars, _per_second, True, "torch_tpu")
+
+
+def _host_time_on_torch_tpu(steps: int) -> Row:
+    workload = workloads.resnet(50, batch_size=2)
+    entries: dict[str, Entry] = {
+        "xlatrain K=1": _our_host_time(workload, steps, steps_per_execution=1, backend="torch_tpu"),
+        "SingleTraceTrainer": Laps("single_trace", workload, steps, host_seconds),
+    }
+    bars = [Bar("SingleTraceTrainer", ("xlatrain K=1",), 1)]
+    title = "TorchTPU: ResNet-50, host time"
+    return Row(title, "ms/step", entries, bars, lambda seconds: 1000 * seconds, runtime="torch_tpu")
 
 
 def _feed(pil_steps: int, steps: int) -> Row:

@@ -13,7 +13,10 @@ import psutil
 
 from benchmarks.rows import Bar, Row
 
-_PACKAGES = ("xlatrain", "torch", "torch-xla", "torchvision", "lightning", "accelerate", "jax")
+_PACKAGES = (
+    *("xlatrain", "torch", "torch-xla", "torch-tpu", "torchvision"),
+    *("lightning", "accelerate", "jax"),
+)
 _COLUMNS = ("Work", "Entry", "Median", "Min to max", "Ratio", "Must reach", "Met", "Goal")
 
 Json = dict[str, Any]

@@ -3,11 +3,13 @@ import os
 
 import pytest
 import warm
+from runtimes import CORES, installed_backends
 
 # Nothing that a test starts may ask a cloud's metadata server, or a model hub.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1")
 # The models are tiny, so OpenMP's threads would only spin.
 os.environ.update(OMP_NUM_THREADS="1")
+os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0")  # Only a core may load TorchTPU.
 warm.install()
 
 
@@ -44,3 +46,22 @@ def played_tpu(tmp_path_factory):
     from chips import PlayedTPU  # It imports torch, which must see the settings above.
 
     return PlayedTPU(tmp_path_factory.mktemp("played_tpu"))
+
+
+@pytest.fixture(scope="module", params=installed_backends())
+def backend(request):
+    """Runs a test on each back end that this environment has."""
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def where(backend):
+    """A recipe's keys for each back end in turn, on as many cores as its tests take."""
+    return {"backend": backend, "cores": CORES[backend]}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "backend" in item.fixturenames:
+            item.add_marker("on_each_backend")

@@ -40,7 +40,7 @@ def main() -> None:
         from xlatrain.backends import load_backend
         from xlatrain.training.entry import run_core
 
-        backend, hardware = load_backend(), launch.hardware
+        backend, hardware = load_backend(launch.hardware.backend), launch.hardware
         gc.freeze()
         gc.enable()
         map_fn = partial(run_core, launch=launch, shared=SharedValues())

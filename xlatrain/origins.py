@@ -9,7 +9,7 @@ from types import FrameType
 
 _OURS = str(Path(__file__).parent) + "/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
-_FRAMEWORKS = ("torch", "torch_xla", "numpy", "cloudpickle")
+_FRAMEWORKS = ("torch", "torch_xla", "torch_tpu", "numpy", "cloudpickle")
 
 
 @cache
@@ -19,7 +19,14 @@ def is_framework(filename: str) -> bool:
         if folder in filename:
             package = filename.rsplit(folder, 1)[1].split("/")[0]
             return package in _FRAMEWORKS or filename.startswith(_OURS)
-    return filename.startswith((_OURS, _STANDARD_LIBRARY, "<frozen"))
+    return filename.startswith((_OURS, _STANDARD_LIBRARY, "<frozen", "<eval_with_key>"))
+
+
+def is_users(frame: FrameType) -> bool:
+    """Code that a library generates, as `make_fx` does, has no file but is not the user's."""
+    if frame.f_code.co_filename == "<string>":
+        return frame.f_globals.get("__name__") == "__main__"
+    return not is_framework(frame.f_code.co_filename)
 
 
 def is_installed(filename: str) -> bool:
@@ -33,6 +40,6 @@ def quote(filename: str, line: int) -> str:
 def users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
     """Quote the first of `frames`, given innermost first, that is outside the frameworks."""
     for frame, line in frames:
-        if not is_framework(frame.f_code.co_filename):
+        if is_users(frame):
             return quote(frame.f_code.co_filename, line)
     return None

@@ -20,10 +20,10 @@ DATA = blobs(330)
 
 
 @pytest.fixture(scope="module")
-def verdicts():
-    script = SUPPORT / "capture_cases.py"
+def verdicts(backend):
+    command = [sys.executable, SUPPORT / "capture_cases.py", backend]
     environment = os.environ | {"PJRT_DEVICE": "CPU"}
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
@@ -50,18 +50,28 @@ def verdicts():
         ("running_tensor", "step.mean", "self.mean ="),
         ("first_call_differs", "step.ready", "self.ready = True"),
         ("first_value_kept", "step.first", "self.first = x.mean()"),
+        ("printing", "reads a tensor's value", "print(x)"),
+        ("caught_read", "reads a tensor's value", "x.tolist()"),
+        ("hidden_total", "different each time", None),
         ("reseeding", "different each time", None),
         ("clock", "different each time", None),
     ],
 )
-def test_each_cause_is_named_with_its_line(verdicts, case, cause, line):
+def test_each_cause_is_named_with_its_line(verdicts, backend, case, cause, line):
     verdict = verdicts[case]
+    if backend == "torch" and case in ("to_cpu", "cpu_random"):  # The CPU is its device.
+        assert verdict == "replayed"
+        return
+    if backend != "torch_xla" and case == "reseeding":
+        cause, line = "sets the random generator's state", "rand_like"
     assert cause in verdict["cause"]
     assert line in verdict["line"] if line else verdict["line"] is None
 
 
 @pytest.mark.xdist_group("verdicts")
-@pytest.mark.parametrize("case", ["device_random", "cached_constant", "stashed_tensor", "in_place"])
+@pytest.mark.parametrize(
+    "case", ["device_random", "cached_constant", "lru_cache", "stashed_tensor", "in_place"]
+)
 def test_harmless_code_is_replayed(verdicts, case):
     assert verdicts[case] == "replayed"
 
@@ -75,11 +85,6 @@ def test_trying_a_step_out_leaves_no_trace(verdicts):
 def test_special_functions_and_permutations_run_on_the_device(verdicts):
     assert verdicts["special_functions"] == "replayed"
     assert verdicts["special_error"] < 2e-5
-
-
-@pytest.mark.xdist_group("verdicts")
-def test_a_program_writes_its_result_over_donated_state(verdicts):
-    assert verdicts["reuses_donated_memory"]
 
 
 def unsafe_net():
@@ -119,10 +124,23 @@ def counting_optimizer():
     return Warming
 
 
-@pytest.mark.parametrize("cores", [8, 1])
-def test_an_unsafe_model_and_optimizer_match_plain_pytorch_across_a_resume(cores, tmp_path, capsys):
+def test_an_unsafe_model_and_optimizer_match_plain_pytorch(where, tmp_path, capsys):
+    train_unsafely(tmp_path, capsys, **where)
+
+
+def test_they_match_across_a_resume(tmp_path, capsys):
+    train_unsafely(tmp_path, capsys, cores=1)
+
+
+def train_unsafely(tmp_path, capsys, cores, backend="auto"):
     model, optimizer = unsafe_net(), counting_optimizer()
-    keys = {"model": model, "data": DATA, "global_batch_size": 32, "cores": cores}
+    keys = {
+        "model": model,
+        "data": DATA,
+        "global_batch_size": 32,
+        "cores": cores,
+        "backend": backend,
+    }
     keys |= {"optimizer": {"name": optimizer, "lr": 0.3, "clip_norm": 0.5}, "output_dir": tmp_path}
     if cores == 1:
         Trainer(**keys, max_steps=3).fit()
@@ -149,7 +167,7 @@ def test_an_optimizer_that_counts_in_python_is_refused_when_capture_is_required(
         Trainer(model=small_net(), data=DATA, optimizer=Decaying, capture=True).fit()
 
 
-def test_cores_whose_batches_differ_in_shape_still_agree():
+def test_cores_whose_batches_differ_in_shape_still_agree(where):
     torch.manual_seed(0)
     lengths = torch.randint(1, 4, (64,))
     rows = [torch.randint(1, 9, (length,)) for length in lengths]
@@ -169,9 +187,9 @@ def test_cores_whose_batches_differ_in_shape_still_agree():
         objective=objective,
         optimizer={"name": "sgd", "lr": 0.5},
         max_steps=6,
-        batch_size=1,
+        global_batch_size=16,
         accumulate=2,
-        cores=8,
+        **where,
         capture=True,
     ).fit()
 

@@ -1,4 +1,4 @@
-"""Hugging Face models, replayed on 8 cores, against plain PyTorch on whole global batches."""
+"""Hugging Face models, replayed on each back end, against plain PyTorch on whole global batches."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from xlatrain import Trainer
 
-ON_EIGHT_CORES = {"cores": 8, "capture": True, "log_every": 1}
+REPLAYED = {"capture": True, "log_every": 1}
 
 
 def batch_of(inputs, labels):
@@ -45,7 +45,7 @@ def train_losses(history):
 
 
 @pytest.fixture(scope="module")
-def t5(tmp_path_factory):
+def t5(where, tmp_path_factory):
     """A pretrained model in a folder, fine-tuned by the shipped recipe with two buckets."""
     folder = tmp_path_factory.mktemp("t5")
     torch.manual_seed(0)
@@ -56,16 +56,20 @@ def t5(tmp_path_factory):
     texts[5] = texts[60] = "w4 w5 w6 " * 4  # Only one core's example needs the long bucket.
     write_jsonl(folder / "train.jsonl", text=texts[:48], target=targets[:48])
     write_jsonl(folder / "val.jsonl", text=texts[48:], target=targets[48:])
-    settings = ON_EIGHT_CORES | {
-        "model.pretrained": folder / "start",
-        "data.root": folder,
-        "data.max_length": [8, 16],
-        "data.max_target_length": 6,
-        "schedule": "null",
-        "global_batch_size": 16,
-        "epochs": 2,
-        "output_dir": folder / "run",
-    }
+    settings = (
+        REPLAYED
+        | where
+        | {
+            "model.pretrained": folder / "start",
+            "data.root": folder,
+            "data.max_length": [8, 16],
+            "data.max_target_length": 6,
+            "schedule": "null",
+            "global_batch_size": 16,
+            "epochs": 2,
+            "output_dir": folder / "run",
+        }
+    )
     printed = xlatrain(RECIPES / "t5_small.yaml", *(f"{k}={v}" for k, v in settings.items()))
 
     inputs, labels = ([[*ids(text), END] for text in column] for column in (texts, targets))
@@ -116,7 +120,7 @@ class TestT5:
 
 
 @pytest.mark.slow
-def test_a_gpt2_object_learns_only_its_answers_with_accumulation():
+def test_a_gpt2_object_learns_only_its_answers_with_accumulation(where):
     torch.manual_seed(0)
     transformers.GPT2LMHeadModel(config(hf_cases.GPT2)).save_pretrained("start")
     model = transformers.AutoModelForCausalLM.from_pretrained("start")
@@ -127,10 +131,10 @@ def test_a_gpt2_object_learns_only_its_answers_with_accumulation():
         model=model,
         data=data,
         optimizer={"name": "sgd", "lr": 0.5},
-        batch_size=1,
+        global_batch_size=16,
         accumulate=2,
         epochs=2,
-        **ON_EIGHT_CORES,
+        **REPLAYED | where,
     ).fit()
 
     pairs = [(ids(q), [*ids(a), END]) for q, a in zip(prompts, answers, strict=True)]
@@ -145,7 +149,7 @@ def test_a_gpt2_object_learns_only_its_answers_with_accumulation():
 
 
 @pytest.mark.slow
-def test_a_classifier_from_a_config_learns_in_bf16_and_names_its_classes():
+def test_a_classifier_from_a_config_learns_in_bf16_and_names_its_classes(where):
     texts = sentences(160, 5, seed=1)
     labels = ["spam", "ham"] * 80
     texts = [f"{'w3' if i % 2 else 'w4'} {text}" for i, text in enumerate(texts)]
@@ -157,9 +161,9 @@ def test_a_classifier_from_a_config_learns_in_bf16_and_names_its_classes():
         data=data,
         optimizer={"name": "adamw", "lr": 1e-2},
         precision="bf16",
-        batch_size=4,
+        global_batch_size=32,
         max_steps=40,
-        **ON_EIGHT_CORES,
+        **REPLAYED | where,
     ).fit()
     assert summary(result.run_dir)["replayed"]
     assert result.metrics["val_accuracy"] == 1
@@ -168,7 +172,7 @@ def test_a_classifier_from_a_config_learns_in_bf16_and_names_its_classes():
 
 
 @pytest.mark.slow
-def test_a_masked_model_trains_on_dicts_of_tensors_with_label_smoothing():
+def test_a_masked_model_trains_on_dicts_of_tensors_with_label_smoothing(where):
     torch.manual_seed(0)
     still = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     model = transformers.BertForMaskedLM(config(hf_cases.BERT, **still))
@@ -180,8 +184,8 @@ def test_a_masked_model_trains_on_dicts_of_tensors_with_label_smoothing():
         data={"input_ids": tokens, "labels": labels},
         loss={"label_smoothing": 0.2},
         optimizer={"name": "sgd", "lr": 0.5},
-        batch_size=1,
-        **ON_EIGHT_CORES,
+        global_batch_size=8,
+        **REPLAYED | where,
     ).fit()
 
     def smoothed(model, batch):
@@ -197,7 +201,7 @@ def test_a_masked_model_trains_on_dicts_of_tensors_with_label_smoothing():
 @pytest.mark.parametrize(
     ("name", "sizes"), [("hf_causal_lm", hf_cases.LLAMA), ("hf_seq2seq", hf_cases.BART)]
 )
-def test_rotary_positions_and_idle_layerdrop_replay_in_bf16(name, sizes):
+def test_rotary_positions_and_idle_layerdrop_replay_in_bf16(name, sizes, backend):
     texts = sentences(8, 5, seed=1)
     data = {"name": "text", "root": write_jsonl("a.jsonl", text=texts, target=texts)}
     result = Trainer(
@@ -208,6 +212,7 @@ def test_rotary_positions_and_idle_layerdrop_replay_in_bf16(name, sizes):
         capture=True,
         batch_size=8,
         epochs=10,
+        backend=backend,
         log_every=1,
     ).fit()
     losses = train_losses(result.history)

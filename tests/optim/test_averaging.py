@@ -32,15 +32,15 @@ def normed_net():
 
 
 @pytest.mark.parametrize("kind", ["swa", "ema"])
-def test_adamw_inside_an_average_inside_lookahead(kind, tmp_path):
+def test_adamw_inside_an_average_inside_lookahead(kind, where, tmp_path):
     model = normed_net()
     averaging = {"swa": {"start_step": 6, "every_steps": 3}, "ema": {"decay": 0.9}}[kind]
     keys = {
         "model": model,
         "data": ((X, Y), blobs(50, seed=1)),
         "optimizer": {"name": "adamw", "lr": 0.02, kind: averaging, "lookahead": True},
-        "batch_size": 4,
-        "cores": 8,
+        "global_batch_size": 32,
+        **where,
         "steps_per_execution": 4,
         "capture": True,
         "output_dir": tmp_path,
@@ -64,7 +64,8 @@ def test_adamw_inside_an_average_inside_lookahead(kind, tmp_path):
                 for fast, kept in zip(live.parameters(), slow.parameters(), strict=True):
                     fast.copy_(kept.lerp_(fast, 0.5))
     first_epoch = [rows for _, rows in zip(range(10), global_batches(320, 32), strict=False)]
-    update_bn([X[rows[core::8]] for rows in first_epoch for core in range(8)], average)
+    cores = where["cores"]
+    update_bn([X[rows[core::cores]] for rows in first_epoch for core in range(cores)], average)
 
     average.module.norm.num_batches_tracked.fill_(23)
     assert_same_weights(result.model, average.module)

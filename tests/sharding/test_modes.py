@@ -8,6 +8,7 @@ import pytest
 import reference
 import torch
 from harness import SUPPORT, summary, xlatrain
+from runtimes import CORES
 from sharded_cases import TENSOR_PARALLEL, sentences, transformer, validation_loss
 from torch import nn
 
@@ -151,11 +152,12 @@ class Outer(nn.Module):
         return self.last(x)
 
 
-def test_remat_changes_no_result():
+def test_remat_changes_no_result(backend):
     model = Outer()
     keys = {"data": reference.blobs(64), "optimizer": "sgd", "max_steps": 6, "batch_size": 8}
+    keys |= {"backend": backend, "cores": min(CORES[backend], 2)}
     plain, again = (
-        Trainer(model=copy.deepcopy(model), cores=2, remat=remat, capture=True, **keys).fit().model
+        Trainer(model=copy.deepcopy(model), remat=remat, capture=True, **keys).fit().model
         for remat in ([], ["first", "blocks"])
     )
     reference.assert_same_weights(again, plain, 1e-6)

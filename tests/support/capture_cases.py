@@ -1,22 +1,24 @@
-"""Captures many small steps on one XLA device, and prints each verdict as JSON."""
+"""Captures many small steps on the back end that is named, and prints each verdict as JSON."""
 
+import contextlib
+import functools
+import io
 import itertools
 import json
 import random
+import sys
 import time
 
 import numpy as np
 import torch
-import torch_xla
-import torch_xla.core.xla_model as xm
 
 from xlatrain.backends import load_backend
-from xlatrain.backends.xla.program import Program
-from xlatrain.backends.xla.transfer import XLAC, upload
 from xlatrain.compiled.operations.corrections import corrected
 from xlatrain.compiled.safety.checks import Unsafe, capture
 from xlatrain.compiled.safety.python_state import PythonState
 
+BACKEND = load_backend(sys.argv[1])
+upload = BACKEND.upload
 CALLS, SEEN, COUNT = 0, [], torch.zeros(())
 GENERATOR, TICKS = random.Random(0), itertools.count(5)
 
@@ -105,8 +107,28 @@ class Anchoring:
 
 
 def reseeding(x):
-    torch_xla.manual_seed(xm.get_rng_state())
-    return torch.rand_like(x)
+    first = torch.rand_like(x)
+    BACKEND.set_seed(BACKEND.get_seed())
+    return first + torch.rand_like(x)
+
+
+def printing(x):
+    with contextlib.redirect_stdout(io.StringIO()):
+        print(x)
+    return x + 1
+
+
+def caught_read(x):
+    try:
+        return x * x.tolist()[0]
+    except Exception:
+        return x
+
+
+@functools.cache
+def on_device(value, device):
+    """No walk over the step's Python state looks into this cache."""
+    return torch.full((3,), value, device=device) + 1
 
 
 class Stashing:
@@ -139,6 +161,10 @@ CASES = {
     "running_tensor": Running(),
     "first_call_differs": Initialising(),
     "first_value_kept": Anchoring(),
+    "printing": printing,
+    "caught_read": caught_read,
+    "hidden_total": lambda x: on_device(0.0, x.device).add_(x) * 2,
+    "lru_cache": lambda x: x * on_device(1.0, x.device),
     "reseeding": reseeding,
     "clock": lambda x: x * (time.perf_counter() % 1),
     "device_random": lambda x: x * torch.rand_like(x),
@@ -163,19 +189,9 @@ def special_error():
     )
 
 
-def reuses_donated_memory():
-    state = upload(torch.ones(1000))
-    address = XLAC._unsafe_buffer_pointer(state)
-    doubled = Program(lambda x: x * 2, state, donate=True)(state)
-    return doubled.cpu().sum().item() == 2000 and XLAC._unsafe_buffer_pointer(doubled) == address
-
-
 if __name__ == "__main__":
     verdicts = {"state_before": state(), "special_error": special_error()}
-    verdicts["reuses_donated_memory"] = reuses_donated_memory()
     for name, step in CASES.items():
-        verdict = capture(
-            load_backend(), step, (upload(torch.ones(3)),), PythonState({"step": step}, {})
-        )
+        verdict = capture(BACKEND, step, (upload(torch.ones(3)),), PythonState({"step": step}, {}))
         verdicts[name] = vars(verdict) if isinstance(verdict, Unsafe) else "replayed"
     print(json.dumps(verdicts | {"state_after": state()}))

@@ -11,6 +11,7 @@ import ctypes
 import fcntl
 import gc
 import importlib
+import importlib.util
 import io
 import os
 import pickle
@@ -32,15 +33,19 @@ COLD = "TEST_COLD_STARTS"
 
 # Tiny programs take far longer to compile than to run. These halve that, and change only how XLA
 # makes the CPU's machine code. `make test-all` and cold tests go without them.
+_HAS_TORCH_XLA = importlib.util.find_spec("torch_xla") is not None
 _QUICK_COMPILING = os.getenv(
     "TEST_XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false "
-    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false" * _HAS_TORCH_XLA,
 )
 # The compiler spends a fifth of its time in malloc.
 _MALLOC = "glibc.malloc.tcache_count=20000:glibc.malloc.mxfast=0"
 _SUPPORT = Path(__file__).parent
-_PRELOADED = ["torch_xla", "torchvision", "sklearn.datasets", "pytest"]
+# TorchTPU itself cannot be forked, but most of its start goes on these.
+_FOR_TORCH_TPU = ["torch._inductor.fx_passes.post_grad", "torch.distributed.tensor"]
+_PRELOADED = ["torch_xla"] if _HAS_TORCH_XLA else _FOR_TORCH_TPU.copy()
+_PRELOADED += ["torchvision", "sklearn.datasets", "pytest"]
 # Slow to import, so they are loaded only if the collected tests use them.
 _IF_USED = {
     "transformers": [
@@ -197,7 +202,7 @@ def _preload(names):
     package = importlib.import_module("xlatrain")
     for file in sorted(Path(package.__file__).parent.rglob("[!_]*.py")):
         parts = file.relative_to(package.__path__[0]).with_suffix("").parts
-        if parts[:2] != ("backends", "fx"):  # It may load another runtime.
+        if parts != ("backends", "fx", "lowering"):  # It loads TorchTPU, which cannot fork.
             with suppress(ImportError):  # The process that needs it will say so.
                 importlib.import_module(".".join(("xlatrain", *parts)))
     gc.freeze()  # Or each collection in a fork would copy every page.
@@ -291,8 +296,9 @@ def _prepare_python(request, set_by_imports):
     flags, (first, *rest) = _split(request.words)
     for name, value in (set_by_imports | {"PJRT_DEVICE": "CPU"}).items():
         os.environ.setdefault(name, value)
-    sys.modules["torch_xla"]._setup_xla_flags()
-    os.putenv("XLA_FLAGS", f"{_QUICK_COMPILING} {os.environ['XLA_FLAGS']}".strip())
+    if "torch_xla" in sys.modules:
+        sys.modules["torch_xla"]._setup_xla_flags()
+    os.putenv("XLA_FLAGS", f"{_QUICK_COMPILING} {os.getenv('XLA_FLAGS', '')}".strip())
     sys.modules["numpy"].random.seed()
     sys.modules["torch"].default_generator.seed()
     tempfile.tempdir = None

@@ -108,7 +108,7 @@ def test_init_from_takes_a_runs_weights_under_a_new_head(run):
     assert weights("tuned")["4.weight"].shape == (5, 16)
 
 
-def test_streams_are_validated_once_and_predictions_keep_their_order():
+def test_streams_are_validated_once_and_predictions_keep_their_order(where):
     class Stream(IterableDataset):
         def __init__(self, x, y):
             self.x, self.y = x, y
@@ -118,7 +118,11 @@ def test_streams_are_validated_once_and_predictions_keep_their_order():
 
     x, y = blobs(77, seed=1)
     trainer = Trainer(
-        model=small_net(), data=(Stream(*blobs(100)), Stream(x, y)), batch_size=4, cores=8, epochs=2
+        model=small_net(),
+        data=(Stream(*blobs(100)), Stream(x, y)),
+        global_batch_size=32,
+        epochs=2,
+        **where,
     )
     result = trainer.fit()
 

@@ -8,10 +8,12 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+import yaml
 from datafiles import write_image_folder
 from harness import records, summary, weights, xlatrain
 from objectstore import object_store
 from reference import assert_same_weights, blobs, small_net, train
+from runtimes import installed_backends
 
 from xlatrain import InputError, Trainer
 
@@ -23,8 +25,7 @@ data: {name: image_folder, root: images, image_size: 8, crop: 0.2, flip: true,
 optimizer: {name: adamw, lr: 0.01}
 schedule: cosine
 epochs: 3
-batch_size: 1
-cores: 8
+global_batch_size: 8
 log_every: 3
 checkpoint: {every_steps: 7, keep: 5}
 """
@@ -48,10 +49,10 @@ def measured(history):
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory):
+def whole(where, tmp_path_factory):
     folder = tmp_path_factory.mktemp("resuming")
     write_image_folder(folder / "images", train=42, val=6)
-    (folder / "recipe.yaml").write_text(RECIPE)
+    (folder / "recipe.yaml").write_text(RECIPE + yaml.dump(where))
     (folder / "host.py").write_text(HOST)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("READS", str(folder / "reads"))
@@ -79,8 +80,8 @@ def test_resuming_mid_epoch_is_bit_identical_and_skips_what_was_read(whole):
     torch.testing.assert_close(weights(run), weights(whole / "whole"), atol=0, rtol=0)
     assert measured(records(run)) == measured(records(whole / "whole"))
     assert summary(run)["metrics"] == summary(whole / "whole")["metrics"]
-    # Eight steps of eight, and a look at the first example to learn its size.
-    assert 64 <= len((whole / "reads").read_text()) < 64 + 16
+    # Eight steps of eight, and each process's look at a few examples, but not the first seven.
+    assert 64 <= len((whole / "reads").read_text()) < 64 + 7 * 8
 
 
 @pytest.mark.xdist_group("resuming")
@@ -201,3 +202,22 @@ def test_the_next_fold_or_another_model_or_schedule_is_refused_by_name():
         with pytest.raises(InputError, match=named):
             fit(**change)
     assert_same_weights(fit().model, first.model, tolerance=0)
+
+
+def test_a_run_moves_between_back_ends(backend):
+    model, data = small_net(), blobs(330)
+    keys = {"model": model, "data": data, "optimizer": {"lr": 0.02}, "global_batch_size": 32}
+    other = next(name for name in installed_backends() if name != backend)
+    Trainer(**keys, backend=other, max_steps=13, output_dir="run").fit()
+    result = Trainer(**keys, backend=backend, max_steps=24, output_dir="run").fit()
+
+    assert (summary("run")["backend"], summary("run")["resumed_from_step"]) == (backend, 13)
+    expected, _ = train(model, data, 24, 32, lambda params: torch.optim.Adam(params, lr=0.02))
+    assert_same_weights(result.model, expected)
+
+
+def test_a_stored_run_from_torch_xla_goes_on_under_each_back_end(backend):
+    shutil.copytree(STORED / "format-1/run", "run")
+    keys = f"backend={backend}", "cores=1", "batch_size=8"
+    assert "Resuming from step 8" in xlatrain("run/recipe.yaml", "output_dir=run", *keys)
+    assert [record["step"] for record in records("run")] == [5, 10, 12]

@@ -19,8 +19,7 @@ def fit(folder, data=None, **keys):
         optimizer={"name": "sgd", "lr": 0.1, "momentum": 0.9},
         schedule="cosine",
         max_steps=23,
-        batch_size=4,
-        cores=8,
+        global_batch_size=32,
         log_every=3,
         checkpoint={"every_steps": 9},
         output_dir=folder,
@@ -43,8 +42,8 @@ def from_loaders():
 
 
 @pytest.fixture(scope="module")
-def one_by_one(tmp_path_factory):
-    return fit(tmp_path_factory.mktemp("single"), steps_per_execution=1)
+def one_by_one(where, tmp_path_factory):
+    return fit(tmp_path_factory.mktemp("single"), steps_per_execution=1, **where)
 
 
 @pytest.mark.parametrize(
@@ -57,8 +56,8 @@ def one_by_one(tmp_path_factory):
     ],
     ids=["looped from a DataLoader", "unrolled", "auto", "traced"],
 )
-def test_results_match_single_steps_with_dropout_and_batch_norm(one_by_one, keys, tmp_path):
-    result = fit(tmp_path, **keys)
+def test_results_match_single_steps_with_dropout_and_batch_norm(one_by_one, where, keys, tmp_path):
+    result = fit(tmp_path, **where, **keys)
 
     assert_same_weights(result.model, one_by_one.model, tolerance=1e-5)
     assert [r["step"] for r in result.history] == [3, 6, 9, 10, 12, 15, 18, 20, 21, 23]

@@ -1,4 +1,4 @@
-"""Eight cores, one core and plain PyTorch end with the same weights."""
+"""Each back end, on several cores or one, and plain PyTorch end with the same weights."""
 
 import math
 from functools import partial
@@ -57,9 +57,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("cores", [8, 1])
 @pytest.mark.parametrize("case", CASES)
-def test_every_optimizer_and_schedule_matches_plain_pytorch(case, cores):
+def test_every_optimizer_and_schedule_matches_plain_pytorch(case, where):
+    compare_with_plain_pytorch(case, **where)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_core_matches_plain_pytorch_too(case):
+    compare_with_plain_pytorch(case, cores=1)
+
+
+def compare_with_plain_pytorch(case, **where):
     optimizer, schedule, *plain = CASES[case]
     model = small_net()
     result = Trainer(
@@ -69,7 +77,7 @@ def test_every_optimizer_and_schedule_matches_plain_pytorch(case, cores):
         schedule=schedule,
         max_steps=STEPS,
         global_batch_size=BATCH,
-        cores=cores,
+        **where,
         capture=True,
         log_every=7,
     ).fit()
@@ -83,7 +91,7 @@ def test_every_optimizer_and_schedule_matches_plain_pytorch(case, cores):
     assert [record["train_loss"] for record in result.history] == pytest.approx(means, abs=1e-4)
 
 
-def test_tied_frozen_and_unused_parameters_in_groups():
+def test_tied_frozen_and_unused_parameters_in_groups(where):
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -113,7 +121,7 @@ def test_tied_frozen_and_unused_parameters_in_groups():
         schedule=partial(lr_scheduler.OneCycleLR, max_lr=[0.01, 0.01, 0.03, 0.03]),
         max_steps=STEPS,
         global_batch_size=BATCH,
-        cores=8,
+        **where,
         capture=True,
     ).fit()
 
@@ -140,7 +148,7 @@ def test_tied_frozen_and_unused_parameters_in_groups():
     assert result.model.unused.weight.equal(model.unused.weight)
 
 
-def test_accumulating_weighted_batches_equals_one_large_batch():
+def test_accumulating_weighted_batches_equals_one_large_batch(where):
     x, y = blobs(330)
     y = torch.where(x[:, 5] > 0, y, -100)  # Some cores' batches have no label at all.
     class_weights = [1.0, 3.0, 0.5]
@@ -151,9 +159,9 @@ def test_accumulating_weighted_batches_equals_one_large_batch():
         loss={"args": {"weight": class_weights}},
         optimizer={"name": "sgd", "lr": 0.5},
         max_steps=13,
-        batch_size=2,
+        global_batch_size=48,
         accumulate=3,
-        cores=8,
+        **where,
         steps_per_execution=4,
         capture=True,
     ).fit()
@@ -165,31 +173,31 @@ def test_accumulating_weighted_batches_equals_one_large_batch():
     assert_same_weights(result.model, expected)
 
 
-def test_batch_norm_statistics_are_the_mean_of_the_cores():
-    model = small_net(nn.BatchNorm1d(16))
+def test_batch_norm_statistics_are_the_mean_of_the_cores(where):
+    model, cores = small_net(nn.BatchNorm1d(16)), where["cores"]
     result = Trainer(
         model=model,
         data=DATA,
         optimizer={"name": "sgd", "lr": 1e-12},
         max_steps=STEPS,
-        batch_size=4,
-        cores=8,
+        global_batch_size=32,
+        **where,
     ).fit()
 
     def one_cores_share(core):
         def objective(net, batch):
-            return F.cross_entropy(net(batch[0][core::8]), batch[1][core::8])
+            return F.cross_entropy(net(batch[0][core::cores]), batch[1][core::cores])
 
         return train(model, DATA, STEPS, 32, partial(optim.SGD, lr=0), objective=objective)[0][1]
 
-    norms = [one_cores_share(core) for core in range(8)]
+    norms = [one_cores_share(core) for core in range(cores)]
     for name in ("running_mean", "running_var"):
         mean = torch.stack([getattr(norm, name) for norm in norms]).mean(0)
         torch.testing.assert_close(getattr(result.model[1], name), mean)
     assert result.model[1].num_batches_tracked == STEPS
 
 
-def test_each_core_and_step_draws_its_own_random_numbers():
+def test_each_core_and_step_draws_its_own_random_numbers(where):
     class Recorder(nn.Module):
         """Row `i` learns the number that was drawn for example `i`, in its one visit."""
 
@@ -206,9 +214,9 @@ def test_each_core_and_step_draws_its_own_random_numbers():
         data=torch.zeros(256, 1),
         objective=objective,
         optimizer={"name": "sgd", "lr": 32},
-        batch_size=2,
+        global_batch_size=32,
         accumulate=2,
-        cores=8,
+        **where,
         capture=True,
     ).fit()
 
@@ -219,7 +227,7 @@ def test_each_core_and_step_draws_its_own_random_numbers():
     assert drawn.mean().item() == pytest.approx(0.5, abs=0.1)
 
 
-def test_bf16_computes_in_bf16_and_keeps_the_rest_in_fp32(capsys):
+def test_bf16_computes_in_bf16_and_keeps_the_rest_in_fp32(where, capsys):
     def objective(model, batch):
         output = model(batch[0])
         return {"loss": F.cross_entropy(output, batch[1]), "bits": output.element_size() * 8}
@@ -232,7 +240,7 @@ def test_bf16_computes_in_bf16_and_keeps_the_rest_in_fp32(capsys):
         optimizer={"name": "sgd", "lr": 0.1},
         max_steps=STEPS,
         global_batch_size=BATCH,
-        cores=8,
+        **where,
         precision="bf16",
         reduce_dtype="bf16",
         capture=True,
@@ -247,11 +255,12 @@ def test_bf16_computes_in_bf16_and_keeps_the_rest_in_fp32(capsys):
     weight = result.model[0].weight
     assert not weight.equal(weight.bfloat16().float())
     assert not torch.allclose(weight, expected[0].weight, atol=1e-6, rtol=0)
-    assert next((result.run_dir / "profile").rglob("*.xplane.pb")).stat().st_size > 0
+    trace = "*.xplane.pb" if where["backend"] == "torch_xla" else "*.pt.trace.json.gz"
+    assert next((result.run_dir / "profile").rglob(trace)).stat().st_size > 0
     assert summary(result.run_dir)["replayed"]
 
 
-def test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them(monkeypatch):
+def test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them(backend, monkeypatch):
     # An earlier test's libraries may have imported torch_xla here, which swaps in its own.
     monkeypatch.setattr(nn, "GRU", nn.modules.rnn.GRU)
 
@@ -259,7 +268,9 @@ def test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them(monk
         def __init__(self):
             super().__init__()
             self.wide = nn.utils.parametrizations.weight_norm(nn.Linear(2, 4))
-            self.gru = nn.GRU(4, 4, batch_first=True)
+            # The server that tests fork from has torch_xla, whose GRU only its back end removes.
+            gru = nn.GRU if backend == "torch_xla" else nn.modules.rnn.GRU
+            self.gru = gru(4, 4, batch_first=True)
             layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
             self.encoder = nn.TransformerEncoder(layer, 1)
             self.head = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 3))
@@ -274,13 +285,14 @@ def test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them(monk
             return self.scaled(self.head((hidden + self.seen["wide"]).mean(1)))
 
     def data():
-        import torch_xla.core.xla_model as xm
+        if backend == "torch_xla":
+            import torch_xla.core.xla_model as xm
 
-        xm.rendezvous("the tutorial's own guard")
+            xm.rendezvous("the tutorial's own guard")
         return DATA, blobs(8)
 
-    sgd = {"name": "sgd", "lr": 0.2}
-    result = Trainer(model=Net, data=data, optimizer=sgd, max_steps=5, capture=True).fit()
+    keys = {"optimizer": {"name": "sgd", "lr": 0.2}, "backend": backend, "capture": True}
+    result = Trainer(model=Net, data=data, max_steps=5, **keys).fit()
 
     torch.manual_seed(42)
     expected = Net()

@@ -1,13 +1,28 @@
 """The runtimes that can run a step, behind one interface."""
 
+from functools import cache
 from typing import TYPE_CHECKING
+
+from xlatrain.errors import InputError
 
 if TYPE_CHECKING:
     from xlatrain.backends.interface import Backend
 
 
-def load_backend() -> "Backend":
-    """Import the runtime. This opens no device."""
-    from xlatrain.backends.xla import backend
+@cache
+def load_backend(name: str = "torch_xla") -> "Backend":
+    """Import the runtime that the recipe's `backend` calls `name`. This opens no device."""
+    if name == "torch_xla":
+        from xlatrain.backends.xla import backend
 
-    return backend
+        return backend
+    if name == "torch_tpu":
+        from xlatrain.backends.fx.tpu import TorchTpuBackend
+
+        return TorchTpuBackend()
+    if name != "torch":
+        raise InputError(f"backend must be auto, torch_xla, torch_tpu or torch, not {name!r}.")
+    from xlatrain.backends.fx.backend import TorchBackend, allow_capturable_optimizers
+
+    allow_capturable_optimizers()
+    return TorchBackend()

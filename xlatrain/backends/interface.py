@@ -28,6 +28,30 @@ class Place:
     device: str
 
 
+class Untraceable(BaseException):
+    """Raised by a trace that has no values to go on with. Users' `except Exception` misses it."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(f"{cause}. {fix}")
+        self.cause, self.fix = cause, fix
+
+    @classmethod
+    def host_read(cls) -> "Untraceable":
+        return cls(
+            "it reads a tensor's value on the host",
+            "Avoid .item(), .cpu(), print and `if` on tensors: choose with torch.where, and return "
+            "what you want to see as a metric.",
+        )
+
+    @classmethod
+    def unsupported(cls, names: str) -> "Untraceable":
+        return cls(
+            f"XLA has no {names}, so it runs on the CPU",
+            "Write it with operations of fixed output shape, such as torch.where for a boolean "
+            "index.",
+        )
+
+
 class Graph(Protocol):
     """A function that has been traced once. Calling it inside another trace inlines it."""
 
@@ -90,6 +114,9 @@ class Backend(Protocol):
 
     def place(self) -> Place: ...
 
+    def cpu_threads(self) -> int:
+        """How many threads PyTorch's own operations should use in a worker's process."""
+
     def host_address(self) -> str:
         """How a pod's other hosts reach this one."""
 
@@ -118,10 +145,16 @@ class Backend(Protocol):
     def assign(self, targets: Tensors, values: Tensors) -> None:
         """Make each target hold its value, in a trace or outside one. Autograd sees nothing."""
 
+    def bind(self, shells: Tensors, values: Tensors) -> None:
+        """Make each of a model's shells hold a copy of its value. A placeholder empties it."""
+
     # Tracing.
 
     def trace(self, function: Callable[..., Tree], *arguments: Tree) -> Graph:
-        """Record what `function` does. Each tensor given is a buffer of its own."""
+        """Record what `function` does. Each tensor given is a buffer of its own.
+
+        What it cannot record either raises `Untraceable`, or shows in the two counts below.
+        """
 
     def tracing_alone(self) -> AbstractContextManager[Any]:
         """Hold other threads' downloads back, so that `host_reads` counts only this one's."""
@@ -199,3 +232,8 @@ class Backend(Protocol):
     def start_profile(self, folder: str) -> None: ...
 
     def stop_profile(self) -> None: ...
+
+
+def is_on_device(tensor: torch.Tensor, backend: Backend) -> bool:
+    """Where the device is the CPU itself, every tensor is."""
+    return not tensor.is_cpu or backend.device().type == "cpu"

@@ -137,7 +137,7 @@ class CompiledFunction:
                 changes, result = self._function(self._packing.unpack(state), *arguments, **options)
                 outcome = self._packing.pack(changes), result
                 # Left lazy, a tensor that the user's code keeps would grow the next step's graph.
-                kept = self._python_state.device_tensors()
+                kept = self._python_state.device_tensors(backend)
             backend.materialize([*flatten(outcome)[1], *kept])
         return outcome
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from xlatrain.backends.interface import Backend
+from xlatrain.backends.interface import Backend, is_on_device
 from xlatrain.compiled.safety.generators import GENERATOR_TYPES
 from xlatrain.compiled.safety.python_state import MISSING, PythonState, mark
 from xlatrain.trees import Tensors, shapes
@@ -73,7 +73,7 @@ class LiveObjects:
         ]
         reached = [value for value in walk.reached.values() if id(value) not in settings]
 
-        self.tensors = [t for t in reached if isinstance(t, torch.Tensor) and not t.is_cpu]
+        self.tensors = [t for t in reached if self._is_on_device(t)]
         self._place = {id(tensor): i for i, tensor in enumerate(self.tensors)}
         self._kinds = list(map(_KIND, self.tensors))
         self.trained = Places(
@@ -139,7 +139,7 @@ class LiveObjects:
         now = [tensor.detach().clone() for tensor in self.tensors]
         for holder, key, old in self._holders:
             new: Any = holder.get(key)
-            if new is not old and _can_stand_for(new, old):
+            if new is not old and self._is_on_device(new) and shapes([new]) == shapes([old]):
                 now[self._place[id(old)]], holder[key] = new.detach().clone(), old
         kept = self._backend.is_unchanged(now, values)
         changed = Places(i for i, is_kept in enumerate(kept) if not is_kept)
@@ -173,8 +173,7 @@ class LiveObjects:
         for number, optimizer in enumerate(self.optimizers):
             for parameter, entry in list(optimizer.state.items()):
                 for key, value in list(entry.items()) if id(parameter) in self._place else ():
-                    is_on_host = isinstance(value, torch.Tensor) and value.is_cpu
-                    if (id(entry), key) not in known and not is_on_host:
+                    if (id(entry), key) not in known and not self._is_on_host(value):
                         created.append((number, self._place[id(parameter)], key, entry.pop(key)))
                 if not entry and id(entry) not in old_entries:
                     del optimizer.state[parameter]
@@ -185,7 +184,7 @@ class LiveObjects:
         optimizer._opt_called = True  # type: ignore[attr-defined]
         for group in filter(lambda group: "capturable" in group, optimizer.param_groups):
             for entry in (optimizer.state[p] for p in group["params"] if p in optimizer.state):
-                on_host = {k: v for k, v in entry.items() if torch.is_tensor(v) and v.is_cpu}
+                on_host = {k: v for k, v in entry.items() if self._is_on_host(v)}
                 entry.update(self._backend.upload(on_host))
 
     def _set_gradients(self, places: Places, gradients: dict[int, torch.Tensor]) -> None:
@@ -200,6 +199,8 @@ class LiveObjects:
     def _quick_mark(self, value: Any) -> object:
         return list(map(id, value)) if isinstance(value, _SEQUENCES) else mark(value)
 
+    def _is_on_device(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and is_on_device(value, self._backend)
 
-def _can_stand_for(new: Any, old: torch.Tensor) -> bool:
-    return isinstance(new, torch.Tensor) and not new.is_cpu and shapes([new]) == shapes([old])
+    def _is_on_host(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and not is_on_device(value, self._backend)

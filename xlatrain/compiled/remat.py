@@ -160,8 +160,13 @@ class _Draws(TorchDispatchMode):
             return result
         skeleton, drawn = flatten(result)
         if self._to_repeat is None:
-            is_mask = operation.overloadpacket is torch.ops.aten.bernoulli
+            is_mask = operation.overloadpacket in (
+                torch.ops.aten.bernoulli,
+                torch.ops.aten.bernoulli_,
+            )
             self._kept.append(kept := self._barrier([t.bool() if is_mask else t for t in drawn]))
         else:
             kept = self._barrier(next(self._to_repeat))
+        if operation._schema.is_mutable and result is args[0]:
+            return result.copy_(kept[0])
         return skeleton.fill([old.to(new.dtype) for old, new in zip(kept, drawn, strict=True)])

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_flatten
 
 from xlatrain.backends import load_backend
-from xlatrain.backends.interface import Backend, Graph, Program
+from xlatrain.backends.interface import Backend, Graph, Program, is_on_device
 from xlatrain.compiled.alarms import Alarms, sound
 from xlatrain.compiled.live import LiveObjects, Places
 from xlatrain.compiled.operations.corrections import corrected
@@ -43,12 +43,14 @@ def compile_step(
     modules: Iterable[nn.Module] = (),
     optimizers: Iterable[Optimizer] = (),
     capture: bool | Literal["auto"] = "auto",
+    backend: Literal["auto", "torch_xla", "torch_tpu", "torch"] = "auto",
 ) -> Callable[P, R]:
     """Make `function`, a training or evaluation step, trace once and replay at later calls.
 
     `modules` and `optimizers` are those that it uses, already on the device. They stay live: each
     call updates them, and reads the optimizers' `param_groups` anew. A step that is unsafe to
-    replay is traced at each call, with a note; `capture=True` makes that an error.
+    replay is traced at each call, with a note; `capture=True` makes that an error. `backend`
+    is by default the runtime that this process has loaded, or else PyTorch's own CPU.
     """
     if not callable(function):
         raise InputError(f"compile_step takes a function, not {type(function).__name__}.")
@@ -58,11 +60,23 @@ def compile_step(
         "modules": _listed("modules", modules, nn.Module),
         "optimizers": _listed("optimizers", optimizers, Optimizer),
     }
+    runtime = load_backend(_loaded_runtime() if backend == "auto" else backend)
     for module in roots["modules"]:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise InputError(
+                "DistributedDataParallel cannot be replayed. Use the module inside it, and call "
+                "torch.distributed.all_reduce on each gradient in the step."
+            )
         for name, weight in module.named_parameters():
-            if weight.is_cpu:
+            if not is_on_device(weight, runtime):
                 raise InputError(f"{name} is on the CPU. Move the model to the device first.")
-    return _CompiledStep(function, roots, capture, load_backend())
+    return _CompiledStep(function, roots, capture, runtime)
+
+
+def _loaded_runtime() -> str:
+    if "torch_xla" in sys.modules:
+        return "torch_xla"
+    return "torch_tpu" if hasattr(torch, "tpu") else "torch"
 
 
 def _listed(name: str, given: Any, kind: type) -> list[Any]:
@@ -146,7 +160,7 @@ class _CompiledStep(Generic[P, R]):
         skeleton, tensors = flatten(arguments)
         if any(tensor.requires_grad for tensor in tensors):
             return _DIFFERENTIABLE_ARGUMENT
-        tensors = [backend.upload(t) if t.is_cpu else t for t in tensors]
+        tensors = [t if is_on_device(t, backend) else backend.upload(t) for t in tensors]
         leaves = [leaf for leaf in tree_flatten(arguments)[0] if not torch.is_tensor(leaf)]
         objects = [leaf for leaf in leaves if not isinstance(leaf, PLAIN)]
         values = [repr(leaf) if isinstance(leaf, PLAIN) else id(leaf) for leaf in leaves]

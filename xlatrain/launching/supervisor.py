@@ -38,6 +38,8 @@ _LEAST_PATIENCE_SECONDS = 300
 _NOISE = re.compile(
     r"resource_tracker|WARNING: All log messages before absl::InitializeLog"
     r"|GSPMD sharding propagation is going to be deprecated|Involuntary full rematerialization"
+    # TorchTPU's notes on its progress, and its CPU plugin's on each fusion.
+    r"|^I0000 |library_matcher\.h|Node-local store disabled|^\[Gloo\] Rank"
 )
 # What it returns is the answer, for a worker that has asked.
 Handler = Callable[[Event], Any]

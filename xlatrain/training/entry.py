@@ -33,7 +33,7 @@ _this_thread = threading.local()
 
 
 def run_core(ordinal: int, launch: Launch, shared: SharedValues) -> None:
-    backend, once = load_backend(), Once(shared)
+    backend, once = load_backend(launch.hardware.backend), Once(shared)
     link = once(lambda: _set_up_process(launch, backend))
     link.send(Connected(ordinal, os.getpid(), threading.get_ident()))
     try:
@@ -52,8 +52,7 @@ def run_core(ordinal: int, launch: Launch, shared: SharedValues) -> None:
 
 def _set_up_process(launch: Launch, backend: Backend) -> Link:
     faulthandler.enable(all_threads=False)
-    # The host's part of a step is small, and OpenMP's idle threads would spin on XLA's CPUs.
-    torch.set_num_threads(1)
+    torch.set_num_threads(backend.cpu_threads())
     backend.route_rendezvous(_rendezvous)
     return Link(launch)
 

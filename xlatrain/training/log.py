@@ -14,6 +14,7 @@ from xlatrain.worker.events import Measured, Started, Stepped
 
 # A small model makes a hundred records a second. All are stored, and these few are printed.
 _SECONDS_BETWEEN_LINES = 1.0
+_CPU_CORES = {"torch_xla": "CPU XLA", "torch_tpu": "CPU TorchTPU", "torch": "CPU"}
 
 
 class Log:
@@ -41,6 +42,7 @@ class Log:
         recipe = setup.recipe
         hardware = worker.hardware
         facts: dict[str, Any] = {
+            "backend": hardware.backend,
             "device": hardware.device,
             "cores": hardware.cores,
             "global_batch_size": feed.share.global_batch_size,
@@ -55,7 +57,7 @@ class Log:
         worker.tell(Started(facts, history.records))
         examples = "a stream of" if feed.examples is None else f"{feed.examples:,}"
         where = " kept on the device" if feed.table else ""
-        device = "TPU" if hardware.device == "tpu" else "CPU XLA"
+        device = "TPU" if hardware.device == "tpu" else _CPU_CORES[hardware.backend]
         hosts = f" of {hardware.hosts} hosts" if hardware.hosts > 1 else ""
         worker.print(
             f"Training {facts['parameters']:,} parameters on {hardware.cores} {device} "

@@ -27,7 +27,7 @@ class DeviceModel:
     def __init__(self, cpu_model: nn.Module, placement: Placement) -> None:
         _refuse_hidden_ties(cpu_model)
         self.placement = placement
-        self._placeholder = placeholder = placement.backend.placeholder
+        self._backend, placeholder = placement.backend, placement.backend.placeholder
         shells: dict[int, torch.Tensor] = {id(b): placeholder(b) for b in cpu_model.buffers()}
         shells |= {id(p): _shell(p, placeholder(p)) for p in cpu_model.parameters()}
         self.module = copy_model(cpu_model, shells)
@@ -49,18 +49,16 @@ class DeviceModel:
         """Have the module hold the weights and buffers of `state`."""
         shells = self.weights | self.buffers
         values = state.weights | state.buffers
-        with torch.no_grad():
-            for name, value in values.items():
-                shells[name].copy_(value)
+        held = [shells[name] for name in values]
+        self._backend.bind(held, list(values.values()))
         try:
             yield
         finally:
             for holder, key, name in self._buffer_places:
                 holder[key] = self.buffers[name]
-            with torch.no_grad():
-                for name in values:
-                    shell = shells[name] if name in self.weights else shells[name].detach_()
-                    shell.copy_(self._placeholder(shell)).grad = None
+            for name, shell in zip(values, held, strict=True):
+                (shell if name in self.weights else shell.detach_()).grad = None
+            self._backend.bind(held, list(map(self._backend.placeholder, held)))
 
     def current_weights(self) -> Named:
         return {name: weight.detach().clone() for name, weight in self.weights.items()}

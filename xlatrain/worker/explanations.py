@@ -1,16 +1,18 @@
 """What to tell a user when a run fails."""
 
+import re
 import signal
 import traceback
 
 from xlatrain.errors import InputError, RunError
-from xlatrain.origins import is_framework
+from xlatrain.origins import is_users
 from xlatrain.worker.events import Failed
 
 CALLER_DIED = (
     "\nxlatrain: the process that started this run was killed, so its cores have been stopped. "
     "Run it again with the same output_dir to resume from the last checkpoint.\n"
 )
+_WATCHING = re.compile(r"/xlatrain/(compiled|backends/fx)/")
 _LESS_MEMORY = "Lower batch_size, num_workers or steps_per_execution."
 LOADER_DIED = (
     "A data loader process was killed or crashed, most often because the host ran out of memory. "
@@ -37,11 +39,9 @@ def describe_exception(error: BaseException, before_any_core: bool = False) -> F
 def _traceback(error: BaseException) -> str:
     """From the user's first frame, if there is one, and without those that watch a trace."""
     report = traceback.TracebackException.from_exception(error)
-    theirs = (i for i, frame in enumerate(report.stack) if not is_framework(frame.filename))
-    if (first := next(theirs, None)) is not None:
-        report.stack[:] = [
-            f for f in report.stack[first:] if "/xlatrain/compiled/" not in f.filename
-        ]
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    if (first := next((i for i, f in enumerate(frames) if is_users(f)), None)) is not None:
+        report.stack[:] = [f for f in report.stack[first:] if not _WATCHING.search(f.filename)]
     return "".join(report.format()).rstrip()
 
 

@@ -24,9 +24,16 @@ from xlatrain.backends.xla.measuring import (
 )
 from xlatrain.backends.xla.program import Program as compile
 from xlatrain.backends.xla.program import get_seed, materialize, set_seed, wait
-from xlatrain.backends.xla.runtime import host_address, place, set_matmul_precision, spawn
+from xlatrain.backends.xla.runtime import (
+    cpu_threads,
+    host_address,
+    place,
+    set_matmul_precision,
+    spawn,
+)
 from xlatrain.backends.xla.transfer import (
     assign,
+    bind,
     device,
     download,
     placeholder,

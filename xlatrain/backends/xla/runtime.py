@@ -59,6 +59,11 @@ def place() -> Place:
     return Place(xr.global_ordinal(), xr.world_size(), xr.world_size(), device)
 
 
+def cpu_threads() -> int:
+    """The host's part of a step is small, and OpenMP's idle threads would spin on XLA's CPUs."""
+    return 1
+
+
 def lowers_for_cpu() -> bool:
     """Not in a plan, which traces on the CPU for a TPU."""
     return xr.device_type() == "CPU" and not os.getenv(PLANNING)

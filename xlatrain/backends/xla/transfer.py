@@ -60,6 +60,12 @@ def assign(targets: Tensors, values: Tensors) -> None:
             target.detach().copy_(value)
 
 
+def bind(shells: Tensors, values: Tensors) -> None:
+    with torch.no_grad():
+        for shell, value in zip(shells, values, strict=True):
+            shell.copy_(value)
+
+
 def same_buffer(first: torch.Tensor, second: torch.Tensor) -> bool:
     return len(set(XLAC._get_tensors_handle([first, second]))) == 1
 

@@ -58,3 +58,24 @@ def batch_norm(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 def weight_norm(_: Kernel, direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     """The fused kernel that PyTorch would choose runs only on the CPU and CUDA."""
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
+def tracking_batch_norm(
+    kernel: Kernel,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    """TorchTPU's never moves the running statistics."""
+    if not training or running_mean is None or running_var is None:
+        return kernel(x, weight, bias, running_mean, running_var, training, momentum, eps)
+    values = x.detach().to(running_mean.dtype)
+    variance, mean = torch.var_mean(values, [0, *range(2, x.ndim)])
+    running_mean.copy_(running_mean * (1 - momentum) + mean * momentum)
+    running_var.copy_(running_var * (1 - momentum) + variance * momentum)
+    return kernel(x, weight, bias, None, None, training, momentum, eps)

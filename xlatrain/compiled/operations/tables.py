@@ -124,8 +124,16 @@ _TORCH_XLA: Table = [
     (special.digamma, "digamma"),
 ]
 
+_TORCH_TPU: Table = [
+    (normalization.tracking_batch_norm, "native_batch_norm"),
+    (normalization.weight_norm, "_weight_norm"),
+]
+
 # Each runtime's package, with the dispatcher's key for its device and its table.
-_KERNELS = {"torch_xla": ("AutogradXLA", _TORCH_XLA)}
+_KERNELS = {
+    "torch_xla": ("AutogradXLA", _TORCH_XLA),
+    "torch_tpu": ("AutogradPrivateUse1", _TORCH_TPU),
+}
 _registering = threading.Lock()
 
 

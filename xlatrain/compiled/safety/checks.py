@@ -1,20 +1,22 @@
 """Tracing a function, and checking that its graph can stand for every later call."""
 
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from xlatrain.backends.interface import Backend, Graph
+from xlatrain.backends.interface import Backend, Graph, Untraceable, is_on_device
 from xlatrain.compiled.operations.kernels import host_runs
 from xlatrain.compiled.safety.locating import first_line_where
 from xlatrain.compiled.safety.python_state import Entry, PythonState, Slot, changes
 from xlatrain.compiled.safety.snapshot import Snapshot
 from xlatrain.errors import InputError
-from xlatrain.seeding import generator_states
-from xlatrain.trees import Tree, Unusable, flatten
+from xlatrain.origins import users_line
+from xlatrain.seeding import generator_states, keeping_generators
+from xlatrain.trees import Tree, Unusable, flatten, map_tensors
 
 _QUIET_SECONDS, _MOST_QUIET_WAITS, _CONFIRMATIONS = 0.2, 150, 2
 
@@ -65,7 +67,7 @@ def capture(
     It leaves `state` as it was. `arguments` hold real values, in case `function` reads them.
     `is_alone` promises that no other thread reads a device or draws a random number meanwhile.
     """
-    snapshot = Snapshot(state)
+    snapshot = Snapshot(state, copies_all=backend.device().type == "cpu")
     run = partial(backend.trace, function, *arguments)
     try:
         with backend.without_collectives() as collectives:
@@ -81,6 +83,14 @@ def capture(
                 line = first_line_where(verdict.watch(), run) if verdict.watch else None
                 return Unsafe(verdict.cause, verdict.fix, line, changed, bool(collectives))
         graph = run() if collectives else verdict
+    except Untraceable as stop:
+        # The trace stopped short, so only a real call can show what else the function does.
+        snapshot.restore()
+        with backend.without_collectives() as collectives, keeping_generators():
+            function(*map_tensors(torch.clone, arguments))
+        changed = bool(_changes_since(snapshot, state.look()))
+        line = users_line(reversed(list(traceback.walk_tb(stop.__traceback__))))
+        return Unsafe(stop.cause, stop.fix, line, changed, bool(collectives))
     finally:
         snapshot.restore()
     _make_unusable(scratch)
@@ -108,7 +118,7 @@ def _try_out(
 
     # What only the first call changes is a cache, as long as both calls trace alike.
     changing = changes(*looks)
-    scratch = [slot for slot in changing if _holds_new_tensor(slot, *looks)]
+    scratch = [slot for slot in changing if _holds_new_tensor(backend, slot, *looks)]
     alike = graphs[0].matches(graphs[1])
     for slot in changing:
         if slot not in scratch or not alike:
@@ -118,7 +128,7 @@ def _try_out(
         return _changed(first_changes[0]) if first_changes else _DRIFT, []
     for slot in first_changes:
         # The first batch's mean, say, is no cache: a replay would take it from each new batch.
-        kept = PythonState({"kept": slot.get()}, state.managed).device_tensors()
+        kept = PythonState({"kept": slot.get()}, state.managed).device_tensors(backend)
         is_scratch = slot.path in {other.path for other in scratch}
         if not is_scratch and backend.depends_on(kept, flatten(arguments)[1]):
             return _changed(slot), []
@@ -153,24 +163,15 @@ def _fell_back(backend: Backend, before: dict[str, int]) -> _Suspicion | None:
     names = sorted(name for name, n in _fallbacks(backend).items() if n != before.get(name))
     if not names:
         return None
-    return _Suspicion(
-        f"XLA has no {', '.join(names)}, so it runs on the CPU",
-        "Write it with operations of fixed output shape, such as torch.where for a boolean index.",
-        _watcher(partial(_fallbacks, backend)),
-        may_be_another_thread=True,
-    )
+    why, watch = Untraceable.unsupported(", ".join(names)), _watcher(partial(_fallbacks, backend))
+    return _Suspicion(why.cause, why.fix, watch, may_be_another_thread=True)
 
 
 def _read_on_host(backend: Backend, before: int) -> _Suspicion | None:
     if backend.host_reads() == before:
         return None
-    return _Suspicion(
-        "it reads a tensor's value on the host",
-        "Avoid .item(), .cpu(), print and `if` on tensors: choose with torch.where, and return "
-        "what you want to see as a metric.",
-        _watcher(backend.host_reads),
-        may_be_another_thread=True,
-    )
+    why = Untraceable.host_read()
+    return _Suspicion(why.cause, why.fix, _watcher(backend.host_reads), may_be_another_thread=True)
 
 
 def _drew(before: dict[str, object]) -> _Suspicion | None:
@@ -180,7 +181,7 @@ def _drew(before: dict[str, object]) -> _Suspicion | None:
     return _Suspicion(
         f"it draws from {used[0]} random generator",
         "Draw on the device, as in torch.rand((), device=x.device), and choose with torch.where.",
-        _watcher(generator_states),
+        _watcher(lambda: generator_states()[used[0]]),
         may_be_another_thread=True,
     )
 
@@ -209,11 +210,13 @@ def _watcher(measure: Callable[[], object]) -> Callable[[], Callable[[], bool]]:
     return watch
 
 
-def _holds_new_tensor(slot: Slot, before: dict[str, Entry], after: dict[str, Entry]) -> bool:
+def _holds_new_tensor(
+    backend: Backend, slot: Slot, before: dict[str, Entry], after: dict[str, Entry]
+) -> bool:
     old, new = (look[slot.path].value if slot.path in look else None for look in (before, after))
     both = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
     is_setting = isinstance(slot.holder, dict) and "params" in slot.holder  # An optimizer's.
-    return both and old is not new and not is_setting and not slot.get().is_cpu
+    return both and old is not new and not is_setting and is_on_device(slot.get(), backend)
 
 
 def _runs_without(slot: Slot, run: Callable[[], Graph]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from xlatrain.origins import is_framework, quote
+from xlatrain.origins import is_users, quote
 
 
 def first_line_where(happened: Callable[[], bool], run: Callable[[], object]) -> str | None:
@@ -20,13 +20,13 @@ def first_line_where(happened: Callable[[], bool], run: Callable[[], object]) ->
             return None
         # On a return, the rest of the calling line is still to come.
         running: FrameType | None = frame.f_back if event == "return" else frame
-        while running and is_framework(running.f_code.co_filename):
+        while running and not is_users(running):
             running = running.f_back
         last = (running.f_code.co_filename, running.f_lineno) if running else None
         return on_line
 
     def on_call(frame: FrameType, *_: Any) -> Any:
-        return None if found or is_framework(frame.f_code.co_filename) else on_line
+        return None if found or not is_users(frame) else on_line
 
     previous = sys.gettrace()
     sys.settrace(on_call)

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from xlatrain.backends.interface import Backend, is_on_device
 from xlatrain.compiled.safety.generators import GENERATOR_TYPES, generator_state
 from xlatrain.origins import is_installed
 from xlatrain.trees import Unusable
@@ -117,10 +118,10 @@ class PythonState:
                     queue.append((part.path, part.get()))
         return entries
 
-    def device_tensors(self) -> list[torch.Tensor]:
+    def device_tensors(self, backend: Backend) -> list[torch.Tensor]:
         self.look()
         tensors = (value for value in self.reached.values() if isinstance(value, torch.Tensor))
-        return [tensor for tensor in tensors if not tensor.is_cpu]
+        return [tensor for tensor in tensors if is_on_device(tensor, backend)]
 
     def _parts(self, path: str, value: Any) -> Iterator[Slot | tuple[str, Any]]:
         """The slots in `value`, and the other things that it leads to."""

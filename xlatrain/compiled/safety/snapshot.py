@@ -19,11 +19,14 @@ from xlatrain.compiled.safety.python_state import MISSING, MOST_ELEMENTS, Python
 class Snapshot:
     """A copy of the Python state as it is now, which `restore` puts back."""
 
-    def __init__(self, state: PythonState) -> None:
+    def __init__(self, state: PythonState, copies_all: bool = False) -> None:
+        """Large tensors on the CPU are taken for data and left out, unless it `copies_all`."""
         self._state = state
         self.entries = state.look()
         objects = list(state.reached.values())
-        self._contents = [(value, _copy_contents(value), mark(value)) for value in objects]
+        self._contents = [
+            (value, _copy_contents(value, copies_all), mark(value)) for value in objects
+        ]
         self._holders = {id(h) for v in objects for h in (v, getattr(v, "__dict__", None))}
 
     def restore(self) -> None:
@@ -45,9 +48,9 @@ def counter_from(text: str) -> "itertools.count[int]":
     return itertools.count(*map(int, re.findall(r"-?\d+", text)[:2]))
 
 
-def _copy_contents(value: Any) -> Any:
+def _copy_contents(value: Any, copies_all: bool) -> Any:
     if isinstance(value, torch.Tensor):
-        is_cheap = not value.is_cpu or value.numel() <= MOST_ELEMENTS
+        is_cheap = copies_all or not value.is_cpu or value.numel() <= MOST_ELEMENTS
         return value.detach().clone() if is_cheap else None
     if isinstance(value, np.ndarray):
         return value.copy() if value.size <= MOST_ELEMENTS else None

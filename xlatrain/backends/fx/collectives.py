@@ -1,0 +1,89 @@
+"""All-reduces between the cores' processes, through torch.distributed."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed._functional_collectives import REDUCE_OP_TO_STR
+from torch.overrides import TorchFunctionMode
+
+from xlatrain.backends.fx.graph import call
+from xlatrain.backends.interface import Untraceable
+from xlatrain.errors import RunError
+from xlatrain.trees import Tensors, shapes
+
+# The launcher knows how a process died, so it gets this long to be the first to report it.
+_GRACE_SECONDS = 3.0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def average(*tensors: torch.Tensor) -> Tensors:
+    return [total / world_size() for total in all_reduce(list(tensors), "sum")]
+
+
+def all_reduce(tensors: Tensors, kind: str, group: dist.ProcessGroup | None = None) -> Tensors:
+    """One by one, as TorchTPU has no all-reduce of a list. XLA joins them."""
+    operations, name = torch.ops._c10d_functional, (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
+    started = [operations.all_reduce(tensor, kind, name) for tensor in tensors]
+    try:
+        return list(map(operations.wait_tensor, started))
+    except RuntimeError as error:
+        time.sleep(_GRACE_SECONDS)
+        raise RunError(f"An all-reduce failed, as when another core ends: {error}") from None
+
+
+@contextmanager
+def skipped() -> Iterator[list[str]]:
+    """For a trial of a user's step, which no other core would join. List its collectives."""
+    with _Trial() as trial:
+        yield trial.calls
+
+
+class _Trial(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[str] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if _is_collective(function):
+            self.calls.append(function.__name__)
+            return None
+        if function is torch.ops._c10d_functional.all_reduce:
+            self.calls.append("all_reduce")
+            return args[0].clone()
+        return function(*args, **kwargs or {})
+
+
+class Traced(TorchFunctionMode):
+    """Puts a user's own `torch.distributed.all_reduce` in the graph."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not _is_collective(function):
+            return function(*args, **kwargs or {})
+        if function.__name__ != "all_reduce" or kwargs["async_op"]:
+            raise Untraceable(
+                f"it calls torch.distributed.{function.__name__}",
+                "Only all_reduce can be replayed, and not with async_op.",
+            )
+        tensor, group, kind = args[0], kwargs["group"], REDUCE_OP_TO_STR[kwargs["op"]]
+
+        def reduce(tensor: torch.Tensor) -> Tensors:
+            return all_reduce([tensor], kind, group)
+
+        name = f"all_reduce_{kind}_{group.group_name if group else ''}"
+        tensor.detach().copy_(call(reduce, name, [tensor], shapes([tensor]), True)[0])
+        return None
+
+
+def _is_collective(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__module__", None) == dist.all_reduce.__module__
