@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stderr, redirect_stdout
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -108,6 +108,8 @@ class TorchTpuBackend(TorchBackend):
         return None if os.getenv(PUBLIC_ONLY) else lowering
 
     def can_compile(self, operation: OpOverload, args: Any, kwargs: Any) -> bool:
+        if _hides_its_gradient(operation):
+            return False
         return self._lowering is None or self._lowering.can_lower(operation, args, kwargs)
 
     def barrier(self, tensors: Tensors) -> Tensors:
@@ -156,3 +158,11 @@ class TorchTpuBackend(TorchBackend):
             "device_peak_bytes": torch.accelerator.max_memory_allocated(),
             "device_limit_bytes": limit,
         }
+
+
+@cache
+def _hides_its_gradient(operation: OpOverload) -> bool:
+    """Whether only TorchTPU's own kernel differentiates it. A trace never runs that kernel."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operation.name())
+    is_replaced = has_kernel("CompositeImplicitAutograd") and has_kernel("PrivateUse1")
+    return is_replaced and not (has_kernel("Autograd") or has_kernel("AutogradPrivateUse1"))

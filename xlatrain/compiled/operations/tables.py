@@ -127,6 +127,8 @@ _TORCH_XLA: Table = [
 _TORCH_TPU: Table = [
     (normalization.tracking_batch_norm, "native_batch_norm"),
     (normalization.weight_norm, "_weight_norm"),
+    # Their autograd is inside TorchTPU's kernel, where a trace would lose the gradient.
+    (decomposed, "lstm.input gru.input avg_pool1d.default embedding_backward"),
 ]
 
 # Each runtime's package, with the dispatcher's key for its device and its table.
