@@ -9,7 +9,19 @@ from xlatrain.errors import InputError
 # By the kind of fault and a count that goes with it: zeros, or the value that was at fault.
 Alarms = dict[tuple[str, int], torch.Tensor]
 
-MIXED_LOSS = ("mixed loss", 0)
+UNEVEN_LOSS, SUMMED_LOSS = ("uneven loss", 0), ("summed loss", 0)
+_NOTES = {
+    UNEVEN_LOSS: (
+        "The loss joins a masked or weighted mean with other terms. No one denominator fits all, "
+        "so cores and batches are weighed by their examples, and the result differs from one "
+        "large batch's. To choose the denominator, return it as `weight` beside `loss`."
+    ),
+    SUMMED_LOSS: (
+        "The loss seems to hold a sum over the batch, but is taken for a mean: cores, rounds of "
+        "accumulation and validation batches are averaged, and not added. Divide it by the "
+        "batch's size, or return `weight` beside `loss` if it is a mean already."
+    ),
+}
 
 
 def sound(alarms: Mapping[tuple[str, int], torch.Tensor], notice: Callable[[str], None]) -> None:
@@ -18,13 +30,8 @@ def sound(alarms: Mapping[tuple[str, int], torch.Tensor], notice: Callable[[str]
         if not found.any():
             continue
         value = int(found[found != 0][0])
-        if (kind, count) == MIXED_LOSS:
-            notice(
-                "The loss combines a mean over labels, some of them ignored or weighted, with "
-                "other terms. No one denominator fits all, so batches are weighed by their "
-                "examples, and the result differs a little from one large batch's. To choose the "
-                "denominator, return it as `weight` beside `loss`."
-            )
+        if (kind, count) in _NOTES:
+            notice(_NOTES[kind, count])
         elif kind == "label":
             raise InputError(
                 f"The data has the label {value}, but the model has {count} classes, numbered 0 to "

@@ -181,7 +181,7 @@ def _serialize(job: Job) -> bytes:
     try:
         return pickling.dumps(job)
     except Exception as error:
-        hint = "Open files and connections inside a function, and pass that function instead."
+        hint = "Build such a model, and open files, inside a function, and pass that instead."
         if "torch_xla" in sys.modules:
             hint += " Keep the model and the data on the CPU."
         raise InputError(f"Cannot send the job to the cores: {error}. {hint}") from error

@@ -8,7 +8,7 @@ import torch
 from xlatrain.backends.interface import Program
 from xlatrain.compiled.state import PackedState, TrainState
 from xlatrain.optim.averaging import averaged
-from xlatrain.training.metrics import Totals, add_up, means
+from xlatrain.training.metrics import HostSums, add_up, means
 from xlatrain.training.passes import DataPass, Stopped
 from xlatrain.training.setup import Setup
 from xlatrain.trees import Named, map_tensors
@@ -75,7 +75,7 @@ class Evaluator:
         if (validation := self.validation) is None:
             return {}
 
-        def my_totals() -> tuple[int, Totals, Any, bool]:
+        def my_totals() -> tuple[int, HostSums, Any, bool]:
             chunks = validation.feed.in_order(self._setup.recipe.eval.max_examples)
             examples, rows, is_sum = 0, [], False
             confusion: Any = 0

@@ -7,7 +7,7 @@ from typing import Any
 
 from xlatrain.compiled.alarms import sound
 from xlatrain.errors import RunError
-from xlatrain.training.metrics import Totals, add_up, means
+from xlatrain.training.metrics import HostSums, add_up, means
 from xlatrain.training.step import StepResult
 from xlatrain.worker.events import Record
 from xlatrain.worker.identity import Worker
@@ -47,8 +47,8 @@ class History:
         self._log_every = log_every
         self._unread: deque[UnreadResult] = deque()
         # Each step's sums: since the last record, and for the last few.
-        self._since_record: list[Totals] = []
-        self._recent: deque[Totals] = deque(maxlen=min(log_every, _MOST_RECENT))
+        self._since_record: list[HostSums] = []
+        self._recent: deque[HostSums] = deque(maxlen=min(log_every, _MOST_RECENT))
 
     def add(self, result: UnreadResult) -> None:
         self._unread.append(result)
@@ -98,7 +98,7 @@ class History:
     def recent_means(self) -> dict[str, float]:
         return means(self._recent, "train_")
 
-    def _count(self, row: Totals) -> None:
+    def _count(self, row: HostSums) -> None:
         self.steps_read += 1
         if not all(map(math.isfinite, row["loss"])):
             raise Diverged(f"The loss became {row['loss'][0]} at step {self.steps_read}")

@@ -19,7 +19,7 @@ from xlatrain.training.metrics import Mean, Predictions, Scores
 from xlatrain.training.mixing import Mixer
 from xlatrain.training.model import own_copy, trainable_names
 from xlatrain.training.reductions import ReductionWatcher, grows_with_the_batch, label_normalizer
-from xlatrain.trees import Tree, map_tensors
+from xlatrain.trees import Tree, flatten, map_tensors
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
     "cross_entropy": F.cross_entropy,
@@ -83,7 +83,8 @@ class Supervised:
             return self._score_values(output, target)
 
     def _score_with_users_loss(self, output: Tree, target: Any) -> Scores:
-        with ReductionWatcher() as watcher:
+        size = next((len(part) for part in flatten(target)[1] if part.ndim), 1)
+        with ReductionWatcher(size) as watcher:
             scores = Scores.of(self.loss(output, target, **self.options), "A loss")
         if watcher.saw_a_sum and self._is_sum is None:
             self._is_sum = grows_with_the_batch(copy.deepcopy(self._on_cpu), output, target)

@@ -13,7 +13,7 @@ from xlatrain.errors import InputError
 # For each metric, a pair: its value times its normalizer, and its normalizer.
 Sums = dict[str, torch.Tensor]
 # The same on the host.
-Totals = dict[str, list[float]]
+HostSums = dict[str, list[float]]
 
 _LOWER_IS_BETTER = re.compile(
     r"(log)?loss|err(or)?|r?ms(l)?e|s?map?e|l1|l2|nll|b?ce|entropy|perplexity|ppl|[wc]er|eer|ece"
@@ -102,8 +102,8 @@ def weigh(scores: Scores, batch_size: int, batches: int = 1) -> tuple[torch.Tens
     return means["loss"].value, sums
 
 
-def add_up(rows: Iterable[Mapping[str, list[float]]]) -> Totals:
-    totals: Totals = {}
+def add_up(rows: Iterable[Mapping[str, list[float]]]) -> HostSums:
+    totals: HostSums = {}
     for row in rows:
         for name, (total, normalizer) in row.items():
             so_far = totals.setdefault(name, [0.0, 0.0])

@@ -29,6 +29,7 @@ class UserFunction:
     wanted: tuple[str, ...]
     # The parameters that it has, if it is a module, and would have liked trained.
     untrained: list[str]
+    dataset_size: int | None
 
     @classmethod
     def of(cls, section: Named, examples: int | None, backend: Backend) -> Self:
@@ -41,7 +42,7 @@ class UserFunction:
                 raise InputError("Your function takes dataset_size, but the data has no __len__.")
             arguments["dataset_size"] = examples
         wanted = tuple(name for name in ("step", "indices") if name in parameters)
-        return cls(partial(function, **arguments), wanted, trainable_names(given))
+        return cls(partial(function, **arguments), wanted, trainable_names(given), examples)
 
     @property
     def users_code(self) -> Callable[..., Any]:
@@ -55,7 +56,7 @@ class Custom(UserFunction):
     """The recipe's `objective`."""
 
     def __call__(self, model: nn.Module, batch: Any, **context: torch.Tensor) -> Scores:
-        with ReductionWatcher() as watcher:
+        with ReductionWatcher(len(context["indices"]), self.dataset_size) as watcher:
             result = self.call(model, batch, **context)
         return watcher.weigh_loss(Scores.of(result))
 
