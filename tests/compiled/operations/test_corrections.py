@@ -130,7 +130,7 @@ def test_values_and_gradients_are_pytorchs(on_xla, name):
 def dropped_shares():
     import torch_xla
 
-    ones = torch.ones(1000, 1000, dtype=torch.bfloat16, device=torch_xla.device())
+    ones = torch.ones(2000, 1000, dtype=torch.bfloat16, device=torch_xla.device())
     with corrected():
         masks = F.dropout(ones, 0.001), 1 - torch.bernoulli(ones * 0.001), F.dropout(ones, 0.1)
     return [(mask.cpu() == 0).float().mean().item() for mask in masks]
@@ -140,7 +140,7 @@ def test_dropout_keeps_its_rate_in_bf16():
     assert on_device(dropped_shares) == [
         pytest.approx(0.001, rel=0.1),
         pytest.approx(0.001, rel=0.1),
-        pytest.approx(0.1, rel=0.01),
+        pytest.approx(0.1, rel=0.007),
     ]
 
 

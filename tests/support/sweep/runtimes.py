@@ -20,7 +20,7 @@ class TorchXla:
     device = "xla"
 
     def __init__(self):
-        os.environ["PJRT_DEVICE"] = "CPU"
+        os.environ |= {"PJRT_DEVICE": "CPU", "XLA_COMPILATION_CACHE_SIZE": "32"}
         import torch_xla
         import torch_xla.debug.metrics
 

@@ -32,11 +32,14 @@ LEFT_OUT = _names(
 COSTLY = _names(
     r"linalg\.(?!vector_norm|cross|vecdot|diagonal|multi_dot).*|fft\..*|i?stft|special\..*poly.*",
     r"(cholesky|lu|svd|pca|triangular)(_.*)?|qr|geqrf|ormqr|pinverse|logdet|matrix_exp",
-    r"unique.*|histogram.*|histc|nonzero.*|(nan)?quantile|searchsorted|nn\.(LSTM|GRU|RNN)",
+    r"grid_sampler_.d|unique.*|histogram.*|histc|nonzero.*|(nan)?quantile|searchsorted",
+    r"nn\.(LSTM|GRU|RNN)",
     r"nn\.Transformer.*|nn\.MultiheadAttention|nn\.functional\.multi_head_attention_forward",
 )
 # Each takes seconds, so the quick slice leaves them out.
-SLOW = _names(r".*(pool|bilinear|grid_sample|prod|CrossEntropy|CTC|ctc).*|cov|gradient|diff")
+SLOW = _names(
+    r".*(pool|bilinear|bicubic|trilinear|grid_sample|prod|CrossEntropy|CTC|ctc).*|cov|gradient|diff"
+)
 FEW = 6
 # Some pooling and padding have thousands, from a grid of options.
 MANY = 64
@@ -146,6 +149,8 @@ def _edges(op, dtype, given):
         small = "pow" in op.name or "shift" in op.name or op.name == "ldexp"
         if small and not dtype.is_floating_point:
             grid = torch.arange(8)
+        if op.name == "polar":  # A length is not negative.
+            grid = grid.abs()
         options = given[0].kwargs
         yield SampleInput(grid, args=(grid.flip(0) > 0,), kwargs=options)
         yield SampleInput(grid, args=(grid.flip(0).int() % 5 + 1,), kwargs=options)

@@ -64,6 +64,11 @@ def cpu_threads() -> int:
     return 1
 
 
+def multiplies_in_bf16() -> bool:
+    """Whether products of fp32 values are only that precise, as by default on a TPU."""
+    return not lowers_for_cpu() and torch_xla.backends.get_mat_mul_precision() == "default"
+
+
 def lowers_for_cpu() -> bool:
     """Not in a plan, which traces on the CPU for a TPU."""
     return xr.device_type() == "CPU" and not os.getenv(PLANNING)

@@ -117,3 +117,13 @@ def clamp(kernel: Kernel, x: Tensor, min: Any = None, max: Any = None) -> Tensor
     if is_whole(x):
         return kernel(x, min, max)
     return kernel(x, -math.inf if min is None else min, math.inf if max is None else max)
+
+
+def threshold(_: Kernel, x: Tensor, threshold: Any, value: Any) -> Tensor:
+    """XLA's turns NaN into `value`."""
+    return torch.where(x <= threshold, x.new_full((), value), x)
+
+
+def log_sigmoid(kernel: Kernel, x: Tensor) -> Tensor:
+    """XLA's is NaN at -inf."""
+    return torch.where(x == -math.inf, x, kernel(x))

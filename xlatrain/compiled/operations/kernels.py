@@ -73,7 +73,7 @@ def register(table: Table, key: str) -> torch.library.Library:
     kernels: dict[OpOverload, Kernel] = {}
     for correction, names in reversed(table):
         for operation in (found for name in names.split() for found in _named(name)):
-            inner = kernels.get(operation) or _uncorrected(operation)
+            inner = kernels.get(operation) or uncorrected(operation)
             kernels[operation] = Kernel(operation, partial(correction, inner))
 
     library = torch.library.Library("aten", "IMPL")
@@ -87,7 +87,7 @@ def register(table: Table, key: str) -> torch.library.Library:
     return library
 
 
-def _uncorrected(operation: OpOverload) -> Kernel:
+def uncorrected(operation: OpOverload) -> Kernel:
     """As the runtime runs it, with PyTorch's formula for its gradient."""
     key = torch.DispatchKey.Autograd
     has_formula = torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)

@@ -28,8 +28,7 @@ def native_batch_norm(
     if not training or not x.numel():
         arguments = weight, bias, running_mean, running_var, training, momentum, eps
         return decomposed(kernel, x, *arguments)
-    # Half precision cannot hold values close enough together for fp32's squares to cancel.
-    if x.dtype in HALVES:
+    if _is_coarse(x):
         centered, center = x.float(), None
     else:
         center = x.detach().mean([0, *range(2, x.ndim)], keepdim=True)
@@ -47,6 +46,17 @@ def native_batch_norm(
             running_var * (1 - momentum) + variance * (momentum * count / (count - 1))
         )
     return output.to(x.dtype), mean, inverse_deviation
+
+
+def _is_coarse(x: Tensor) -> bool:
+    """Whether `x` has bf16's precision, too little for fp32's squares to lose any of it.
+
+    Centering it would cost a pass over the memory for nothing.
+    """
+    from xlatrain.backends.xla.runtime import multiplies_in_bf16
+
+    is_convolved = x.grad_fn is not None and x.grad_fn.name().startswith("Convolution")
+    return x.dtype in HALVES or (is_convolved and multiplies_in_bf16())
 
 
 def batch_norm(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -19,6 +19,14 @@ def max_pool(kernel: Kernel, x: Tensor, *args: Any) -> Tensor:
     return getattr(aten, f"{name}_with_indices")(x, *args)[0]
 
 
+def max_pool_with_indices(kernel: Kernel, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    """For a window of nothing but -inf, XLA's index is out of range. PyTorch's is the first."""
+    values, indices = kernel(x, *args)
+    if x.is_floating_point():
+        indices = kernel(x.detach().clamp(min=torch.finfo(x.dtype).min), *args)[1]
+    return values, indices
+
+
 def average_pool(
     kernel: Kernel,
     x: Tensor,

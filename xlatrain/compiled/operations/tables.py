@@ -33,10 +33,11 @@ _TORCH_XLA: Table = [
         when(is_scalar, shapes.as_vectors),
         """sum.dim_IntList prod.dim_int mean.dim max.dim min.dim amax amin argmax argmin
         all.dim any.dim logsumexp cumsum cumprod cummax _softmax _log_softmax sort topk kthvalue
-        squeeze.dim squeeze.dims gather scatter scatter_add index_select index_add index_copy
-        masked_scatter""",
+        squeeze.dim squeeze.dims squeeze_copy gather scatter scatter_add index_select index_add
+        index_copy index_fill.int_Scalar masked_scatter""",
     ),
     (when(any_empty, on_host), "roll cumprod logsumexp linalg_slogdet"),
+    (when(lambda _, repeats: 0 in repeats, on_host), "repeat"),
     (when(lambda x, *_: x.ndim == 1, shapes.nll_loss), "nll_loss_forward"),
     (
         when(lambda _, padding: min(padding) < 0, decomposed),
@@ -59,7 +60,8 @@ _TORCH_XLA: Table = [
     (when(any_complex, complex_numbers.either_part), "isnan isinf"),
     (when(any_complex, complex_numbers.convert), "_to_copy"),
     (when(any_complex, decomposed), "tanh_backward sigmoid_backward"),
-    (when(any_complex, on_host), "var std var_mean std_mean linalg_slogdet linalg_inv_ex"),
+    (when(any_complex, on_host), "var std var_mean std_mean logsumexp"),
+    (when(any_complex, on_host), "linalg_slogdet linalg_inv_ex"),
     (when(lambda x, *_: x.dtype == torch.complex128, on_host), "_fft_c2c _fft_c2r"),
     (when(lambda blocks: any_complex(*blocks), on_host), "block_diag"),
     # Integers, bools and mixed types.
@@ -97,7 +99,10 @@ _TORCH_XLA: Table = [
     (reductions.pairwise_distances, "_pdist_forward"),
     (arithmetic.celu, "celu"),
     (arithmetic.clamp, "clamp.default"),
-    (arithmetic.keeping_nan, "hardsigmoid"),
+    (arithmetic.keeping_nan, "hardsigmoid softshrink"),
+    (arithmetic.threshold, "threshold"),
+    (arithmetic.log_sigmoid, "log_sigmoid"),
+    (spatial.max_pool_with_indices, "max_pool2d_with_indices max_pool3d_with_indices"),
     (when(lambda x, _: x.is_floating_point(), arithmetic.remainder), "remainder.Tensor"),
     (reductions.logsumexp, "logsumexp"),
     (normalization.native_batch_norm, "native_batch_norm"),

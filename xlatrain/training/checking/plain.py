@@ -77,7 +77,7 @@ class PlainStep:
         examples = setup.timetable.examples
         self.forward = Forward(setup.recipe, setup.model, setup.data, examples, setup.worker)
         self._model = copy_model(setup.cpu_model)
-        self._weights = dict(self._model.named_parameters())
+        self._weights: Named = dict(self._model.named_parameters())
         self._optimizers = {o.name: _Optimizer(o, self._weights) for o in setup.update.optimizers}
         # Rows that the device leaves alone on purpose would move here.
         rowwise = {name for ours in setup.update.optimizers for name in ours.rowwise}
