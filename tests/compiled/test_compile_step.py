@@ -6,6 +6,8 @@ import random
 import re
 import subprocess
 import sys
+from collections import UserDict
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -164,6 +166,128 @@ def test_gradients_that_a_later_call_reads_are_kept():
     both_ways(scenario)
 
 
+def test_what_a_step_leaves_behind_is_left_by_a_replay_too():
+    def scenario(device, wrap):
+        model, mask = small_net(nn.Dropout(0.0)).to(device), torch.ones(16, 6).to(device)
+        optimizer, total = optim.SGD(model.parameters(), 0.3), torch.zeros(()).to(device)
+        model[0].weight.register_hook(lambda gradient: gradient * mask)
+
+        @dataclass
+        class Labels:
+            values: torch.Tensor
+
+        def backward(batch, total):
+            optimizer.zero_grad()
+            model[0].weight.data.clamp_(-0.3, 0.3)
+            loss = F.cross_entropy(forward(batch["x"]), batch["y"].values)
+            loss.backward()
+            total += loss.detach()
+            model.eval()
+            optimizer.param_groups[0]["lr"] = 0.05
+
+        forward, backward = wrap(lambda x: model(x)), wrap(backward, capture=True)
+        modes = []
+        for number, (x, y) in enumerate(batches(device, 6)):
+            model.train()
+            backward(UserDict(x=x, y=Labels(y)), total)
+            optimizer.step()
+            modes.append(model[1].training)
+            mask[number] = 0
+            if number == 3:
+                model[3].bias.register_hook(torch.zeros_like)
+        return total, modes, model.state_dict()
+
+    both_ways(scenario)
+
+
+def test_a_method_is_replayed_whatever_else_its_object_keeps():
+    def scenario(device, wrap):
+        replayed = partial(wrap, capture=True)
+
+        class Learner:
+            def __init__(self):
+                self.model, self.history, self.strength = small_net().to(device), [], 1.0
+                self.optimizer = optim.SGD(self.model.parameters(), 0.3)
+                self.scheduler = lr_scheduler.ExponentialLR(self.optimizer, 0.8)
+
+            def loss(self, x, y):
+                return self.strength * F.cross_entropy(self.model(x), y)
+
+            @replayed
+            def step(self, x, y):
+                self.optimizer.zero_grad()
+                (loss := self.loss(x, y)).backward()
+                self.optimizer.step()
+                return loss
+
+            def fit(self):
+                for x, y in batches(device, 8):
+                    self.history.append(self.step(x, y))
+                    self.scheduler.step()
+                    self.strength = 1.0 + (len(self.history) > 4)
+                return self.history
+
+        return Learner().fit()
+
+    both_ways(scenario)
+
+
+@pytest.mark.parametrize("kind", ["rebinds", "appends"])
+def test_state_outside_the_tensors_survives_and_so_do_copies_of_the_weights(kind):
+    def scenario(device, wrap):
+        model, carried = small_net().to(device), {"mean": torch.ones(6).to(device)}
+        train = training_step(model, optim.SGD(model.parameters(), 0.3))
+
+        def step(x, y, losses):
+            loss = train(x + carried["mean"], y)
+            if kind == "rebinds":
+                carried["mean"] = x.mean(0)
+            else:
+                losses.append(loss)
+
+        step, losses, copies = wrap(step), [], []
+        for x, y in batches(device, 4):
+            copies.append(copy.deepcopy(model.state_dict()))
+            step(x, y, losses)
+        return carried, losses, copies, model.state_dict()
+
+    both_ways(scenario)
+
+
+def test_a_model_that_its_user_has_sharded_stays_so():
+    def shardings():
+        import torch_xla
+        import torch_xla.distributed.spmd as xs
+
+        torch_xla.runtime.use_spmd()
+        model = small_net().to("xla")
+        xs.mark_sharding(model[0].weight, xs.Mesh([0, 1], (2,), ("d",)), ("d", None))
+        step = xlatrain.compile_step(training_step(model, optim.Adam(model.parameters())))
+        for x, y in batches("xla", 2):
+            step(x, y)
+        return torch_xla._XLAC._get_xla_sharding_spec(model[0].weight)
+
+    assert on_device(shardings, devices=2) == "{devices=[2,1]0,1}"
+
+
+def test_a_core_that_retraces_meets_those_that_replay():
+    def on_each_core():
+        import torch_xla.core.xla_model as xm
+        import torch_xla.runtime as xr
+
+        me = xr.global_ordinal()
+
+        def step(x, reduces):
+            if me == 0:
+                x.item()
+            return xm.all_reduce("sum", x, groups=[[0, 1], [2, 3]]) if reduces else x
+
+        step, x = xlatrain.compile_step(step), torch.tensor([float(me)]).to(xm.xla_device())
+        return [step(x, reduces).item() for reduces in (False, True, False, True)]
+
+    assert on_cores(4, on_each_core) == [[me, total] * 2 for me, total in enumerate([1, 1, 5, 5])]
+
+
 def test_autocast_computes_in_bf16():
     def scenario(device, wrap):
         model = small_net().to(device)
@@ -189,7 +313,7 @@ def test_autocast_computes_in_bf16():
         ("reads", "reads a tensor's value on the host.\n  at .*\n    if loss > 1"),
         ("draws", "Python's random generator"),
         ("schedules", "it changes .*lr"),
-        ("counts", "it depends on an argument, which changes at every call"),
+        ("counts", "it can reach an argument, which keeps changing"),
     ],
     ids=lambda text: text[:9],
 )

@@ -207,7 +207,7 @@ class Backend(Protocol):
     def without_collectives(self) -> AbstractContextManager[list[str]]:
         """For a trial: this thread's all-reduces change nothing, and are listed."""
 
-    def agree_on(self, program: Program | None) -> bool:
+    def agree_on(self, program: Program) -> bool:
         """In a user's own loop, before a step with collectives: whether to run `program`."""
 
     def uncompiled_collectives(self) -> AbstractContextManager[None]:

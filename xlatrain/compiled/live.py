@@ -2,8 +2,9 @@
 
 import operator
 from collections import deque
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,12 @@ from torch.optim import Optimizer
 
 from xlatrain.backends.interface import Backend, is_on_device
 from xlatrain.compiled.safety.generators import GENERATOR_TYPES
-from xlatrain.compiled.safety.python_state import MISSING, PythonState, mark
+from xlatrain.compiled.safety.python_state import MISSING, PythonState, Slot, mark, names_in
+from xlatrain.origins import is_installed
 from xlatrain.trees import Tensors, shapes
 
 _KIND = operator.attrgetter("requires_grad", "dtype")
+_HOOKS = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 _SEQUENCES = (list, tuple, deque)
 _CHANGE_IN_PLACE = (list, deque, set, np.ndarray, torch.Tensor, *GENERATOR_TYPES)
 
@@ -33,9 +36,8 @@ class Effects(NamedTuple):
     # An optimizer's first step makes its state: (optimizer, parameter, key, value).
     created: list[tuple[int, int, str, Any]]
 
-    def without_used_gradients(self) -> "Effects":
-        """Clear the gradients of what was updated. They are a quarter of a replay's cost."""
-        used = set(self.changed) & set(self.with_gradient)
+    def without_gradients(self, used: set[int]) -> "Effects":
+        """Clear those gradients, in place of setting them."""
         pairs = zip(self.with_gradient, self.gradients, strict=True)
         kept = {place: gradient for place, gradient in pairs if place not in used}
         cleared = Places(sorted({*self.cleared, *used}))
@@ -55,11 +57,13 @@ class LiveObjects:
     up, and `is_current` tells quickly whether any of it has changed.
     """
 
-    def __init__(self, roots: dict[str, Any], backend: Backend) -> None:
-        self._roots, self._backend = roots, backend
-        walk = PythonState(roots, {})
+    def __init__(self, roots: dict[str, Any], step: Callable[..., Any], backend: Backend) -> None:
+        self._backend, self._hidden = backend, _unused_attributes(step, roots)
+        walk = PythonState(roots, {}, self._hidden)
         walk.look()
-        self.optimizers = [o for o in walk.reached.values() if isinstance(o, Optimizer)]
+        hooks = [_HOOKS(tensor) for tensor in walk.objects if isinstance(tensor, torch.Tensor)]
+        self._roots = walk.roots = roots | {"hooks": tuple(filter(any, hooks))}
+        self.optimizers = [o for o in walk.objects if isinstance(o, Optimizer)]
         for optimizer in self.optimizers:
             self._adopt(optimizer)
         groups = {id(group) for o in self.optimizers for group in o.param_groups}
@@ -71,7 +75,7 @@ class LiveObjects:
         entries = [
             e for e in entries if id(e.slot.holder) not in groups and id(e.value) not in settings
         ]
-        reached = [value for value in walk.reached.values() if id(value) not in settings]
+        reached = [value for value in walk.objects if id(value) not in settings]
 
         self.tensors = [t for t in reached if self._is_on_device(t)]
         self._place = {id(tensor): i for i, tensor in enumerate(self.tensors)}
@@ -79,6 +83,7 @@ class LiveObjects:
         self.trained = Places(
             i for i, t in enumerate(self.tensors) if t.requires_grad and t.is_leaf
         )
+        self._hooks = self._count_hooks()
         # Where a step may put a new tensor, in place of changing the old one.
         holders: list[dict[str, Any]]
         holders = [module._buffers for module in reached if isinstance(module, nn.Module)]
@@ -109,10 +114,12 @@ class LiveObjects:
             and all(entry.slot.get() is entry.value for entry in self._elsewhere)
             and all(self._quick_mark(value) == old for value, old in self._marks)
             and list(map(_KIND, self.tensors)) == self._kinds
+            and self._count_hooks() == self._hooks
         )
 
     def python_state(self) -> PythonState:
-        return PythonState(self._roots, {key: str(place) for key, place in self._place.items()})
+        managed = {key: str(place) for key, place in self._place.items()}
+        return PythonState(self._roots, managed, self._hidden)
 
     def gradients(self) -> tuple[Places, Tensors]:
         """The tensors that have a `grad`, and those."""
@@ -133,6 +140,21 @@ class LiveObjects:
         finally:
             self._set_gradients(self.trained, before_gradients)
             self._backend.assign(self.tensors, before)
+
+    @contextmanager
+    def noting_updates(self, updated: set[int]) -> Iterator[None]:
+        """Add to `updated` the parameters of each optimizer that takes a step."""
+
+        def note(optimizer: Optimizer, *_: Any) -> None:
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            updated.update(self._place[id(w)] for w in weights if id(w) in self._place)
+
+        with ExitStack() as stack:
+            for optimizer in filter(
+                lambda o: hasattr(o, "_optimizer_step_post_hooks"), self.optimizers
+            ):
+                stack.enter_context(optimizer.register_step_post_hook(note))
+            yield
 
     def take_effects(self, values: Tensors, places: Places, gradients: Tensors) -> Effects:
         """At the end of `bound`: what the step did. State that it made is taken out again."""
@@ -187,6 +209,10 @@ class LiveObjects:
                 on_host = {k: v for k, v in entry.items() if self._is_on_host(v)}
                 entry.update(self._backend.upload(on_host))
 
+    def _count_hooks(self) -> list[int]:
+        trained = map(self.tensors.__getitem__, self.trained)
+        return [len(hooks) for pair in map(_HOOKS, trained) for hooks in pair if hooks]
+
     def _set_gradients(self, places: Places, gradients: dict[int, torch.Tensor]) -> None:
         for i in places:
             self.tensors[i].grad = gradients.get(i)
@@ -204,3 +230,26 @@ class LiveObjects:
 
     def _is_on_host(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and not is_on_device(value, self._backend)
+
+
+def _unused_attributes(step: Callable[..., Any], roots: dict[str, Any]) -> Callable[[Slot], bool]:
+    """For a step that is a method: tells the attributes of `self` that none of its code names.
+
+    A trainer class counts steps and keeps a history there, and neither should cost the replay.
+    """
+    owner = step.__self__ if isinstance(step, MethodType) else None
+    if isinstance(owner, nn.Module | type) or not hasattr(owner, "__dict__"):
+        return lambda _: False
+    walk = PythonState(roots, {})
+    walk.look()
+    codes = {f.__code__ for f in walk.objects if isinstance(f, FunctionType)}
+    members = (member for base in type(owner).__mro__ for member in vars(base).values())
+    methods = {m.__code__ for m in members if isinstance(m, FunctionType)} - {step.__code__}
+    waiting, names = [c for c in codes - methods if not is_installed(c.co_filename)], set[str]()
+    while waiting:
+        names |= names_in(waiting.pop())
+        called = {m for m in methods if m.co_name in names or m.co_name.startswith("__get")}
+        waiting, methods = [*waiting, *called], methods - called
+    if names & {"getattr", "hasattr", "vars", "__dict__"}:
+        return lambda _: False
+    return lambda slot: slot.holder is vars(owner) and slot.key not in names

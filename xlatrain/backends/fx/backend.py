@@ -267,7 +267,7 @@ class TorchBackend:
         return collectives.skipped()
 
     def agree_on(self, program: Any) -> bool:
-        return program is not None
+        return True
 
     def uncompiled_collectives(self) -> AbstractContextManager[None]:
         return nullcontext()

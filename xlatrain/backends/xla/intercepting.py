@@ -7,7 +7,7 @@ threads, can share an all-reduce only inside one executable that all of them sta
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 
@@ -24,8 +24,10 @@ from xlatrain.backends.xla.transfer import download, upload
 from xlatrain.errors import InputError, RunError
 from xlatrain.trees import Tensors
 
-# (the kind of reduction, this core's tensors) -> the reduced tensors.
-_Reduce = Callable[[str, Tensors], Tensors]
+# The ordinals that reduce among themselves; none is all together.
+_Groups = list[list[int]] | None
+# (the kind of reduction, this core's tensors, the groups) -> the reduced tensors.
+_Reduce = Callable[[str, Tensors, _Groups], Tensors]
 
 _MOST_WAIT_SECONDS = 1800
 _POOL = "XLA_THREAD_POOL_SIZE"
@@ -46,7 +48,7 @@ def without_collectives() -> Iterator[list[str]]:
     """Make this thread's all-reduces keep their own values, and list them."""
     calls: list[str] = []
 
-    def skip(kind: str, tensors: Tensors) -> Tensors:
+    def skip(kind: str, tensors: Tensors, _: _Groups) -> Tensors:
         calls.append(kind)
         return tensors
 
@@ -59,19 +61,34 @@ def without_collectives() -> Iterator[list[str]]:
             del queue[length:]
 
 
-def agree_on(program: Program | None) -> bool:
+def agree_on(program: Program) -> bool:
     """Whether to run `program`. A chip always may, and CPU cores only if all have the same."""
     if (threads := _cpu_threads()) is None:
-        return program is not None
-    if program is not None:
-        _require_pool(threads.count)
-    return len(set(threads.exchange(program and program.fingerprint))) == 1 and bool(program)
+        return True
+    _require_pool(threads.count)
+    agreed = set(threads.exchange(program.fingerprint)) == {program.fingerprint}
+    _this_thread.has_disagreed = not agreed
+    return agreed
 
 
-def uncompiled_collectives() -> AbstractContextManager[None]:
+@contextmanager
+def uncompiled_collectives() -> Iterator[None]:
     """Make CPU cores reduce on the host, as their graphs may differ."""
-    threads = _cpu_threads()
-    return _reducing_with(threads.reduce) if threads else nullcontext()
+    if (threads := _cpu_threads()) is None:
+        yield
+        return
+
+    def reduce(kind: str, tensors: Tensors, groups: _Groups) -> Tensors:
+        if not getattr(_this_thread, "has_disagreed", False):
+            threads.exchange(None)  # Cores that have a program are waiting in `agree_on`.
+            _this_thread.has_disagreed = True
+        return threads.reduce(kind, tensors, groups)
+
+    try:
+        with _reducing_with(reduce):
+            yield
+    finally:
+        _this_thread.has_disagreed = False
 
 
 @contextmanager
@@ -91,12 +108,18 @@ def _intercept() -> None:
     original = xm.all_reduce
 
     @wraps(original)
-    def all_reduce(reduce_type: str, inputs: Any, scale: float = 1.0, *more: Any, **options: Any):  # type: ignore[no-untyped-def]
+    def all_reduce(
+        reduce_type: str,
+        inputs: Any,
+        scale: float = 1.0,
+        groups: _Groups = None,
+        pin_layout: bool = True,
+    ) -> Any:
         reduce = getattr(_this_thread, "reduce", None)
         if reduce is None or xr.world_size() == 1:
-            return original(reduce_type, inputs, scale, *more, **options)
+            return original(reduce_type, inputs, scale, groups, pin_layout)
         tensors = [inputs] if isinstance(inputs, torch.Tensor) else inputs
-        results = [(t * scale).to(t.dtype) for t in reduce(reduce_type, tensors)]
+        results = [(t * scale).to(t.dtype) for t in reduce(reduce_type, tensors, groups)]
         if isinstance(inputs, torch.Tensor):
             return results[0]
         for tensor, result in zip(inputs, results, strict=True):
@@ -121,9 +144,11 @@ class _Threads:
         self._wait()
         return values
 
-    def reduce(self, kind: str, tensors: Tensors) -> Tensors:
+    def reduce(self, kind: str, tensors: Tensors, groups: _Groups) -> Tensors:
         materialize(tensors)
-        by_tensor = zip(*self.exchange(download(tensors)), strict=True)
+        everyones, me = self.exchange(download(tensors)), xr.local_ordinal()
+        mine = next((group for group in groups or () if me in group), range(self.count))
+        by_tensor = zip(*(everyones[core] for core in mine), strict=True)
         return upload([_ON_HOST[kind](torch.stack(copies), 0) for copies in by_tensor])
 
     def _wait(self) -> None:

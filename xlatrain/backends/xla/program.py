@@ -92,7 +92,8 @@ def materialize(tensors: Tensors) -> None:
     if not any(XLAC._check_tensor_need_materialization(tensors)):
         return
     with _COMPILING:
-        XLAC._xla_sync_multi(tensors, [], wait=False, sync_xla_data=True)
+        # With `sync_xla_data` it would donate buffers, which a user's copy may still share.
+        XLAC._xla_sync_multi(tensors, [], wait=False, sync_xla_data=False)
     _let_other_cores_run()
 
 

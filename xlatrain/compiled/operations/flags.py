@@ -37,7 +37,7 @@ def tracing_flags() -> Iterator[None]:
                 setattr(owner, name, value)
 
 
-def _is_tracing() -> bool:
+def is_tracing() -> bool:
     return threading.get_ident() in _tracers
 
 
@@ -53,9 +53,9 @@ def _flags() -> Iterator[Flag]:
     if "torch_xla" in sys.modules:
         from xlatrain.backends.xla import flags
 
-        yield from flags.tracing_flags(_is_tracing)
+        yield from flags.tracing_flags(is_tracing)
 
 
 def _inference_mode(mode: bool, real: Any = torch._C._InferenceMode) -> Any:
     """In a step it is `no_grad`: the real one would skip the corrected kernels."""
-    return torch.set_grad_enabled(not mode) if _is_tracing() else real(mode)
+    return torch.set_grad_enabled(not mode) if is_tracing() else real(mode)

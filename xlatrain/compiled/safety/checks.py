@@ -189,16 +189,16 @@ def _drew(before: dict[str, object]) -> _Suspicion | None:
 def _changed(slot: Slot) -> _Suspicion:
     return _Suspicion(
         f"it changes {slot.path}, which lives in Python",
-        "Keep changing values in a tensor (a registered buffer, or the optimizer's state), or use "
-        "the objective's `step` parameter.",
+        "Keep changing values in a tensor (a registered buffer, or the optimizer's state), or "
+        "take the step's number as a tensor, such as an objective's `step` parameter.",
         lambda: Entry.of(slot).changed,
     )
 
 
 _DRIFT = _Suspicion(
     "it does something different each time it is called",
-    "Look for a clock, a counter or a random generator, and use the objective's `step` parameter "
-    "or torch.rand on the device in its place.",
+    "Look for a clock, a counter or a random generator, and use the step's number as a tensor, "
+    "or torch.rand on the device, in its place.",
 )
 
 

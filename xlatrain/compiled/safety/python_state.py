@@ -5,8 +5,8 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -36,6 +36,12 @@ class _Missing:
 
 
 MISSING = _Missing()
+
+
+class Wrapper:
+    """A callable whose own attributes are no state of a step. Only what it wraps is followed."""
+
+    __wrapped__: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,27 +81,37 @@ class Entry:
     slot: Slot
     value: Any
     mark: Any
+    # How `mark` was made.
+    marker: Callable[[Any], object]
 
     @classmethod
-    def of(cls, slot: Slot) -> "Entry":
-        value = slot.get()
-        return cls(slot, value, mark(value))
+    def of(cls, slot: Slot, is_managed: bool = False) -> "Entry":
+        """A managed tensor may change in place, but must stay in its slot."""
+        value, marker = slot.get(), id if is_managed else mark
+        return cls(slot, value, marker(value), marker)
 
     def changed(self) -> bool:
-        return mark(self.slot.get()) != self.mark
+        return self.marker(self.slot.get()) != self.mark
 
 
 class PythonState:
     """Follows attributes, containers, closures and the globals of users' functions from `roots`.
 
-    `managed` names the tensors that a program carries as its own state, by their `id`.
+    `managed` names the tensors that a program carries as its own state, by their `id`. Slots that
+    are `hidden` are passed over.
     """
 
-    def __init__(self, roots: Mapping[str, Any], managed: Mapping[int, str]) -> None:
-        self.roots, self.managed = dict(roots), managed
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        managed: Mapping[int, str],
+        hidden: Callable[[Slot], bool] = lambda _: False,
+    ) -> None:
+        self.roots, self.managed, self._hidden = dict(roots), managed, hidden
         # Once a traced step may change it, no replay may rely on it.
         self.may_change = False
-        # Every object met by the last `look`, by its path.
+        # Every object met by the last `look`; and by its path, the first that was met there.
+        self.objects: list[Any] = []
         self.reached: dict[str, Any] = {}
 
     def look(self) -> dict[str, Entry]:
@@ -113,14 +129,20 @@ class PythonState:
             for part in self._parts(path, value):
                 if not isinstance(part, Slot):
                     queue.append(part)
-                elif id(part.get()) not in self.managed:
-                    entries[part.path] = Entry.of(part)
+                elif not self._hidden(part):
+                    # Two closures of one function have variables of one name.
+                    while (
+                        part.path in entries and entries[part.path].slot.holder is not part.holder
+                    ):
+                        part = replace(part, path=f"{part.path}'")
+                    entries[part.path] = Entry.of(part, id(part.get()) in self.managed)
                     queue.append((part.path, part.get()))
+        self.objects = list(seen.values())
         return entries
 
     def device_tensors(self, backend: Backend) -> list[torch.Tensor]:
         self.look()
-        tensors = (value for value in self.reached.values() if isinstance(value, torch.Tensor))
+        tensors = (value for value in self.objects if isinstance(value, torch.Tensor))
         return [tensor for tensor in tensors if is_on_device(tensor, backend)]
 
     def _parts(self, path: str, value: Any) -> Iterator[Slot | tuple[str, Any]]:
@@ -136,6 +158,8 @@ class PythonState:
                 yield f"{path}[{index}]", item
         elif isinstance(value, MethodType):
             yield from ((path, value.__self__), (path, value.__func__))
+        elif isinstance(value, Wrapper):
+            yield path, value.__wrapped__
         elif isinstance(value, partial):
             yield path, value.func
             yield from ((f"{path}.args", value.args), (f"{path}.keywords", value.keywords))
@@ -181,7 +205,7 @@ def _function_parts(function: FunctionType) -> Iterator[Slot | tuple[str, Any]]:
         yield Slot(f"{function.__qualname__}'s {variable}", cell, "cell_contents")
     yield from (Slot(f"{name}.{key}", vars(function), key) for key in list(vars(function)))
     yield f"{name}'s defaults", (function.__defaults__, function.__kwdefaults__)
-    used = sorted(_names_in(code))
+    used = sorted(names_in(code))
     for variable in filter(function.__globals__.__contains__, used):
         yield Slot(f"{function.__module__}.{variable}", function.__globals__, variable)
         module = function.__globals__[variable]
@@ -190,8 +214,8 @@ def _function_parts(function: FunctionType) -> Iterator[Slot | tuple[str, Any]]:
                 yield Slot(f"{module.__name__}.{attribute}", vars(module), attribute)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(c) for c in code.co_consts if isinstance(c, CodeType))
+def names_in(code: CodeType) -> set[str]:
+    inner = (names_in(c) for c in code.co_consts if isinstance(c, CodeType))
     return set(code.co_names).union(*inner)
 
 

@@ -41,7 +41,8 @@ class Changes:
         saved: list[Any] = []
         tensors: list[torch.Tensor] = []
         for slot in changes(self._start, self._state.look()):
-            if slot.key == "training" or isinstance(slot.get(), Unusable):
+            is_kept_elsewhere = slot.key == "training" or id(slot.get()) in self._state.managed
+            if is_kept_elsewhere or isinstance(slot.get(), Unusable):
                 continue
             try:
                 value = _encode(slot.get(), tensors)

@@ -23,7 +23,7 @@ class Snapshot:
         """Large tensors on the CPU are taken for data and left out, unless it `copies_all`."""
         self._state = state
         self.entries = state.look()
-        objects = list(state.reached.values())
+        objects = state.objects
         self._contents = [
             (value, _copy_contents(value, copies_all), mark(value)) for value in objects
         ]
