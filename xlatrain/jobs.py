@@ -4,15 +4,16 @@ import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from xlatrain.callbacks import Callbacks
 from xlatrain.errors import InputError, RunError
 from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
-from xlatrain.launching.supervisor import Interrupted, supervise
-from xlatrain.recipe.lookup import extend_import_path, is_builtin, resolve
-from xlatrain.recipe.schema import Recipe
+from xlatrain.launching.supervisor import Handler, Interrupted, supervise
+from xlatrain.recipe.lookup import extend_import_path, is_builtin
+from xlatrain.recipe.objects import refuse_lost
+from xlatrain.recipe.schema import Loss, Recipe
 from xlatrain.recipe.writing import to_plain, to_yaml
 from xlatrain.reporting.console import Console
 from xlatrain.reporting.state import RunState
@@ -20,8 +21,9 @@ from xlatrain.reporting.wording import describe_metrics
 from xlatrain.reporting.writer import Writer
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import RECIPE, RunFolder
+from xlatrain.runs.reopening import SavedModel
 from xlatrain.tpu.chips import find_chips
-from xlatrain.worker.events import Event, Predicted, Stepped, TakeFolder
+from xlatrain.worker.events import Evaluated, Event, Predicted, Stepped, TakeFolder
 from xlatrain.worker.job import Hardware, Job, Task
 
 
@@ -44,7 +46,7 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             "share, such as gs://bucket/run."
         )
     extend_import_path(recipe)
-    callbacks = [_callback(resolve(c.name), c.args) for c in recipe.callbacks]
+    callbacks = Callbacks(recipe)
     with ExitStack() as stack:
         console = stack.enter_context(closing(Console()))
         folder = stack.enter_context(_run_folder(recipe, name))
@@ -55,18 +57,24 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             writer.take_folder()
         console.follow(run)
 
-        def on_event(event: Event) -> bool:
-            """Gives whether a callback asks the run to stop."""
+        def on_event(event: Event) -> Any:
+            """Gives the callbacks' metrics for an evaluation, else whether they ask to stop."""
             if isinstance(event, TakeFolder):
                 writer.take_folder()
             run.update(event)
             writer(event)
             console(event)
-            records = event.records if isinstance(event, Stepped) and writer.is_writing else []
-            wishes = [call(dict(record)) for record in records for call in callbacks]
-            return any(wishes)
+            if isinstance(event, Evaluated):
+                return callbacks.after_evaluation(event, run.summary["model_facts"])
+            if isinstance(event, Stepped) and writer.is_writing:
+                callbacks.after_records(event.records)
+            return callbacks.wish_to_stop
 
-        job = _job("train", recipe, hardware, folder=folder, has_callbacks=bool(callbacks))
+        wishes = {
+            "has_callbacks": bool(recipe.callbacks),
+            "lends_model": bool(callbacks.with_model),
+        }
+        job = _job("train", recipe, hardware, folder=folder, **wishes)
         try:
             finished = supervise(job, hardware, on_event)
         except BaseException as error:
@@ -78,6 +86,8 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
                 console.print(f"Stopped without saving. {how_to_resume(folder.location)}")
             raise
         outcome, signal_number = finished.outcome, finished.signal_number
+        if callbacks.pruned and outcome["status"] == "finished":
+            outcome["status"] = "pruned"
         run.end(**outcome)
         writer.finish()
         console.close()
@@ -92,39 +102,92 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             console.print(f"The run is in {folder.location}")
         if signal_number or outcome["status"] == "interrupted":
             raise Interrupted(signal_number)
+        if callbacks.pruned:
+            raise callbacks.pruned
     return Trained(folder, run.summary, run.records)
 
 
-def evaluate(recipe: Recipe, summary: dict[str, Any]) -> dict[str, float]:
-    """Score the weights that `recipe.init_from` names. `summary` is that of their run."""
-    hardware = choose_hardware(recipe, find_chips())
-    facts = {
-        "model_facts": summary.get("model_facts"),
-        "trained_steps": summary.get("steps", 0),
-        "trained_classes": summary.get("classes"),
-    }
+def evaluate(model: SavedModel, inputs: Any = None) -> dict[str, float]:
+    """Score `inputs`, or else the recipe's validation split."""
+    recipe = model.recipe
+    refuse_lost([recipe.loss, recipe.objective, recipe.eval.metrics])
     with closing(Console()) as console:
-        job = _job("evaluate", recipe, hardware, **facts)
-        return supervise(job, hardware, console).outcome["metrics"]
+        return _use("evaluate", model, recipe, console, inputs)["metrics"]
 
 
-def predict(recipe: Recipe, inputs: Any) -> list[Any]:
-    """The model's output for each batch of `inputs`, in order."""
-    hardware = choose_hardware(recipe, find_chips())
+def predict(model: SavedModel, inputs: Any, passes: int = 1) -> Any:
+    """The model's outputs for `inputs`, in order: their mean, over several passes."""
+    import torch
+    from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+    if not isinstance(passes, int) or passes < 1:
+        raise InputError(f"passes must be a whole number from 1, not {passes!r}.")
+    recipe = model.recipe
+    # Of the loss, it only matters that there is one: an example then ends with a target.
+    keys = {"loss": recipe.loss and Loss(), "objective": None, "step": None}
+    keys["data"] = recipe.data.model_copy(update={"erase": 0.0})
     if recipe.parallel != "replicas":  # Every core gets all the outputs of an execution.
-        recipe = recipe.model_copy(update={"steps_per_execution": 1})
-    outputs: dict[int, Any] = {}
+        keys["steps_per_execution"] = 1
+    sums: dict[int, Any] = {}
+    first_passes: dict[int, int] = {}
+    passes_differ = False
+
+    def add(total: Any, more: Any) -> Any:
+        if torch.is_tensor(total) and not total.is_floating_point():
+            raise InputError(
+                f"Passes are averaged, which makes no sense for {total.dtype} outputs."
+            )
+        return total if total is None else total + more
+
     with closing(Console()) as console:
 
         def on_event(event: Event) -> None:
-            if isinstance(event, Predicted):
-                outputs[event.number] = pickle.loads(event.output)
-            else:
-                console(event)
+            nonlocal passes_differ
+            if not isinstance(event, Predicted):
+                return console(event)
+            number, output = event.number, pickle.loads(event.output)
+            sums[number] = tree_map(add, sums[number], output) if number in sums else output
+            if passes > 1:
+                digest = hash(
+                    tuple(t.numpy().tobytes() for t in tree_leaves(output) if t is not None)
+                )
+                passes_differ |= first_passes.setdefault(number, digest) != digest
+            return None
 
-        job = _job("predict", recipe, hardware, inputs=inputs)
-        supervise(job, hardware, on_event)
-    return [outputs[number] for number in range(len(outputs))]
+        _use("predict", model, recipe.model_copy(update=keys), on_event, inputs, passes=passes)
+        if passes > 1 and not passes_differ:
+            console.print(f"Note: All {passes} passes were alike. Set data.flip, for example.")
+    if not sums:
+        raise InputError("predict was given no examples.")
+    batches = (sums[number] for number in range(len(sums)))
+    outputs = tree_map(lambda *p: torch.cat(p) if torch.is_tensor(p[0]) else p[0], *batches)
+    return outputs if passes == 1 else tree_map_only(torch.Tensor, lambda t: t / passes, outputs)
+
+
+def _use(
+    task: Task, model: SavedModel, recipe: Recipe, on_event: Handler, inputs: Any, **more: Any
+) -> dict[str, Any]:
+    """Run a job on a trained model. The training data is left behind, if the job can do without."""
+    summary, data = model.summary, recipe.data.model_copy(update={"sample_weights": None})
+    is_plain = data.transform is None and data.collate_fn is None
+    facts = summary.get("data_facts") if inputs is not None and is_plain else None
+    if facts and not is_builtin(data.name):
+        data = data.model_copy(update={"name": [], "args": {}, "tokenizer": None})
+    refuse_lost(data)
+    recipe = recipe.model_copy(update={"data": data})
+    hardware = choose_hardware(recipe, find_chips())
+    job = _job(
+        task,
+        recipe,
+        hardware,
+        inputs=inputs,
+        data_facts=facts,
+        model_facts=summary.get("model_facts"),
+        trained_steps=model.steps,
+        trained_classes=summary.get("classes"),
+        **more,
+    )
+    return supervise(job, hardware, on_event).outcome
 
 
 def _job(task: Task, recipe: Recipe, hardware: Hardware, **more: Any) -> Job:
@@ -143,10 +206,6 @@ def _runnable_anywhere(recipe: Recipe, folder: RunFolder) -> Recipe:
     if data.labels and "://" not in data.labels:
         data = data.model_copy(update={"labels": str(Path(data.labels).absolute())})
     return recipe.model_copy(update={"output_dir": folder.location, "data": data})
-
-
-def _callback(target: Any, args: dict[str, Any]) -> Callable[[dict[str, Any]], Any]:
-    return target(**args) if isinstance(target, type) else partial(target, **args)
 
 
 @contextmanager

@@ -26,6 +26,7 @@ class Purpose(IntEnum):
     COLLATE = 3
     EVALUATION = 4
     ORDER = 5
+    AUGMENTED_PASS = 6
 
 
 def derive(*numbers: int) -> int:

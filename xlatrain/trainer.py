@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,9 @@ from xlatrain import jobs
 from xlatrain.errors import InputError
 from xlatrain.launching.supervisor import Interrupted
 from xlatrain.recipe.loading import load_recipe, make_recipe
+from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Recipe
+from xlatrain.runs.reopening import SavedModel, find_weights, reopen
 
 if TYPE_CHECKING:
     from torch import nn
@@ -32,6 +35,16 @@ class Result:
     """The run's folder: a path, or the URL that `output_dir` gave."""
     classes: list[str] | None = field(default=None, repr=False)
     """The name of each output, if the data names its classes."""
+    _best_weights: str | None = field(default=None, repr=False)
+
+    @cached_property
+    def best_model(self) -> "nn.Module":
+        """The model of the best checkpoint, read from the run's folder at first use."""
+        from xlatrain.models.copying import copy_model
+
+        if self._best_weights is None:
+            return self.model
+        return _with_weights(copy_model(self.model).train(), self._best_weights)
 
 
 class Trainer:
@@ -47,9 +60,29 @@ class Trainer:
         trainer._set_up(load_recipe(path, **keys), Path(path).stem)
         return trainer
 
-    def _set_up(self, recipe: Recipe, name: str) -> None:
+    @classmethod
+    def load(
+        cls, run_dir: str | os.PathLike[str], /, checkpoint: str | int = "best", **keys: Any
+    ) -> "Trainer":
+        """Open a run to `predict` and `evaluate`, at "best", "last" or a step that it kept.
+
+        The keyword arguments override its recipe. Pass `model` if that was a Python object.
+        """
+        saved = reopen(os.fspath(run_dir), checkpoint, print, **keys)
+        trainer = cls.__new__(cls)
+        trainer._set_up(saved.recipe, None)
+        trainer._saved = saved
+        return trainer
+
+    def _set_up(self, recipe: Recipe, name: str | None) -> None:
+        """`name` is that of a new run's folder. A loaded run has none."""
         self._recipe, self._name = recipe, name
-        self._trained: jobs.Trained | None = None
+        self._saved: SavedModel | None = None
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each output of the trained model, if its data named its classes."""
+        return self._trained_model("classes").summary.get("classes")
 
     def fit(self) -> Result:
         """Train, or resume the run in `output_dir`. The model that was given stays unchanged.
@@ -57,60 +90,84 @@ class Trainer:
         After Ctrl-C the run saves, and this raises KeyboardInterrupt; after SIGTERM, SystemExit.
         """
         from xlatrain.compiled.operations.devices import refuse_moved
-        from xlatrain.models.building import refuse_gradient_hooks
+        from xlatrain.models.building import rebuild_model, refuse_gradient_hooks
 
+        if self._name is None:
+            raise InputError(
+                "A loaded run can predict and evaluate. To train on, give its output_dir or "
+                "init_from to a new Trainer."
+            )
         recipe = self._recipe
         refuse_moved({"model": recipe.model.name, "data": recipe.data.name})
         refuse_gradient_hooks(recipe.model.name)
         with _signals_as_python_raises_them():
-            self._trained = trained = jobs.train(
+            trained = jobs.train(
                 recipe, self._name, lambda where: f"To resume, fit again with output_dir={where!r}."
             )
-        folder = trained.folder
-        model = _trained_model(recipe, trained.summary["model_facts"], folder.location)
-        run_dir = Path(folder.location) if folder.is_local else folder.location
+        folder, summary = trained.folder, trained.summary
+        final = recipe.model_copy(update={"init_from": folder.location})
+        self._saved = SavedModel(final, summary, summary["steps"])
+        model = _with_weights(rebuild_model(recipe, summary["model_facts"]), folder.location)
+        best, _ = find_weights(folder, summary, "best", lambda text: None)
         return Result(
-            model, trained.summary["metrics"], trained.records, run_dir, trained.summary["classes"]
+            model,
+            summary["metrics"],
+            trained.records,
+            Path(folder.location) if folder.is_local else folder.location,
+            summary["classes"],
+            None if best == folder.location else best,
         )
 
-    def predict(self, inputs: Any) -> Any:
-        """The outputs of the model that `fit` trained, computed on all cores, in order.
+    def predict(self, inputs: Any, passes: int = 1) -> Any:
+        """The trained model's outputs, computed on all cores, in order.
 
-        `inputs` are tensors, arrays or a Dataset, in the form of the training data. Targets may
-        be left out. After training on built-in images or an image folder, they may also be a list
-        of paths or PIL images.
+        `inputs` are tensors, arrays or a Dataset, in the form of the training data, with or
+        without targets. After training on built-in images they may also be a list of paths or PIL
+        images, and after training a classifier of text, a list of strings.
+
+        With several `passes` it gives their mean. Each after the first is augmented anew.
         """
         import torch
         from PIL import Image
-        from torch.utils._pytree import tree_map
 
-        if self._trained is None:
-            raise InputError("predict needs a trained model. Call fit first.")
+        saved = self._trained_model("predict")
         is_text = isinstance(inputs, str) and ":" not in inputs
-        is_other = isinstance(inputs, os.PathLike | Image.Image | Iterator)
+        is_other = inputs is None or isinstance(inputs, os.PathLike | Image.Image | Iterator)
         if is_text or (is_other and not isinstance(inputs, torch.utils.data.Dataset)):
             raise InputError(
                 "predict takes tensors, arrays, a Dataset or a list, and no "
                 f"{type(inputs).__name__}. For a folder of images, give "
                 "sorted(Path(folder).glob('*.jpg')), so that you know which row is which."
             )
-        recipe = self._recipe.model_copy(update={"init_from": self._trained.folder.location})
         with _signals_as_python_raises_them():
-            outputs = jobs.predict(recipe, inputs)
-        if not outputs:
-            raise InputError("predict was given no examples.")
-        return tree_map(lambda *p: torch.cat(p) if torch.is_tensor(p[0]) else p[0], *outputs)
+            return jobs.predict(saved, inputs, passes)
+
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The trained model's `val_` metrics on `data`, or else on its validation split.
+
+        `data` is as for `predict`, with targets. For built-in data it may also be another
+        `data.root`, or a dict of `data` keys with one, such as `{"root": ..., "labels": ...}`.
+        """
+        saved = self._trained_model("evaluate")
+        if isinstance(data, str | os.PathLike) and is_builtin(saved.recipe.data.name):
+            data = {"root": data}
+        if isinstance(data, dict) and isinstance(data.get("root"), str | os.PathLike):
+            # The run's own table must not label other pictures that happen to share their names.
+            is_tabled = saved.recipe.data.labels and "labels" not in data
+            unset = ["url", *(["labels", "label_type", "fields"] if is_tabled else [])]
+            saved, data = saved.on_all_data(**dict.fromkeys(unset) | data), None
+        with _signals_as_python_raises_them():
+            return jobs.evaluate(saved, data)
+
+    def _trained_model(self, use: str) -> SavedModel:
+        if self._saved is None:
+            raise InputError(f"{use} needs a trained model. Call fit first, or use Trainer.load.")
+        return self._saved
 
 
-def _trained_model(recipe: Recipe, facts: dict[str, Any], location: str) -> "nn.Module":
-    """The recipe's model with a run's final weights. The caller's generators stay as they were."""
-    from xlatrain.models.building import build_model
+def _with_weights(model: "nn.Module", location: str) -> "nn.Module":
     from xlatrain.models.files import start_from
-    from xlatrain.seeding import keeping_generators, seeded
 
-    with keeping_generators(), seeded(recipe.seed):
-        model = build_model(recipe.model, **facts)
-    model.train()  # The weights were saved in this mode, and a module may change them in eval().
     start_from(model, location, print, new_head=False)
     return model.eval()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from datafiles import write_cifar, write_image_folder
+from datafiles import write_cifar, write_competition, write_image_folder
 from harness import ROOT, records, summary
 from jupyter_client.manager import start_new_kernel
 from nbclient import NotebookClient
@@ -31,12 +31,14 @@ def text_of(cell):
 def test_a_shipped_notebook_runs_from_top_to_bottom(name, cores):
     write_cifar("data", train=160, val=20)
     write_image_folder("images", train=48)
+    write_competition("input", train=40, test=3)
     Path("drive/MyDrive").mkdir(parents=True)
     notebook = nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4)
     cells = {cell.id: cell for cell in notebook.cells}
     cells["settings"].source += (
         "\nDRIVE, RUNS, DATA, IMAGES = 'drive', 'drive/MyDrive/runs', 'data', 'images'"
         "\nDEVICE, MODEL, IMAGE_SIZE, BATCH_SIZE, EPOCHS = 'cpu', 'mlp', 8, 16 // CORES, 3"
+        "\nCOMPETITION, TIMM_MODEL = 'input', 'mlp'"
     )
     NotebookClient(notebook, timeout=None).execute()
 
@@ -48,6 +50,9 @@ def test_a_shipped_notebook_runs_from_top_to_bottom(name, cores):
     # A product forwards and two backwards, but the images need no gradient.
     layers = 2 * 16 * (2 * 192 * 256 + 3 * 256 * 128 + 3 * 128 * 3)
     assert layers <= images["step_flops"] < 1.02 * layers  # Cropping multiplies matrices too.
+    if name == "kaggle":
+        rows = Path("submission.csv").read_text().splitlines()
+        assert [row.split(",")[0] for row in rows] == ["image", "t0000", "t0001", "t0002"]
     assert " on cpu\n" in text_of(cells["model"])
     assert cells["resume"].outputs[-1].data == cells["cifar"].outputs[-1].data
     (panel,) = (o.data for o in cells["cifar"].outputs if o.output_type == "display_data")

@@ -23,6 +23,12 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_checkpoint(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--checkpoint", default=default, help="best, last or a step; default: %(default)s"
+    )
+
+
 def read_recipe(arguments: argparse.Namespace) -> "Recipe":
     from xlatrain.commands._shipped import shipped
     from xlatrain.recipe.loading import load_recipe

@@ -6,7 +6,13 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from xlatrain.commands._arguments import Commands, add_overrides, add_recipe, read_recipe
+from xlatrain.commands._arguments import (
+    Commands,
+    add_checkpoint,
+    add_overrides,
+    add_recipe,
+    read_recipe,
+)
 
 
 def add_to(commands: Commands) -> None:
@@ -36,6 +42,7 @@ def _add_evaluate(commands: Commands) -> None:
     parser = commands.add_parser("eval", help="score a run's saved model")
     parser.add_argument("run_dir", metavar="RUN_DIR")
     add_overrides(parser)
+    add_checkpoint(parser, default="last")
     parser.add_argument(
         "--whole",
         action="store_true",
@@ -46,14 +53,10 @@ def _add_evaluate(commands: Commands) -> None:
 
 def _evaluate(arguments: Namespace) -> None:
     from xlatrain import jobs
-    from xlatrain.recipe.schema import WHOLE
     from xlatrain.runs import strict_json
     from xlatrain.runs.reopening import reopen
 
-    recipe, summary = reopen(arguments.run_dir, arguments.overrides)
-    if arguments.whole:
-        data = recipe.data.model_copy(update={"val_fraction": WHOLE})
-        recipe = recipe.model_copy(update={"data": data})
     with redirect_stdout(sys.stderr):  # So that the scores can be piped.
-        scores = jobs.evaluate(recipe, summary)
+        model = reopen(arguments.run_dir, arguments.checkpoint, print, arguments.overrides)
+        scores = jobs.evaluate(model.on_all_data() if arguments.whole else model)
     print(strict_json.dumps(scores))

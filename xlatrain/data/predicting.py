@@ -1,27 +1,99 @@
-"""Reads the inputs of `predict`, so that the model sees them as it saw its validation data."""
+"""Reads the inputs of `predict` and `evaluate`, as the validation data was read."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, default_collate
 
 from xlatrain.data.collating import warn_of_random_draws
+from xlatrain.data.columns import is_array
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.objects import load_objects
-from xlatrain.data.splits import Splits
+from xlatrain.data.splits import Arrays, Splits
 from xlatrain.data.streams.huggingface import is_a
-from xlatrain.data.vision.pictures import is_bytes, is_picture, without_target
+from xlatrain.data.text.loading import load_texts
+from xlatrain.data.text.textfiles import Record
+from xlatrain.data.vision.folders import DEFAULT_SIZE
+from xlatrain.data.vision.loading import (
+    with_explicit_options,
+    with_image_options,
+    with_models_statistics,
+)
+from xlatrain.data.vision.pictures import has_target, is_bytes, is_picture, without_target
+from xlatrain.data.vision.transformed import Transformed
 from xlatrain.errors import InputError
-from xlatrain.recipe.schema import Data
+from xlatrain.recipe.lookup import is_builtin
+from xlatrain.recipe.schema import Data, Model
+from xlatrain.seeding import GENERATORS, keeping_generators
 
 
-def load_inputs(inputs: Any, section: Data, trained_on: Splits, notice: Report) -> Splits:
+def data_facts(splits: Splits, section: Data) -> dict[str, Any] | None:
+    """What `stand_in` needs, for a run's summary. None where only the data itself will do."""
+    train: Any = splits.train
+    if splits.collate or section.transform is not None or isinstance(train, IterableDataset):
+        return None
+    with GENERATORS, keeping_generators():
+        first = train[0]
+    facts = {"examples": len(train), "parts": len(first) if isinstance(first, tuple | list) else 1}
+    if splits.read_pictures:
+        channels, side, _ = first[0].shape
+        # Only pictures that are smaller than `image_size` travel at a size of their own.
+        is_resized = section.name == "image_folder" and side == (section.image_size or DEFAULT_SIZE)
+        facts |= {"channels": channels, "side": 0 if is_resized else side}
+    return facts
+
+
+def stand_in(facts: dict[str, Any], section: Data, model: Model) -> Splits:
+    """Blank examples that are prepared as the training data was, which may be far away by now."""
+    columns = [torch.zeros(1, dtype=torch.int64)] * facts["parts"]
+    if "side" in facts:
+        side = facts["side"] or section.image_size or DEFAULT_SIZE
+        columns[0] = torch.zeros(1, facts["channels"], side, side, dtype=torch.uint8)
+    splits = Splits(Subset(Arrays(tuple(columns)), [0] * facts["examples"]))
+    if "side" not in facts:
+        return with_explicit_options(splits, section)
+    return with_models_statistics(with_image_options(splits, section), section, model)
+
+
+def load_inputs(
+    inputs: Any, section: Data, trained_on: Splits, notice: Report, model: Model | None = None
+) -> Splits:
     """The inputs as a data set, which is the result's `train`."""
+    first = inputs[0] if isinstance(inputs, list | tuple) and inputs else None
+    if model and is_builtin(section.name) and section.name == "text":
+        if isinstance(without_target(first), str | Record):
+            return Splits(load_texts(inputs, section, model))
+    elif isinstance(first, os.PathLike) and not trained_on.read_pictures:
+        raise InputError(
+            "This run's own data set read its files, so xlatrain cannot know how. Give "
+            "Trainer.load(...).predict a data set like it."
+        )
     splits = _read(inputs, section, trained_on, notice)
     _require_collated(splits, trained_on)
     warn_of_random_draws(splits.train, splits.collate, "prediction", notice)
     return splits
+
+
+def require_targets(inputs: Any) -> None:
+    """Pictures with no label would all be scored as the first class."""
+    data = inputs.dataset if isinstance(inputs, DataLoader) else inputs
+    if isinstance(data, IterableDataset):
+        return
+    are_columns = isinstance(data, tuple) and len(data) == 2 and all(map(is_array, data))
+    if not (are_columns or (len(data) and has_target(data[0]))):
+        raise InputError("evaluate needs (picture, class number) examples, or a folder of classes.")
+
+
+def augmented(inputs: Any, trained_on: Splits) -> Any:
+    """The inputs with `data.transform` as it is in training."""
+    if not isinstance(inputs, Transformed):
+        return inputs
+    if isinstance(trained_on.train, Transformed):
+        return replace(trained_on.train, source=inputs.source)
+    return replace(inputs, keywords=dict.fromkeys(inputs.keywords, True))
 
 
 def _read(inputs: Any, section: Data, trained_on: Splits, notice: Report) -> Splits:

@@ -18,7 +18,8 @@ from xlatrain.models.modes import run_on_zeros
 from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
 from xlatrain.recipe.names import HF_MODELS, is_timm
-from xlatrain.recipe.schema import Model
+from xlatrain.recipe.schema import Model, Recipe
+from xlatrain.seeding import keeping_generators, seeded
 
 SMALL: dict[str, Callable[..., nn.Module]] = {"mlp": small.mlp, "cnn": small.cnn}
 
@@ -56,6 +57,18 @@ def build_model(
     for name in matching(parameters, section.freeze, "model.freeze"):
         parameters[name].requires_grad_(False)
     return model
+
+
+def rebuild_model(recipe: Recipe, facts: dict[str, Any]) -> nn.Module:
+    """A run's model, to load its weights into. The caller's generators stay as they were."""
+    with keeping_generators(), seeded(recipe.seed):
+        model = build_model(for_saved_weights(recipe.model), **facts)
+    return model.train()  # Weights are saved in this mode, and a module may change them in eval().
+
+
+def for_saved_weights(section: Model) -> Model:
+    """Spares a timm model the download of weights that a run's own will replace."""
+    return section.model_copy(update={"pretrained": False}) if is_timm(section.name) else section
 
 
 def _class_count(section: Model, in_data: int | None) -> int:

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from xlatrain.compiled.settings import Setting, settings_in
 from xlatrain.errors import InputError
+from xlatrain.optim.plateau import Plateau
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Schedule
 
@@ -32,15 +34,18 @@ def build_schedule(
     total_steps: int | None,
     steps_per_epoch: int | None,
     notice: Callable[[str], None],
+    metric_rises: bool | None = None,
 ) -> Curves:
     """Give a curve over the steps for each setting in `groups` that the schedule moves."""
+    if is_builtin(section.name) and section.name == "plateau":
+        return _plateau(section, groups, metric_rises)
     if total_steps is None and section.name not in ("constant", "step"):
         raise InputError(
             "This schedule needs the run's length, and the data has none. Set max_steps."
         )
     if not is_builtin(section.name):
         assert total_steps is not None
-        return _recorded(section, groups, total_steps, steps_per_epoch, notice)
+        return _recorded(section, groups, total_steps, steps_per_epoch, notice, metric_rises)
     rates = {
         Setting(i, "lr"): float(g["lr"]) for i, g in enumerate(groups) if g.get("lr") is not None
     }
@@ -104,6 +109,26 @@ def _one_cycle(
     return curves
 
 
+def _plateau(section: Schedule, groups: list[dict[str, Any]], metric_rises: bool | None) -> Plateau:
+    if section.gamma == 1 or any(group.get("lr") is None for group in groups):
+        raise InputError("schedule: plateau needs a learning rate, and a gamma below 1.")
+    scheduler = ReduceLROnPlateau(
+        _shadow(groups),
+        "max" if metric_rises else "min",
+        factor=section.gamma or 0.1,
+        patience=1 if section.patience is None else section.patience,
+        min_lr=[float(group["lr"]) * (section.final_factor or 0) for group in groups],
+    )
+    return Plateau(scheduler, section.warmup_steps or 0)
+
+
+def _shadow(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """An optimizer with these settings and no weights, for a scheduler to act on."""
+    # Deep copies, as a scheduler changes a setting in place if that is a tensor.
+    copies = [copy.deepcopy(group | {"params": [torch.zeros(())]}) for group in groups]
+    return torch.optim.Optimizer(copies, {k: v for k, v in copies[0].items() if k != "params"})
+
+
 def _cosine(start: float, end: float, progress: Values) -> Values:
     return end + (start - end) * (1 + np.cos(np.pi * progress)) / 2
 
@@ -114,22 +139,31 @@ def _recorded(
     total: int,
     per_epoch: int | None,
     notice: Callable[[str], None],
+    metric_rises: bool | None,
 ) -> Curves:
-    """Run a torch scheduler to the end beside the real optimizer, and note all that it moves."""
+    """Run a scheduler to the end beside the real optimizer, and note all that it moves."""
     period = per_epoch if section.interval == "epoch" else 1
     if period is None:
         raise InputError("schedule.interval: epoch needs data with a length. Remove it.")
     count = -(-total // period)
-    # Deep copies, as a scheduler changes a setting in place if that is a tensor.
-    copies = [copy.deepcopy(group | {"params": [torch.zeros(())]}) for group in groups]
-    shadow = torch.optim.Optimizer(copies, {k: v for k, v in copies[0].items() if k != "params"})
+    shadow = _shadow(groups)
     factory = resolve(section.name)
     arguments = dict(section.args)
     if "total_steps" in inspect.signature(factory).parameters:
         arguments.setdefault("total_steps", count)
     scheduler = factory(shadow, **arguments)
-    if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        raise InputError("A schedule must follow from the step alone, unlike ReduceLROnPlateau.")
+    if isinstance(scheduler, tuple):  # timm's factory also gives the number of epochs.
+        scheduler = scheduler[0]
+    if isinstance(scheduler, ReduceLROnPlateau):
+        if (scheduler.mode == "max") != bool(metric_rises):
+            raise InputError(
+                f"ReduceLROnPlateau has mode='{scheduler.mode}', but eval.metric, which it "
+                "follows, improves the other way. Change one of them."
+            )
+        return Plateau(scheduler)
+    if is_timms := hasattr(scheduler, "step_update"):
+        period, count = 1, total
+    advance = _as_timm_steps(scheduler, per_epoch) if is_timms else lambda _: scheduler.step()
 
     settings = settings_in(groups)
     table = np.empty((count, len(settings)))
@@ -138,16 +172,31 @@ def _recorded(
         for row in range(count):
             table[row] = [float(setting.get(shadow.param_groups)) for setting in settings]
             if row < count - 1:
-                scheduler.step()
+                advance(row + 1)
     columns = dict(zip(settings, table.T, strict=True))
     rates = [column for setting, column in columns.items() if setting.key == "lr"]
-    if section.interval is None and per_epoch and rates:
+    if section.interval is None and per_epoch and rates and not is_timms:
         _warn_if_sized_in_epochs(scheduler, np.max(rates, axis=0), per_epoch, notice)
     return {
         setting: _looked_up(column, period)
         for setting, column in columns.items()
         if setting.key == "lr" or (column != float(setting.get(groups))).any()
     }
+
+
+def _as_timm_steps(scheduler: Any, per_epoch: int | None) -> Callable[[int], None]:
+    """timm's schedulers are told of both updates and epochs, and each heeds its own unit."""
+    if isinstance(getattr(scheduler, "lr_scheduler", None), ReduceLROnPlateau):
+        raise InputError("In place of timm's PlateauLRScheduler, use schedule: plateau.")
+    if per_epoch is None and getattr(scheduler, "t_in_epochs", False):
+        raise InputError("This scheduler counts epochs, but the data has no length. Count updates.")
+
+    def advance(steps: int) -> None:
+        scheduler.step_update(steps)
+        if per_epoch and steps % per_epoch == 0:
+            scheduler.step(steps // per_epoch)
+
+    return advance
 
 
 def _looked_up(column: Values, period: int) -> Callable[[Steps], Values]:

@@ -93,10 +93,11 @@ SCOPES = (
     Scope("schedule.args", "schedule", [], own=True, wording="a schedule of your own"),
     Scope("schedule.interval", "schedule", [], own=True, wording="a schedule of your own"),
     Scope("schedule.warmup_steps", "schedule", names.SCHEDULES, wording="built-in schedules"),
-    Scope("schedule.final_factor", "schedule", ["cosine", "linear"]),
+    Scope("schedule.final_factor", "schedule", ["cosine", "linear", "plateau"]),
     Scope("schedule.every_steps", "schedule", ["step"]),
     Scope("schedule.every_epochs", "schedule", ["step"]),
-    Scope("schedule.gamma", "schedule", ["step"]),
+    Scope("schedule.gamma", "schedule", ["step", "plateau"]),
+    Scope("schedule.patience", "schedule", ["plateau"]),
 )
 RIVALS = (
     ("objective", "loss"),
@@ -181,6 +182,10 @@ def _check_references(recipe: "Recipe") -> None:
             _check_reference(f"{key}.name", section.name, section.builtins)
     for key in ("data.transform", "data.collate_fn", "data.device_transform"):
         _check_reference(key, _get(recipe, key), ())
+    for name, metric in recipe.eval.metrics.items():
+        _check_reference("eval.metrics", metric, names.METRICS)
+        if name in ("loss", "examples"):
+            raise Conflict(f"val_{name} is taken. Give the metric another name.", "eval.metrics")
 
 
 def _check_reference(key: str, name: Any, builtins: Sequence[str]) -> None:

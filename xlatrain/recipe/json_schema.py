@@ -5,7 +5,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from xlatrain.recipe.schema import Named, Recipe, Section
-from xlatrain.recipe.values import NUMBERS, OFF_IS_NULL, ONE_OR_MANY, PAIR, SWITCH, Kind
+from xlatrain.recipe.values import BY_NAME, NUMBERS, OFF_IS_NULL, ONE_OR_MANY, PAIR, SWITCH, Kind
 
 # Which of 1e-3, 10_000 and `off` are text depends on the editor's version of YAML.
 _SPELLED = {
@@ -17,6 +17,7 @@ _TRUTH = [{"type": "boolean"}, {"type": "string", "pattern": _SPELLED["boolean"]
 _OTHER_WORDS: dict[Any, list[JsonSchemaValue]] = {
     SWITCH.func: _TRUTH,
     OFF_IS_NULL.func: [{"enum": [False, "no", "off"]}],
+    BY_NAME.check: [{"type": "string"}, {"type": "array", "items": {"type": ["string", "object"]}}],
     PAIR.check: [{"type": "string", "pattern": "^[^,]+,[^,]+$"}],
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from xlatrain.errors import InputError
 from xlatrain.recipe.draft import Draft, key_path
+from xlatrain.recipe.objects import with_lost_objects
 from xlatrain.recipe.reading import MAX_BYTES, MAX_DEPTH, KeyPath, read_file, read_value
 from xlatrain.recipe.schema import Recipe
 from xlatrain.recipe.validation import validated
@@ -20,7 +21,7 @@ def load_recipe(path: str | os.PathLike[str], overrides: Sequence[str] = (), **k
     origins = {(): str(file)} | {at: f"{file}, line {line}" for at, line in lines.items()}
     draft = Draft(written, origins)
     _refuse_listed_data(draft)
-    recipe = _overridden(draft, overrides, keys)
+    recipe = validated(_overridden(draft, overrides, keys))
     folders = dict.fromkeys([str(file.parent.resolve()), *recipe.import_paths])
     return recipe.model_copy(update={"import_paths": list(folders)})
 
@@ -36,10 +37,17 @@ def read_plain(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def from_plain(plain: dict[str, Any], overrides: Sequence[str] = (), **keys: Any) -> Recipe:
     """As `load_recipe`, from a dict, which is left unchanged."""
-    return _overridden(Draft(plain, {}), overrides, keys)
+    return validated(_overridden(Draft(plain, {}), overrides, keys))
 
 
-def _overridden(draft: Draft, overrides: Sequence[str], keys: dict[str, Any]) -> Recipe:
+def from_stored(plain: dict[str, Any], overrides: Sequence[str] = (), **keys: Any) -> Recipe:
+    """As `from_plain`, for a run's own recipe. Objects that are not given again are `Lost`."""
+    draft = _overridden(Draft(plain, {}), overrides, keys)
+    draft.keys = with_lost_objects(draft.keys)
+    return validated(draft)
+
+
+def _overridden(draft: Draft, overrides: Sequence[str], keys: dict[str, Any]) -> Draft:
     for text in [overrides] if isinstance(overrides, str) else overrides:
         origin = f"override {shown(text)}"
         try:
@@ -52,7 +60,7 @@ def _overridden(draft: Draft, overrides: Sequence[str], keys: dict[str, Any]) ->
     for name, value in keys.items():
         draft.override(key_path(name), value, "")
     draft.drop_displaced()
-    return validated(draft)
+    return draft
 
 
 def _parsed(override: str) -> tuple[KeyPath, Any]:

@@ -26,7 +26,11 @@ TIMM_PREFIX = "timm/"
 DATA = (*IMAGES, "text")
 LOSSES = ("cross_entropy", "nll", "mse", "l1", "huber", "bce_with_logits")
 OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adafactor")
-SCHEDULES = ("constant", "cosine", "linear", "step", "one_cycle")
+SCHEDULES = ("constant", "cosine", "linear", "step", "one_cycle", "plateau")
+METRICS = (
+    *("accuracy", "balanced_accuracy", "top5", "precision", "recall", "f1", "kappa", "qwk"),
+    *("auc", "average_precision", "dice", "iou", "rmse", "mae", "r2"),
+)
 
 
 def is_timm(name: object) -> bool:

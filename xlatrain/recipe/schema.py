@@ -10,6 +10,7 @@ from xlatrain.recipe import names
 from xlatrain.recipe.checks import check
 from xlatrain.recipe.scalars import is_null
 from xlatrain.recipe.values import (
+    BY_NAME,
     FLAG,
     NUMBERS,
     OFF_IS_NULL,
@@ -270,6 +271,9 @@ class Schedule(Named):
     every_steps: Count | None = key(None, "Steps between drops of the learning rate.")
     every_epochs: Count | None = key(None, "Epochs between drops of the learning rate.")
     gamma: Factor | None = key(None, "What each drop multiplies the rate by; null is 0.1.")
+    patience: Whole | None = key(
+        None, "Evaluations without improvement that `plateau` lets pass; null is 1."
+    )
     interval: Annotated[Literal["step", "epoch"], one_of("step", "epoch")] | None = key(
         None, "When your own scheduler is stepped; null is at each step."
     )
@@ -283,10 +287,22 @@ class NamedOptimizer(Optimizer):
 class Eval(Section):
     every_steps: Count | None = key(None, "Steps between validations; null is after each epoch.")
     max_examples: Count | None = key(None, "Validate on at most this many examples.")
+    metrics: Annotated[dict[str, Reference], BY_NAME] = key(
+        {}, "Built-in metrics or `fn(outputs, targets)`, over the whole validation set."
+    )
+    keep_outputs: Flag = key(False, "Write the best evaluation's outputs to `val_outputs.npz`.")
     metric: Text = key("val_loss", "Picks the best checkpoint, and drives early stopping.")
     mode: Annotated[Literal["auto", "min", "max"], one_of("auto", "min", "max")] = key(
         "auto", "Which way is better; auto knows the usual metrics by name."
     )
+
+    @field_validator("metrics")
+    @classmethod
+    def _canonical(cls, metrics: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: names.canonical(metric, names.METRICS) if isinstance(metric, str) else metric
+            for name, metric in metrics.items()
+        }
 
 
 class Checkpointing(Section):
@@ -353,6 +369,7 @@ class Recipe(Section):
     )
     remat: Patterns = key([], "Modules whose activations are recomputed, in place of being kept.")
     log_every: Count = key(20, "Steps between records of the metrics.")
+    log_grad_norm: AutoFlag = key("auto", "Log the gradients' norm; auto: if they are clipped.")
     eval: Eval = key(Eval(), "When and how to validate.")
     checkpoint: Checkpointing = key(Checkpointing(), "When to save.")
     early_stopping: Annotated[EarlyStopping | None, SWITCH] = key(
@@ -363,7 +380,7 @@ class Recipe(Section):
     )
     profile: Flag = key(False, "Write an XLA trace of a few warm steps.")
     callbacks: Annotated[list[Named], ONE_OR_MANY] = key(
-        [], "Functions that get each metrics record, and stop the run by returning True."
+        [], "Functions that get each record, or the model at each evaluation. True stops the run."
     )
     init_from: Location | None = key(None, "A run's folder or a safetensors file to start from.")
     output_dir: Location | None = key(

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -133,6 +134,20 @@ def _sample_weights(value: object) -> object:
     return value if hasattr(value, "__array__") or callable(value) else None
 
 
+def _by_name(value: object) -> object:
+    """Functions by their names, from one of them, a list, or a list with mappings in it."""
+    named: dict[Any, Any] = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        name = (
+            re.split("[:.]", item)[-1] if isinstance(item, str) else getattr(item, "__name__", "")
+        )
+        new = item if isinstance(item, dict) else {name.strip().lower(): item}
+        if not all(str(key).isidentifier() and key not in named for key in new):
+            return None
+        named |= new
+    return named
+
+
 def _without_stand_ins(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str):
         refuse_stand_in(value)
@@ -162,6 +177,7 @@ def _switch(value: object) -> object:
 
 FLAG = Kind("true or false", _flag)
 ONE_OR_MANY = BeforeValidator(_listed)
+BY_NAME = Kind("a list of names, or a mapping of names to functions", _by_name)
 NUMBERS = BeforeValidator(_numbers)
 PAIR = Kind("two numbers, such as [0.9, 0.999]", _pair)
 # For a section: true gives its defaults, and false leaves it out.

@@ -74,6 +74,20 @@ def _confusion(run: RunState) -> dict[str, Any] | None:
     return {"names": names, "rows": rows, "mistakes": mistakes[:_MOST_MISTAKES]}
 
 
+def _by_class(run: RunState) -> dict[str, Any] | None:
+    if not (columns := run.summary.get("by_class")):
+        return None
+    rows = list(zip(*columns.values(), strict=True))
+    classes = run.summary.get("classes") or []
+    names = [*classes, *range(len(classes), len(rows))] if classes[1:] else range(len(rows))
+    return {"columns": list(columns), "rows": list(zip(names, rows, strict=False))}
+
+
+def _class_name(run: RunState, number: int) -> str:
+    classes = run.summary.get("classes") or []
+    return classes[number] if 0 <= number < len(classes) else str(number)
+
+
 def _render(template: str, **values: Any) -> str:
     page = _templates().get_template(template).render(values)
     # A file name that is not UTF-8 holds characters that cannot be written.
@@ -96,5 +110,7 @@ def _templates() -> Environment:
         remarks=remarks,
         time_spent=time_spent,
         confusion=_confusion,
+        by_class=_by_class,
+        class_name=_class_name,
     )
     return environment

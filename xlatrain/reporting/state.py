@@ -17,7 +17,7 @@ class RunState:
 
     location: str
     recipe_text: str = ""
-    # Besides the three that summary.json may hold, its status can be "running" or "dead".
+    # Besides those that summary.json may hold, its status can be "running" or "dead".
     summary: dict[str, Any] = field(default_factory=lambda: {"status": "running", "notes": []})
     records: list[dict[str, Any]] = field(default_factory=list)
     # The newest value of each of the records' keys.

@@ -55,6 +55,16 @@ class CheckpointStore:
         """Whether any checkpoint was finished, be it damaged since or not."""
         return any(stored.is_finished(self._folder, _directory(step)) for step in self._steps())
 
+    def kept(self) -> tuple[dict[int, str], int | None]:
+        """Each finished checkpoint's location by its step, and the best step."""
+        manifests = {}
+        for step in self._steps():
+            with suppress(Damaged):
+                if manifest := self._manifest(step):
+                    manifests[step] = manifest
+        best = manifests[max(manifests)]["best_step"] if manifests else None
+        return {step: self._folder.locate(_directory(step)) for step in manifests}, best
+
     def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest whole checkpoint, or None if none was ever finished."""
         damage = []

@@ -24,6 +24,7 @@ RECIPE = "recipe.yaml"
 METRICS = "metrics.jsonl"
 SUMMARY = "summary.json"
 WEIGHTS = "model.safetensors"
+VAL_OUTPUTS = "val_outputs.npz"
 REPORT = "report.html"
 LIVE = "live.json"
 TENSORBOARD = "tensorboard"
@@ -34,6 +35,7 @@ RUN_FILES = (
     METRICS,
     SUMMARY,
     WEIGHTS,
+    VAL_OUTPUTS,
     REPORT,
     LIVE,
     TENSORBOARD,

@@ -25,6 +25,7 @@ FREE_KEYS = frozenset(
         "device",
         "import_paths",
         "log_every",
+        "log_grad_norm",
         "mesh",
         "num_workers",
         "output_dir",
@@ -38,7 +39,7 @@ FREE_KEYS = frozenset(
     }
 )
 LENGTH_KEYS = frozenset({"epochs", "max_steps"})
-SCHEDULES_WITHOUT_LENGTH = ("constant", "step")
+SCHEDULES_WITHOUT_LENGTH = ("constant", "step", "plateau")
 
 
 class _Unset:

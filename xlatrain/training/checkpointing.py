@@ -110,6 +110,7 @@ class Checkpoints:
                     "history": history.save(),
                     "seconds": dict(self._worker.clock.seconds),
                     "confusion": self._evaluator.confusion,
+                    "details": self._evaluator.details,
                     "python": [values for values, _ in python],
                 }
                 records = list(history.records)
@@ -117,24 +118,28 @@ class Checkpoints:
             self._worker.exchange(None)  # Other hosts' watchdogs must be patient for as long.
 
     def save_model(self, model: PackedState, step: int) -> None:
-        """Write the final weights; every core calls this. The master joins a split tensor."""
-        worker, setup = self._worker, self._setup
+        """Write the final weights; every core calls this."""
+        setup, classes = self._setup, self._setup.data.classes
         if not self._writes:
             return
-        with worker.long_phase("saving"):
-            named = setup.packing.download(model)
-            _require_finite(named.weights, step)
-            values = named.weights | named.buffers
-            for name, value in values.items():
-                if isinstance(value, Pieces) and (pieces := worker.exchange.to_master(value)):
-                    values[name] = join(pieces)
-            if worker.is_master:
-                classes = setup.data.classes
+        with self._worker.long_phase("saving"):
+            if (weights := self.whole_state_dict(model, step)) is not None:
                 metadata = {"classes": json.dumps(classes)} if classes else {}
                 write_extras(setup.cpu_model, setup.data.tokenizer, classes, self._folder)
-                save_weights(
-                    self._folder, WEIGHTS, state_dict_of(setup.cpu_model, values), metadata
-                )
+                save_weights(self._folder, WEIGHTS, weights, metadata)
+
+    def whole_state_dict(self, model: PackedState, step: int) -> Named | None:
+        """Only the master gets it, and joins a split tensor; every core calls this."""
+        worker, setup = self._worker, self._setup
+        if not self._writes:
+            return None
+        named = setup.packing.download(model)
+        _require_finite(named.weights, step)
+        values = named.weights | named.buffers
+        for name, value in values.items():
+            if isinstance(value, Pieces) and (pieces := worker.exchange.to_master(value)):
+                values[name] = join(pieces)
+        return state_dict_of(setup.cpu_model, values) if worker.is_master else None
 
     def _stream_position(self, at: Position) -> dict[str, Any] | None:
         if self._stream is None:
@@ -192,6 +197,7 @@ class Checkpoints:
             self._stream.resume(StreamPosition.from_plain(meta.get("stream")))
         self._saved = position.step, position.evaluated_step
         self._evaluator.confusion = meta["confusion"]
+        self._evaluator.details = meta.get("details", {})
         self._worker.clock.seconds.update(meta["seconds"])
         return Start(state, position, history)
 

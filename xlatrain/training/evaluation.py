@@ -1,15 +1,21 @@
 """Merging the cores' states into one model, and scoring it on the validation data."""
 
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import IterableDataset
 
 from xlatrain.backends.interface import Program
 from xlatrain.compiled.state import PackedState, TrainState
+from xlatrain.hf.library import is_hf_model
 from xlatrain.optim.averaging import averaged
 from xlatrain.training.metrics import HostSums, add_up, means
 from xlatrain.training.passes import DataPass, Stopped
+from xlatrain.training.scoring import mistakes
+from xlatrain.training.scoring.rows import Convention
+from xlatrain.training.scoring.scorer import Gathered, Scorer, as_arrays
 from xlatrain.training.setup import Setup
 from xlatrain.trees import Named, map_tensors
 
@@ -32,6 +38,11 @@ class Evaluator:
         self._pick_average: Program | None = None
         # Of the last evaluation: rows are the true classes, and columns the predicted ones.
         self.confusion: list[list[int]] | None = None
+        # Also of the last, and on the master alone: `by_class` and `worst` for the report, and
+        # with `eval.keep_outputs` the arrays.
+        self.details: dict[str, Any] = {}
+        self.outputs: dict[str, Any] = {}
+        self._scorer = _scorer(setup)
         forward, data = setup.forward, setup.data
         self.validation = self._refresh = None
         if forward.objective is None:
@@ -39,7 +50,8 @@ class Evaluator:
                 self._worker.notice("Nothing is validated. Beside `step`, set loss or objective.")
             return
         if data.val is not None:
-            self.validation = DataPass(setup, "Evaluation", forward.scores, setup.feed(data.val))
+            scores = partial(forward.scores, observe=self._scorer.observe if self._scorer else None)
+            self.validation = DataPass(setup, "Evaluation", scores, setup.feed(data.val))
         if self.averages_weights and forward.norms:
             feed = setup.feed(data.train)
             self._refresh = DataPass(setup, "Refreshing BatchNorm", forward.statistics, feed)
@@ -75,12 +87,15 @@ class Evaluator:
         if (validation := self.validation) is None:
             return {}
 
+        worker, gathered = self._worker, Gathered()
+
         def my_totals() -> tuple[int, HostSums, Any, bool]:
             chunks = validation.feed.in_order(self._setup.recipe.eval.max_examples)
             examples, rows, is_sum = 0, [], False
             confusion: Any = 0
             for size, result in validation(model, chunks, step):
                 examples, is_sum = examples + size, result.is_sum
+                gathered.add(worker.replica + len(rows) * worker.replicas, result.output or {})
                 rows.append({name: pair.tolist() for name, pair in (result.sums or {}).items()})
                 if result.predictions:
                     labels, predicted, classes = result.predictions
@@ -92,7 +107,25 @@ class Evaluator:
         confusion = sum(confusions)
         self.confusion = confusion.tolist() if isinstance(confusion, torch.Tensor) else None
         summed = {"val_loss": add_up(totals)["loss"][0]} if any(are_sums) else {}
-        return means(totals, "val_") | summed | {"val_examples": sum(counts)}
+        whole = self._over_whole_set(self._scorer, gathered) if self._scorer and sum(counts) else {}
+        return means(totals, "val_") | summed | whole | {"val_examples": sum(counts)}
+
+    def _over_whole_set(self, scorer: Scorer, mine: Gathered) -> dict[str, float]:
+        """The master computes `eval.metrics` for all, so that no two cores can disagree."""
+        worker, data, metrics = self._worker, self._setup.data, None
+        with worker.patiently("scoring"):
+            # Under SPMD every host has seen all of the batches.
+            parts = worker.exchange.to_master(
+                mine if worker.ordinal < worker.replicas else Gathered()
+            )
+            if worker.is_master:
+                gathered = reduce(Gathered.merge, parts)
+                metrics, by_class = scorer.score(gathered)
+                worst = [mistakes.described(m, data.val, data.val_ids) for m in gathered.worst]
+                self.details = {"by_class": by_class, "worst": worst}
+                if self._setup.recipe.eval.keep_outputs:
+                    self.outputs = as_arrays(gathered, data.val_ids)
+            return worker.exchange(metrics)[0] or {}
 
     def _weights(self, state: PackedState) -> list[torch.Tensor]:
         if not self.averages_weights:
@@ -140,3 +173,12 @@ class Evaluator:
         if any(result is None for result in results):
             raise Stopped
         return results  # type: ignore[return-value]
+
+
+def _scorer(setup: Setup) -> Scorer | None:
+    recipe, data = setup.recipe, setup.data
+    if not (recipe.eval.metrics or recipe.eval.keep_outputs):
+        return None
+    convention = Convention.of(recipe.loss, classes_last=is_hf_model(setup.cpu_model))
+    has_pictures = data.read_pictures is not None and not isinstance(data.val, IterableDataset)
+    return Scorer(recipe.eval, convention, has_pictures and setup.job.task != "evaluate")

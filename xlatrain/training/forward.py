@@ -1,8 +1,7 @@
 """The model's half of a step: from a batch to gradients, scores or outputs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import is_dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -23,12 +22,21 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.sharding.pieces import unfold
 from xlatrain.training.batches import Batch
 from xlatrain.training.metrics import Predictions, Sum, Sums, weigh
-from xlatrain.training.model import HALVES, DeviceModel, own_copy
+from xlatrain.training.model import DeviceModel, own_copy
 from xlatrain.training.objectives import UserFunction, build_objective
+from xlatrain.training.outputs import (
+    call_model,
+    outputs_and_targets,
+    recording_outputs,
+    tensors_in,
+    widened,
+)
 from xlatrain.trees import Named, Tree, map_tensors
 from xlatrain.worker.identity import Worker
 
 _UNCHANGED: NamedState = TrainState({}, {}, {})
+# (outputs, targets, indices) -> what validation keeps of a batch.
+Observer = Callable[[Tree, Tree, torch.Tensor], Tree]
 
 
 class BatchResult(NamedTuple):
@@ -101,10 +109,17 @@ class Forward:
             return changes, result._replace(gradients=self._placement.pin(gradients))
 
     def scores(
-        self, state: NamedState, batch: Batch, table: Table | None, step: torch.Tensor
+        self,
+        state: NamedState,
+        batch: Batch,
+        table: Table | None,
+        step: torch.Tensor,
+        observe: Observer | None = None,
     ) -> tuple[NamedState, BatchResult]:
+        """With `observe`, the result's `output` is what that makes of the outputs and targets."""
         with self._evaluating(state, batch) as alarms:
-            return _UNCHANGED, self._placement.pin_whole(self._score(batch, table, step, alarms)[1])
+            result = self._score(batch, table, step, alarms, observe=observe)[1]
+            return _UNCHANGED, self._placement.pin_whole(result)
 
     def outputs(
         self,
@@ -113,20 +128,14 @@ class Forward:
         table: Table | None,
         _: torch.Tensor,
         arguments: int | None,
+        augment: bool = False,
     ) -> tuple[NamedState, BatchResult]:
         """Call the model on the first `arguments` parts of each example."""
-        model = self._model.module
         with self._evaluating(state, batch) as alarms:
-            examples = self.examples(batch, table)
+            examples = self.examples(batch, table, augment)
             with self.autocast():
-                if isinstance(examples, dict):
-                    output = model(**examples)
-                elif isinstance(examples, tuple | list):
-                    output = model(*examples[:arguments])
-                else:
-                    output = model(examples)
-            result = BatchResult(dict(alarms), output=_tensors_in(output))
-            return _UNCHANGED, self._placement.pin_whole(result)
+                output = call_model(self._model.module, examples, arguments)
+            return _UNCHANGED, self._placement.pin_whole(BatchResult(dict(alarms), output=output))
 
     def statistics(
         self, state: NamedState, batch: Batch, table: Table | None, step: torch.Tensor
@@ -154,12 +163,12 @@ class Forward:
         with self._holding(state, batch) as alarms, recomputed:
             yield alarms
 
-    def examples(self, batch: Batch, table: Table | None) -> Any:
+    def examples(self, batch: Batch, table: Table | None, augment: bool = False) -> Any:
         """The batch as the user's code gets it, after the transforms."""
         examples = unfold(batch["examples"]) if table is None else take(table, batch["indices"])
-        examples = map_tensors(_widened, examples)
+        examples = map_tensors(widened, examples)
         for transform in self.transforms:
-            examples = transform(examples, self._model.module.training)
+            examples = transform(examples, augment or self._model.module.training)
         return examples
 
     def autocast(self, cache: bool = True) -> torch.autocast:
@@ -172,14 +181,19 @@ class Forward:
         step: torch.Tensor,
         alarms: Alarms,
         batches: int = 1,
+        observe: Observer | None = None,
     ) -> tuple[torch.Tensor, BatchResult]:
         assert self.objective is not None
         examples, indices = self.examples(batch, table), batch["indices"]
-        with self.autocast():
-            scores = self.objective(self._model.module, examples, step=step, indices=indices)
+        model, observed = self._model.module, None
+        with self.autocast(), recording_outputs(model) if observe else nullcontext([]) as outputs:
+            scores = self.objective(model, examples, step=step, indices=indices)
+        if observe:
+            compared = tensors_in(scores.compared) or outputs_and_targets(model, outputs, examples)
+            observed = observe(compared[0], compared[1], indices)
         loss, sums = weigh(scores, len(indices), batches)
         all_alarms, is_sum = alarms | scores.alarms, isinstance(scores.loss, Sum)
-        return loss, BatchResult(all_alarms, sums, predictions=scores.predictions, is_sum=is_sum)
+        return loss, BatchResult(all_alarms, sums, None, scores.predictions, is_sum, observed)
 
     @contextmanager
     def _evaluating(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:
@@ -215,17 +229,3 @@ class Forward:
                     "so the cores' weights could drift apart. Make it a buffer, or change it "
                     "in your optimizer's step."
                 )
-
-
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.dtype in HALVES else tensor
-
-
-def _tensors_in(output: Any) -> Tree:
-    """Keep only tensors. Anything else, such as a transformer's cache, would be the trace's."""
-    if isinstance(output, torch.Tensor):
-        return _widened(output)
-    if isinstance(output, dict) or is_dataclass(output):
-        parts = output if isinstance(output, dict) else vars(output)
-        return {k: part for k, v in parts.items() if (part := _tensors_in(v)) is not None}
-    return tuple(map(_tensors_in, output)) if isinstance(output, list | tuple) else None

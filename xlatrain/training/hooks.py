@@ -1,6 +1,7 @@
 """What happens between executions: evaluating, saving, logging, profiling and stopping."""
 
 import math
+import pickle
 import tempfile
 import threading
 from contextlib import ExitStack
@@ -9,12 +10,16 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from xlatrain.runs.folder import PROFILE
+import numpy as np
+
+from xlatrain.compiled.state import PackedState
+from xlatrain.runs.folder import PROFILE, VAL_OUTPUTS
 from xlatrain.training.history import Diverged, UnreadResult
 from xlatrain.training.passes import Stopped
 from xlatrain.training.programs import Execution
 from xlatrain.training.run import Run
 from xlatrain.training.step import StepResult
+from xlatrain.worker.events import Evaluated, Record
 
 
 class Request(Enum):
@@ -122,7 +127,7 @@ class Evaluating(Hook):
 
     def do_what_is_due(self) -> None:
         run, at = self.run, self.run.position
-        is_due = run.evaluator.validation and run.timetable.evaluation_is_due(at)
+        is_due = run.is_validated and run.timetable.evaluation_is_due(at)
         if not (is_due or run.is_finished) or at.evaluated_step == at.step:
             return
         run.log.flush(hold_last=True)
@@ -131,8 +136,63 @@ class Evaluating(Hook):
             metrics = run.evaluator.score(run.evaluated, at.step)
         at.evaluated_step = at.step
         record = run.history.close_record(at.epoch) | metrics
-        run.is_best = bool(metrics) and run.timetable.judge(at, record)
+        if run.job.lends_model:
+            record |= self._ask_callbacks(run.evaluated, record)
+        metric, needs_score = (
+            run.recipe.eval.metric,
+            run.recipe.early_stopping or run.step.update.plateaus,
+        )
+        if metrics or (run.job.lends_model and (needs_score or metric in record)):
+            run.is_best, run.score = run.timetable.judge(at, record), record[metric]
         run.log.write([record], ends_evaluation=True)
+
+    def _ask_callbacks(self, model: PackedState, record: Record) -> dict[str, float]:
+        """Lend the master's caller the weights. Gives every core the metrics that come back."""
+        worker, metrics = self.run.worker, {}
+        with worker.long_phase("callbacks"):
+            weights = self.run.checkpoints.whole_state_dict(model, record["step"])
+            if weights is not None:
+                copies = {name: tensor.clone() for name, tensor in weights.items()}  # No views.
+                metrics = worker.link.ask(Evaluated(record, pickle.dumps(copies)))
+            return worker.exchange(metrics)[0]
+
+
+class FollowingPlateaus(Hook):
+    """Gives a plateau schedule each score: again, when a run resumes, the earlier ones."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        for step, score in run.position.scores:
+            self._follow(step, math.nan if score is None else score)
+
+    def do_what_is_due(self) -> None:
+        run, step = self.run, self.run.position.step
+        if (score := run.score) is None:
+            return
+        run.score = None
+        run.position.scores.append((step, score if math.isfinite(score) else None))
+        if self._follow(step, score if math.isfinite(score) else math.nan):
+            run.step.reschedule()
+            run.worker.print(f"{run.recipe.eval.metric} has stalled, so the learning rate drops.")
+
+    def _follow(self, step: int, score: float) -> bool:
+        drops = [plateau.follow(step, score) for plateau in self.run.step.update.plateaus]
+        return any(drops)
+
+
+class KeepingOutputs(Hook):
+    """Writes the validation outputs of each evaluation that is the best so far."""
+
+    def do_what_is_due(self) -> None:
+        run = self.run
+        if not run.is_best:
+            return
+        assert run.job.folder is not None
+        with run.worker.long_phase("saving"):
+            if outputs := run.evaluator.outputs:
+                with run.job.folder.writing(VAL_OUTPUTS) as draft, draft.open("wb") as file:
+                    np.savez(file, step=run.position.step, **outputs)
+            run.worker.exchange(None)
 
 
 class Saving(Hook):
@@ -199,8 +259,15 @@ class Hooks:
 
     def __init__(self, run: Run) -> None:
         self._run, self._saving = run, Saving(run)
-        profiling = [Profiling(run)] if run.recipe.profile else []
-        self._hooks = [Stopping(run), *profiling, Evaluating(run), self._saving, Logging(run)]
+        self._hooks = [
+            Stopping(run),
+            *([Profiling(run)] if run.recipe.profile else []),
+            Evaluating(run),
+            *([FollowingPlateaus(run)] if run.step.update.plateaus else []),
+            *([KeepingOutputs(run)] if run.recipe.eval.keep_outputs else []),
+            self._saving,
+            Logging(run),
+        ]
         self._training = ExitStack()
 
     def __enter__(self) -> Self:

@@ -1,22 +1,26 @@
 """Jobs that use a trained model: scoring it, and predicting with it."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import IterableDataset
 
 from xlatrain import pickling
 from xlatrain.compiled.state import PackedState
-from xlatrain.data.predicting import load_inputs
+from xlatrain.data.predicting import augmented, load_inputs, require_targets, stand_in
+from xlatrain.data.splits import Splits
 from xlatrain.data.streams.huggingface import drop_unused_columns
 from xlatrain.errors import InputError
+from xlatrain.models.building import for_saved_weights
 from xlatrain.recipe.schema import WHOLE
 from xlatrain.runs.resuming import require_same_classes
-from xlatrain.seeding import seeded
+from xlatrain.seeding import Purpose, derive, seeded
 from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.passes import DataPass
-from xlatrain.training.setup import Setup, build
+from xlatrain.training.setup import Setup, Source, build
 from xlatrain.trees import flatten
 from xlatrain.worker.events import Heartbeat, Predicted
 from xlatrain.worker.identity import Worker
@@ -24,13 +28,22 @@ from xlatrain.worker.job import Job
 
 
 def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
+    """Score the job's inputs, or else its recipe's validation split."""
     setup, model = _load(worker, job)
+    if job.inputs is not None:
+        given = _given(setup, needs_targets=True)
+        setup.data = replace(
+            setup.data, val=given.train, val_ids=None, collate=given.collate, classes=given.classes
+        )
     require_same_classes(job.trained_classes, setup.data.classes)
     if setup.data.val is None:
-        raise InputError("The data has no validation split. To score all of it, add --whole.")
+        raise InputError(
+            "The data has no validation split. To score all of it, add --whole, or pass it to "
+            "`evaluate`."
+        )
     if setup.forward.objective is None:
         raise InputError("A run with its own `step` is scored only if it has a loss or objective.")
-    if 0 < (share := job.recipe.data.val_fraction or 0) < WHOLE:
+    if job.inputs is None and 0 < (share := job.recipe.data.val_fraction or 0) < WHOLE:
         worker.notice(
             f"Scoring only the share that data.val_fraction={share:g} holds out. For data that "
             "the run did not train on, add --whole."
@@ -39,19 +52,36 @@ def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
 
 
 def predict(worker: Worker, job: Job) -> dict[str, Any]:
-    """Send each host's caller every batch's outputs, numbered in the data's order."""
+    """Send each host's caller every batch's outputs, once for each pass.
+
+    The first pass is as validation. Each later one is augmented, under a seed of its own.
+    """
     setup, model = _load(worker, job)
-    load = partial(load_inputs, job.inputs, job.recipe.data, setup.data, worker.notice)
-    with seeded(job.recipe.seed):
-        inputs = worker.once(load)
-    drop_unused_columns(inputs, setup.cpu_model)
-    function = partial(setup.forward.outputs, arguments=_argument_count(setup))
-    outputs_of = DataPass(
-        setup, "Prediction", function, setup.feed(inputs.train, collate=inputs.collate)
-    )
+    inputs, arguments = _given(setup), _argument_count(setup)
+
+    def data_pass(dataset: Any, augment: bool) -> DataPass:
+        function = partial(setup.forward.outputs, arguments=arguments, augment=augment)
+        return DataPass(setup, "Prediction", function, setup.feed(dataset, collate=inputs.collate))
+
+    _send_outputs(worker, data_pass(inputs.train, augment=False), model, job.recipe.seed)
+    if job.passes > 1:
+        dataset = augmented(inputs.train, setup.data)
+        again = data_pass(dataset, augment=True)
+        for number in range(1, job.passes):
+            seed = derive(job.recipe.seed, Purpose.AUGMENTED_PASS, number)
+            if not isinstance(dataset, IterableDataset):  # Its order could follow the seed.
+                again.feed = setup.feed(dataset, collate=inputs.collate, seed=seed)
+            _send_outputs(worker, again, model, seed)
+    worker.link.ask(Heartbeat())  # Or other processes' outputs could arrive after `Done`.
+    return {}
+
+
+def _send_outputs(worker: Worker, outputs_of: DataPass, model: PackedState, seed: int) -> None:
+    """The batches are numbered in the data's order."""
     is_spread = worker.hardware.hosts > 1 and worker.replicas > 1
     kept: dict[int, bytes] = {}
-    for turn, (size, result) in enumerate(outputs_of(model, outputs_of.feed.in_order(None), 0)):
+    results = outputs_of(model, outputs_of.feed.in_order(None), 0, seed)
+    for turn, (size, result) in enumerate(results):
         skeleton, tensors = flatten(result.output)
         if any(tensor.shape[:1] != (size,) for tensor in tensors):
             found = [list(tensor.shape) for tensor in tensors]
@@ -65,8 +95,23 @@ def predict(worker: Worker, job: Job) -> dict[str, Any]:
     for outputs in worker.exchange(kept):
         for number, output in outputs.items():
             worker.tell(Predicted(number, output))
-    worker.link.ask(Heartbeat())  # Or other processes' outputs could arrive after `Done`.
-    return {}
+
+
+def _given(setup: Setup, needs_targets: bool = False) -> Splits:
+    worker, recipe = setup.worker, setup.recipe
+
+    def load() -> Splits:
+        with seeded(recipe.seed):
+            if needs_targets and setup.data.read_pictures:
+                require_targets(setup.job.inputs)
+            return load_inputs(
+                setup.job.inputs, recipe.data, setup.data, worker.notice, recipe.model
+            )
+
+    with worker.long_phase("loading"):
+        inputs = worker.once(load)
+    drop_unused_columns(inputs, setup.cpu_model)
+    return inputs
 
 
 def _argument_count(setup: Setup) -> int | None:
@@ -76,9 +121,25 @@ def _argument_count(setup: Setup) -> int | None:
     train, collate = setup.data.train, setup.data.collate
     with seeded(setup.recipe.seed):
         example = next(iter(train)) if isinstance(train, IterableDataset) else train[0]
-        return len(collate([example]) if collate else example) - 1
+        return len(collate([example]) if collate else example) - 1 or None
+
+
+class _TrainedSource(Source):
+    """Leaves out what only training needed: published weights, and if it can, the data."""
+
+    def __init__(self, worker: Worker, job: Job) -> None:
+        super().__init__(worker, job.recipe)
+        self._job = job
+
+    def data(self) -> Splits:
+        facts = self._job.data_facts
+        return stand_in(facts, self.recipe.data, self.recipe.model) if facts else super().data()
+
+    def model(self, facts: dict[str, Any]) -> nn.Module:
+        recipe = self.recipe.model_copy(update={"model": for_saved_weights(self.recipe.model)})
+        return Source(self.worker, recipe).model(facts)
 
 
 def _load(worker: Worker, job: Job) -> tuple[Setup, PackedState]:
-    setup = build(worker, job, job.recipe.init_from)
+    setup = build(worker, job, job.recipe.init_from, _TrainedSource(worker, job))
     return setup, setup.packing.upload(setup.initial_state)

@@ -5,6 +5,7 @@ from typing import Any
 
 from xlatrain.compiled.state import PackedState
 from xlatrain.data.feed.feeding import Feed
+from xlatrain.data.predicting import data_facts
 from xlatrain.reporting.wording import describe_bytes, describe_record
 from xlatrain.training.gauges import Gauges
 from xlatrain.training.history import History, Record
@@ -53,6 +54,8 @@ class Log:
             "state_bytes": worker.backend.bytes_on_core(flatten(state)[1]),
             "classes": setup.data.classes,
             "model_facts": setup.inputs.model_facts,
+            "data_facts": data_facts(setup.data, recipe.data) if worker.leads_host else None,
+            "label_columns": setup.data.label_columns,
         }
         worker.tell(Started(facts, history.records))
         examples = "a stream of" if feed.examples is None else f"{feed.examples:,}"

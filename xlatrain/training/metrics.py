@@ -59,6 +59,8 @@ class Scores:
     normalizer: Any = None
     predictions: Predictions | None = None
     alarms: Alarms = field(default_factory=dict)
+    # The outputs and targets for `eval.metrics`, if the objective names them.
+    compared: tuple[Any, Any] | None = None
 
     @classmethod
     def of(cls, result: Any, source: str = "An objective") -> "Scores":
@@ -66,6 +68,9 @@ class Scores:
         values = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if not isinstance(values.get("loss"), torch.Tensor):
             raise InputError(f"{source} must return its loss as a tensor, or a dict with `loss`.")
+        compared = None
+        if values.keys() >= {"outputs", "targets"}:
+            compared = values.pop("outputs"), values.pop("targets")
         for name, value in values.items():
             is_tensor = isinstance(value, torch.Tensor)
             if not (value.numel() == 1 if is_tensor else isinstance(value, int | float)):
@@ -74,7 +79,7 @@ class Scores:
                     f"`{name}` must be one number, the batch's mean, but it is {found}."
                 )
         loss, normalizer = values.pop("loss"), values.pop("weight", None)
-        return cls(loss, values, normalizer)
+        return cls(loss, values, normalizer, compared=compared)
 
 
 def weigh(scores: Scores, batch_size: int, batches: int = 1) -> tuple[torch.Tensor, Sums]:

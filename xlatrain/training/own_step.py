@@ -14,7 +14,7 @@ from xlatrain.data.feed.table import Table
 from xlatrain.errors import InputError
 from xlatrain.optim.schedules import Values
 from xlatrain.training.batches import Batch, DeviceChunk, StepScalars
-from xlatrain.training.metrics import Scores, weigh
+from xlatrain.training.metrics import Scores, Sums, weigh
 from xlatrain.training.programs import NOT_PRIMED, CompiledStep, StandardStep, TracedStep
 from xlatrain.training.setup import Setup
 from xlatrain.training.step import HostInputs, StepResult, for_all_reduce
@@ -40,6 +40,8 @@ class StepOptimizer:
 
     def __init__(self, optimizer: ScheduledOptimizer, setup: Setup) -> None:
         self._optimizer, self._setup = optimizer, setup
+        # The norm to log, of its last step.
+        self.norm: Sums = {}
         self.param_groups, self.state = optimizer.optimizer.param_groups, optimizer.optimizer.state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -57,7 +59,7 @@ class StepOptimizer:
         same_everywhere = _NoRandomDraws() if setup.worker.replicas > 1 else nullcontext()
         with torch.autocast(setup.backend.device().type, enabled=False), same_everywhere:
             gradients = for_all_reduce(setup.placement.pin(gradients), setup)
-            setup.backend.optimizer_step(gradients, self._optimizer.step)
+            self.norm = setup.backend.optimizer_step(gradients, self._optimizer.step)
 
 
 class _NoRandomDraws(TorchDispatchMode):
@@ -149,6 +151,7 @@ class OwnStep(CompiledStep):
                 raise InputError("The step sets a learning rate. Give that optimizer a `schedule`.")
             _, sums = weigh(Scores.of(returned, "A step"), len(indices))
             sums = setup.backend.optimizer_step(sums, lambda mean: mean)
+            sums |= {name: pair for o in optimizers.values() for name, pair in o.norm.items()}
             result = setup.placement.pin_whole(StepResult(sums, [dict(alarms)]))
             changes = self.update.finish(state, scheduled)
             return changes._replace(buffers=setup.model.current_buffers()), result

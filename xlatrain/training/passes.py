@@ -39,10 +39,10 @@ class DataPass:
         self._batches_done, self._seconds = 0, 0.0
 
     def __call__(
-        self, state: PackedState, chunks: Iterator[Chunk], step: int
+        self, state: PackedState, chunks: Iterator[Chunk], step: int, seed: int | None = None
     ) -> Iterator[tuple[int, BatchResult]]:
         """Yield each batch's size and its result, on the host."""
-        worker, seed = self._worker, self._setup.recipe.seed
+        worker, seed = self._worker, self._setup.recipe.seed if seed is None else seed
         number = self._backend.upload(torch.tensor(step))
         position = 0
         for chunk in to_device(chunks, self.feed, self._setup.placement, worker.clock):

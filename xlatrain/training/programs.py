@@ -84,6 +84,8 @@ class CompiledStep(ABC):
         assert setup.update is not None
         self.setup, self.table, self.update = setup, table, setup.update
         self._fused: dict[tuple[Signature, bool], Fused | None] = {}
+        # Once a schedule has changed: the first step of the chunk whose scalars follow it, or -1.
+        self._rescheduled: int | None = None
 
     @property
     @abstractmethod
@@ -104,6 +106,9 @@ class CompiledStep(ABC):
             if fused is None:
                 inputs = self.host_inputs(chunk, rows.start, execution.first_step)
                 return self.run_from_host(state, inputs)
+            if self._rescheduled not in (None, first := execution.first_step - rows.start):
+                scalars = self._padded_scalars(first, chunk.steps, chunk.rows)
+                chunk.scalars, self._rescheduled = self.setup.backend.upload(scalars), first
             bounds = loop_bounds(self.setup.backend, rows.start, rows.stop)
             return fused.program(state, chunk.parts[0], chunk.scalars, self.table, bounds)
 
@@ -121,8 +126,15 @@ class CompiledStep(ABC):
         )
 
     def with_scalars(self, chunk: Chunk, first: int) -> Chunk:
-        scalars, rows = self.scalars(first, chunk.steps), len(chunk.parts[0]["indices"])
-        return replace(chunk, extras=map_tensors(lambda column: pad_rows(column, rows), scalars))
+        rows = len(chunk.parts[0]["indices"])
+        return replace(chunk, extras=self._padded_scalars(first, chunk.steps, rows))
+
+    def reschedule(self) -> None:
+        """Note that a schedule has changed. Chunks are sent ahead, so theirs are out of date."""
+        self._rescheduled = -1
+
+    def _padded_scalars(self, first: int, count: int, rows: int) -> StepScalars:
+        return map_tensors(lambda column: pad_rows(column, rows), self.scalars(first, count))
 
     def host_inputs(self, chunk: DeviceChunk, row: int, step: int) -> HostInputs:
         scalars = map_tensors(lambda column: column[0], self.scalars(step, 1))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import suggest
@@ -24,6 +24,8 @@ class Position:
     # Evaluations since the score last improved by early stopping's `min_delta`, and that score.
     stale: int = 0
     score_to_beat: float | None = None
+    # Each evaluation's step and score, if a schedule follows them. None is NaN.
+    scores: list[tuple[int, float | None]] = field(default_factory=list)
 
     def advance(self, steps: int, ends_epoch: bool) -> None:
         self.step += steps
@@ -46,7 +48,9 @@ class Timetable:
         by_epochs = self.steps_per_epoch and recipe.epochs and self.steps_per_epoch * recipe.epochs
         self.total_steps = min(filter(None, (by_epochs, recipe.max_steps)), default=None)
         mode = recipe.eval.mode
-        self._rises = is_higher_better(recipe.eval.metric) if mode == "auto" else mode == "max"
+        self.metric_rises = (
+            is_higher_better(recipe.eval.metric) if mode == "auto" else mode == "max"
+        )
 
     def is_finished(self, at: Position) -> bool:
         recipe = self._recipe
@@ -70,12 +74,14 @@ class Timetable:
     def describe_metric(self, notice: Callable[[str], None]) -> str:
         """Say which way the metric must go, and warn if that is a guess."""
         metric = self._recipe.eval.metric
-        if self._rises is None:
+        if self.metric_rises is None:
             notice(
                 f"The name {metric} does not tell which way is better, so lower is assumed. Set "
                 "eval.mode to min or max."
             )
-        return f"The best checkpoint has the {'highest' if self._rises else 'lowest'} {metric}."
+        return (
+            f"The best checkpoint has the {'highest' if self.metric_rises else 'lowest'} {metric}."
+        )
 
     def has_stopped_early(self, at: Position) -> bool:
         stopping = self._recipe.early_stopping
@@ -101,7 +107,7 @@ class Timetable:
         score = metrics[section.metric]
 
         def beats(other: float | None, margin: float = 0.0) -> bool:
-            gain = math.inf if other is None else (score - other) * (1 if self._rises else -1)
+            gain = math.inf if other is None else (score - other) * (1 if self.metric_rises else -1)
             return math.isfinite(score) and gain > margin
 
         if stopping is not None:

@@ -35,8 +35,13 @@ class Run:
                 self.feed.send_indices_ahead()
             self.step = make_step(setup, self.feed.table)
             self.evaluator = Evaluator(setup)
-            if job.recipe.early_stopping and not self.evaluator.validation:
-                raise InputError("early_stopping needs validation data. Set data.val_fraction.")
+            self.is_validated = bool(self.evaluator.validation or job.lends_model)
+            for key, is_set in (
+                ("early_stopping", job.recipe.early_stopping),
+                ("A plateau schedule", self.step.update.plateaus),
+            ):
+                if is_set and not self.is_validated:
+                    raise InputError(f"{key} needs validation data. Set data.val_fraction.")
             self.checkpoints = Checkpoints(setup, self.evaluator, self.feed.stream)
             start = self.checkpoints.start(checkpoint)
             self.state: PackedState = setup.packing.upload(start.state)
@@ -47,6 +52,8 @@ class Run:
         # The model of the last evaluation, until the next step; and whether it is the best yet.
         self.evaluated: PackedState | None = None
         self.is_best = False
+        # The score of the last evaluation, until a schedule has followed it.
+        self.score: float | None = None
         self.status = "finished"
         self.was_told_to_finish = False
 
@@ -69,8 +76,9 @@ class Run:
     def outcome(self) -> dict[str, Any]:
         """What the caller is told at the end."""
         at, clock, confusion = self.position, self.worker.clock, self.evaluator.confusion
-        scored = next((r for r in reversed(self.history.records) if "val_examples" in r), {})
-        validation = {name: value for name, value in scored.items() if name.startswith("val_")}
+        records = reversed(self.history.records)
+        scores = ({name: v for name, v in r.items() if name.startswith("val_")} for r in records)
+        validation: dict[str, Any] = next(filter(None, scores), {})
         examples = at.step * self.feed.share.global_batch_size
         return {
             "status": self.status,
@@ -82,6 +90,7 @@ class Run:
             "best_step": at.best_step,
             "metrics": self.history.recent_means() | validation,
             **({"confusion": confusion} if confusion else {}),
+            **self.evaluator.details,
         }
 
     def _with_scalars(self, chunks: Iterator[Chunk], step: int) -> Iterator[Chunk]:

@@ -123,7 +123,9 @@ class Setup:
         make = self.source.compiled_function
         return make(name, function, reaches, self.packing, self.worker, **options)
 
-    def feed(self, dataset: Any, for_training: bool = False, collate: Any = None) -> Feed:
+    def feed(
+        self, dataset: Any, for_training: bool = False, collate: Any = None, seed: int | None = None
+    ) -> Feed:
         """This worker's share of `dataset`."""
         recipe, worker, mesh = self.recipe, self.worker, self.placement.mesh
         part, parts = worker.replica, worker.replicas
@@ -139,7 +141,7 @@ class Setup:
             is_kept = belongs_on_device(dataset, recipe.data.on_device)
             self._tables[id(dataset)] = self.backend.upload(as_table(dataset)) if is_kept else None
         return Feed(
-            Fetcher(dataset, collate or self.data.collate, recipe.seed),
+            Fetcher(dataset, collate or self.data.collate, recipe.seed if seed is None else seed),
             Share(part, parts, batch_size, accumulate, worker.rank.count_on_host),
             self.executions.fixed_steps,
             recipe.num_workers,

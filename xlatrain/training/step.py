@@ -118,7 +118,8 @@ class FusedParts:
         def update(mean: Totals) -> tuple[NamedState, Sums]:
             arguments = mean.gradients, mean.sums["loss"][1], self._scalars.scheduled
             held = state.only("weights", "optimizer")
-            return self._update(held, *arguments, seed=self._scalars.shared_seed)[0], mean.sums
+            changes, norms = self._update(held, *arguments, seed=self._scalars.shared_seed)
+            return changes, mean.sums | norms
 
         totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._setup))
         return self._setup.backend.optimizer_step(totals, update)
@@ -175,8 +176,10 @@ class SplitParts:
         _, _, scalars, on_host = self.inputs
         held, seed = state.only("weights", "optimizer"), int(scalars.shared_seed)
         arguments = mean.gradients, normalizer, self._backend.upload(scalars.scheduled)
-        changes, _ = self._update(tuple(mean.gradients), seed, held, *arguments, on_host=on_host)
-        return changes, mean.sums
+        changes, norms = self._update(
+            tuple(mean.gradients), seed, held, *arguments, on_host=on_host
+        )
+        return changes, mean.sums | norms
 
     def _all_reduce(self, totals: Totals) -> tuple[Totals, torch.Tensor]:
         totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._setup))

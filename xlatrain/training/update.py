@@ -14,12 +14,14 @@ from xlatrain.compiled.state import NamedState, TrainState
 from xlatrain.errors import InputError
 from xlatrain.optim import averaging
 from xlatrain.optim.building import build_optimizer
+from xlatrain.optim.plateau import Plateau
 from xlatrain.optim.priming import initial_state
 from xlatrain.optim.schedules import Steps, Values, build_schedule
 from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import NamedOptimizer, Recipe
 from xlatrain.seeding import seeded
+from xlatrain.training.metrics import Sums
 from xlatrain.training.model import DeviceModel
 from xlatrain.training.progress import Timetable
 from xlatrain.trees import Named
@@ -40,8 +42,10 @@ class ScheduledOptimizer:
         model: DeviceModel,
         timetable: Timetable,
         worker: Worker,
+        logs_norm: bool | str,
     ) -> None:
         self.name, self.section = name, section
+        self._logs_norm = section.clip_norm is not None if logs_norm == "auto" else logs_norm
         self.key = "optimizer" if name is None else f"optimizers.{name}"
         cpu_weights = _matched(cpu_model, section.match, f"{self.key}.match")
         self.weights = {name: model.weights[name] for name in cpu_weights}
@@ -53,7 +57,12 @@ class ScheduledOptimizer:
         groups, total = self.optimizer.param_groups, timetable.total_steps
         assert section.schedule is not None
         self.curves = build_schedule(
-            section.schedule, groups, total, timetable.steps_per_epoch, worker.notice
+            section.schedule,
+            groups,
+            total,
+            timetable.steps_per_epoch,
+            worker.notice,
+            timetable.metric_rises,
         )
         for flag, value in traceable_flags(groups).items():
             flag.set(groups, value)
@@ -116,12 +125,15 @@ class ScheduledOptimizer:
         finally:
             self._hold(shells)
 
-    def step(self, gradients: Named) -> None:
-        """Clip `gradients`, which are averaged already, and update the bound weights."""
+    def step(self, gradients: Named) -> Sums:
+        """Clip the averaged `gradients` and update the bound weights. Gives the norm to log."""
         for name, gradient in gradients.items():
             self.weights[name].grad = gradient.to(self.weights[name].dtype)
+        norm = None
         if self.section.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self.weights.values(), self.section.clip_norm)
+            norm = nn.utils.clip_grad_norm_(self.weights.values(), self.section.clip_norm)
+        elif self._logs_norm:
+            norm = nn.utils.get_total_norm([_widened(g) for g in gradients.values()])
         rowwise = [name for name in self.rowwise if name in gradients]
         before = {name: [t.detach().clone() for t in self._by_row(name)] for name in rowwise}
         with TensorSettings(self._positive):
@@ -132,6 +144,10 @@ class ScheduledOptimizer:
             used = used.view(-1, *[1] * (gradient.ndim - 1))
             for new, old in zip(self._by_row(name), before[name], strict=True):
                 new.detach().copy_(torch.where(used, new.detach(), old))
+        if norm is None or not (gradients and self._logs_norm):
+            return {}
+        name = "grad_norm" if self.name is None else f"grad_norm_{self.name}"
+        return {name: torch.stack([norm.float(), torch.ones_like(norm, dtype=torch.float32)])}
 
     def average(self, weights: Named, state: Named, scheduled: list[torch.Tensor]) -> None:
         """Move the averaged and the slow weights, once the step is over."""
@@ -164,7 +180,9 @@ class Update:
         self.optimizers: list[ScheduledOptimizer] = []
         for name, section in recipe.all_optimizers().items():
             with seeded(recipe.seed):
-                made = ScheduledOptimizer(name, section, cpu_model, model, timetable, worker)
+                made = ScheduledOptimizer(
+                    name, section, cpu_model, model, timetable, worker, recipe.log_grad_norm
+                )
             self.optimizers.append(made)
         self.initial_state: Named = {}
         for optimizer in self.optimizers:
@@ -177,6 +195,7 @@ class Update:
         roots = {optimizer.key: optimizer.optimizer for optimizer in self.optimizers}
         self.python_state = PythonState(roots, model.names_by_id() | held)
         self.is_primed = all(optimizer.is_primed for optimizer in self.optimizers)
+        self.plateaus = [o.curves for o in self.optimizers if isinstance(o.curves, Plateau)]
         self.averages_weights = any(o.section.swa or o.section.ema for o in self.optimizers)
 
     def scheduled(self, steps: Steps) -> Values:
@@ -199,14 +218,15 @@ class Update:
         normalizer: torch.Tensor,
         scheduled: torch.Tensor,
         on_host: Values | None = None,
-    ) -> tuple[NamedState, None]:
-        """Divide `gradients` by `normalizer`, and update the weights with them."""
+    ) -> tuple[NamedState, Sums]:
+        """Divide `gradients` by `normalizer`, and update the weights. Also gives their norms."""
+        norms: Sums = {}
         scale = torch.where(normalizer > 0, 1 / normalizer, 0)
         with self._model.bound(state), self.bound(state, scheduled, on_host):
             for optimizer in self.optimizers:
                 own = {name: g for name, g in gradients.items() if name in optimizer.weights}
-                optimizer.step({name: _widened(g) * scale for name, g in own.items()})
-            return self.finish(state, scheduled), None
+                norms |= optimizer.step({name: _widened(g) * scale for name, g in own.items()})
+            return self.finish(state, scheduled), self._model.placement.pin_whole(norms)
 
     @contextmanager
     def bound(

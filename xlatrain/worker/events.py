@@ -88,6 +88,14 @@ class Stepped(Event):
 
 
 @dataclass(frozen=True)
+class Evaluated(Event):
+    """A validation's record so far, and its pickled state dict. The caller answers with metrics."""
+
+    record: Record
+    weights: bytes
+
+
+@dataclass(frozen=True)
 class Measured(Event):
     """The run's times and counts so far, for the summary."""
 

@@ -48,12 +48,17 @@ class Job:
     folder: RunFolder | None = None
     # The caller answers each batch of records, and its answer may stop the run.
     has_callbacks: bool = False
+    # A callback is lent a copy of the model at each evaluation.
+    lends_model: bool = False
     # What the training data told `build_model`, when the job's own data cannot tell it.
     model_facts: dict[str, Any] | None = None
     trained_steps: int = 0
     trained_classes: list[str] | None = None
-    # The examples to predict for.
+    # The examples to predict for or to score, and how many times to predict.
     inputs: Any = None
+    passes: int = 1
+    # All that reading `inputs` takes from the training data, which is then not loaded.
+    data_facts: dict[str, Any] | None = None
     # How many steps to check.
     steps: int = 0
     # A notebook's cells have no files, and tracebacks from the cores should still quote them.

@@ -1,7 +1,8 @@
 """The `text` data set: a user's files, tokenised for the recipe's model."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from xlatrain.data.text import corruption
 from xlatrain.data.text.cache import Columns, Corpus, cached
 from xlatrain.data.text.corruption import Corrupted, Masking, SpanCorruption, SpanSizes
 from xlatrain.data.text.encoding import Encoder, tokenizer_digest
-from xlatrain.data.text.textfiles import find_files, is_plain, read_records
+from xlatrain.data.text.textfiles import Record, find_files, is_plain, read_records
 from xlatrain.data.text.tokens import IGNORED, Bucket, Packed, Rows, Selected, Tokens
 from xlatrain.errors import InputError
 from xlatrain.hf.library import load_tokenizer
@@ -54,8 +55,7 @@ def load_text(section: Data, model: Model, seed: int, progress: Report, notice: 
     if (source := section.tokenizer or config.name_or_path) == "":
         raise InputError("The model comes with no tokenizer. Set data.tokenizer.")
     tokenizer = load_tokenizer(source)
-    if task == CLASSIFIER and len(fields) == 3 and "token_type_ids" in tokenizer("a", "b"):
-        buckets = [bucket | {"token_type_ids": bucket["input_ids"]} for bucket in buckets]
+    buckets = _with_segments(buckets, task, fields, tokenizer)
     corrupt = _corruption(section, task, buckets[-1], tokenizer)
 
     longest = {} if section.pack or corrupt else buckets[-1]
@@ -88,6 +88,33 @@ def load_text(section: Data, model: Model, seed: int, progress: Report, notice: 
         val_ids=None if is_held is None or section.pack or corrupt else np.flatnonzero(is_held),
         tokenizer=tokenizer,
     )
+
+
+def load_texts(texts: Sequence[Any], section: Data, model: Model) -> Tokens:
+    """New examples for a classifier: records, strings, or pairs of strings."""
+    task, config = _task_and_config(model)
+    if task != CLASSIFIER:
+        raise InputError(
+            "predict reads text only for a classifier. To generate, load the run's folder with "
+            "transformers' from_pretrained."
+        )
+    fields = section.fields or ["text", "label"]
+    tokenizer = load_tokenizer(section.tokenizer or config.name_or_path)
+    buckets = _with_segments(_buckets(section, task, config), task, fields, tokenizer)
+
+    def record(number: int, text: Any) -> Record:
+        if isinstance(text, Record):
+            is_line = is_plain(text.path)
+            return replace(text, fields={fields[0]: text.fields["text"]}) if is_line else text
+        parts = [text] if isinstance(text, str) else text
+        return Record("The inputs", number, dict(zip(fields, parts, strict=False)), "item")
+
+    columns = Encoder(task, tokenizer, fields, buckets[-1])(
+        [*map(record, itertools.count(), texts)]
+    )
+    rows = zip(*columns.values(), strict=True)
+    examples: Any = [dict(zip(columns, map(np.array, row), strict=True)) for row in rows]
+    return Tokens(examples, buckets, padding_id(config))
 
 
 def example_batch(section: Data, model: Model, batch_size: int) -> dict[str, torch.Tensor]:
@@ -253,6 +280,15 @@ def _buckets(section: Data, task: str, config: Any) -> list[Bucket]:
         return [{"input_ids": length} for length in inputs]
     pairs = np.broadcast(inputs, targets)
     return [{"input_ids": int(length), "labels": int(target)} for length, target in pairs]
+
+
+def _with_segments(
+    buckets: list[Bucket], task: str, fields: list[str], tokenizer: Any
+) -> list[Bucket]:
+    """A pair of texts also gets the ids that tell them apart, if the tokenizer has any."""
+    if task == CLASSIFIER and len(fields) == 3 and "token_type_ids" in tokenizer("a", "b"):
+        return [bucket | {"token_type_ids": bucket["input_ids"]} for bucket in buckets]
+    return buckets
 
 
 def _other_remedy(task: str) -> str:

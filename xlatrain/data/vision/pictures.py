@@ -5,17 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import Dataset
 
 from xlatrain.data.columns import as_tensor, is_array
-from xlatrain.data.vision.images import converted, decode, picture, pixels, square, upright
+from xlatrain.data.vision.images import (
+    as_label,
+    converted,
+    decode,
+    picture,
+    pixels,
+    square,
+    upright,
+)
 from xlatrain.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class Pictures(Dataset[tuple[torch.Tensor, int]]):
+class Pictures(Dataset[tuple[torch.Tensor, Any]]):
     """A data set of paths, PIL images or uint8 tensors, each alone or before a target."""
 
     examples: Any
@@ -25,15 +34,15 @@ class Pictures(Dataset[tuple[torch.Tensor, int]]):
     def __len__(self) -> int:
         return len(self.examples)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        # The label is never read, but a collate_fn written for training expects one.
-        return pixels(square(self._read(index, at_least=self.side), self.side)), 0
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
+        image, label = self._read(index, at_least=self.side)
+        return pixels(square(image, self.side)), label
 
-    def original(self, index: int) -> tuple[Image.Image, int]:
-        return self._read(index), 0
+    def original(self, index: int) -> tuple[Image.Image, Any]:
+        return self._read(index)
 
-    def _read(self, index: int, at_least: int | None = None) -> Image.Image:
-        image = without_target(self.examples[index])
+    def _read(self, index: int, at_least: int | None = None) -> tuple[Image.Image, Any]:
+        image = without_target(example := self.examples[index])
         if isinstance(image, str | os.PathLike):
             image = decode(Path(image).expanduser(), at_least)
         elif isinstance(image, Image.Image):
@@ -48,7 +57,15 @@ class Pictures(Dataset[tuple[torch.Tensor, int]]):
                 f"predict: example {index} is {found}. Give paths, PIL images, or uint8 shaped "
                 "(channels, height, width)."
             )
-        return converted(image, "L" if self.channels == 1 else "RGB")
+        # A collate_fn written for training expects a label.
+        label = as_label(example[1]) if has_target(example) else 0
+        return converted(image, "L" if self.channels == 1 else "RGB"), label
+
+
+def has_target(example: Any) -> bool:
+    """Whether it is a picture followed by numbers."""
+    is_pair = isinstance(example, tuple | list) and len(example) == 2
+    return is_pair and np.asarray(example[1]).dtype.kind in "biuf"
 
 
 def without_target(example: Any) -> Any:

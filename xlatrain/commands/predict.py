@@ -1,0 +1,88 @@
+"""`xlatrain predict RUN_DIR INPUT`."""
+
+from argparse import Namespace
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from xlatrain.commands._arguments import Commands, add_checkpoint, add_overrides
+from xlatrain.errors import InputError
+
+
+def add_to(commands: Commands) -> None:
+    parser = commands.add_parser("predict", help="label a folder of pictures or a file of text")
+    parser.add_argument("run_dir", metavar="RUN_DIR")
+    parser.add_argument("input", metavar="INPUT", help="a folder of pictures, or a file of text")
+    add_overrides(parser)
+    add = parser.add_argument
+    add("--output", metavar="FILE.csv", default="predictions.csv", help="default: %(default)s")
+    add_checkpoint(parser, default="best")
+    add(
+        "--passes", type=int, default=1, metavar="N", help="average N passes, all but one augmented"
+    )
+    add(
+        "--with",
+        dest="others",
+        action="append",
+        default=[],
+        metavar="RUN_DIR",
+        help="average with another run, such as another fold; may be repeated",
+    )
+    add("--probabilities", action="store_true", help="add a column for each class")
+    add("--keep-extension", action="store_true", help="write each picture's id as NAME.jpg")
+    parser.set_defaults(run=_predict)
+
+
+def _predict(arguments: Namespace) -> None:
+    from xlatrain import jobs
+    from xlatrain.reporting.submission import Labelling, write_table
+    from xlatrain.runs.reopening import reopen
+    from xlatrain.runs.resuming import require_same_classes
+
+    first, *_ = models = [
+        reopen(run_dir, arguments.checkpoint, print, arguments.overrides)
+        for run_dir in (arguments.run_dir, *arguments.others)
+    ]
+    for model in models:
+        require_same_classes(first.summary.get("classes"), model.summary.get("classes"))
+    source, output = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
+    if output.is_dir() or not output.parent.is_dir() or output.resolve() == source.resolve():
+        raise InputError(f"--output: {output} must be a file of its own, in a folder that exists.")
+    if first.recipe.data.name == "text":
+        ids, inputs = _texts(source, first.recipe.data.fields or ["text"])
+    else:
+        ids, inputs = _pictures(source, arguments.keep_extension)
+    columns = first.summary.get("label_columns")
+    labelling = Labelling(first.recipe.label_type(), first.summary.get("classes"), columns)
+    values = [labelling.values(jobs.predict(m, inputs, arguments.passes)) for m in models]
+    mean: Any = sum(values) / len(values)
+    write_table(output, labelling.table(ids, mean, arguments.probabilities), print)
+    print(f"Wrote {len(ids):,} predictions to {output}")
+
+
+def _pictures(source: Path, keep_extension: bool) -> tuple[list[str], list[Any]]:
+    """An id is a file's name, or its path where subfolders have files of one name."""
+    from xlatrain.data.vision.listing import images_in, without_suffix
+
+    folder = source.parent if source.is_file() else source
+    names = [source.name] if source.is_file() else images_in(source, lambda text: None)
+    if not names:
+        raise InputError(f"{source} has no images.")
+    paths = names if keep_extension else list(map(without_suffix, names))
+    for ids in ([path.rpartition("/")[2] for path in paths], paths):
+        ((commonest, count),) = Counter(ids).most_common(1)
+        if count == 1:
+            return ids, [folder.absolute() / name for name in names]
+    raise InputError(f"{source} has {count} images named {commonest}. Add --keep-extension.")
+
+
+def _texts(source: Path, fields: list[str]) -> tuple[list[str], list[Any]]:
+    """An id is a row's `id`, or else its number from 0."""
+    from xlatrain.data.text.textfiles import read_records
+
+    if not source.is_file():
+        raise InputError(f"{source} is not a file. This run predicts for a file of text.")
+    records = list(read_records(source))
+    column = next((n for n in records[0].fields if n.lower() == "id" and n not in fields), None)
+    ids = [str(r.fields.get(column, "") if column else row) for row, r in enumerate(records)]
+    return ids, records

@@ -1,0 +1,98 @@
+"""A model's outputs as a table of ids and labels."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xlatrain.errors import InputError
+from xlatrain.recipe.schema import LabelType
+from xlatrain.runs import durable
+
+# What a spreadsheet would run as a formula. A negative number is none.
+_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)(\s*[=+\-@]|[\t\r])")
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """How a model's outputs become labels. `columns` are those of its training table, if any."""
+
+    kind: LabelType
+    classes: list[str] | None = None
+    columns: list[str] | None = None
+
+    def values(self, outputs: Any) -> np.ndarray:
+        """Probabilities, or the numbers themselves: what several runs average."""
+        if isinstance(outputs, dict):
+            outputs = outputs.get("logits")
+        if getattr(outputs, "ndim", 0) not in (1, 2):
+            raise InputError(
+                "A table needs a model that gives one row of numbers for each input. For other "
+                "outputs, use Trainer.load(...).predict."
+            )
+        rows = outputs.double().reshape(len(outputs), -1)
+        if not rows.isfinite().all():
+            raise InputError("The model gave NaN or an infinite value. Use another checkpoint.")
+        kind = self._kind(rows.shape[1])
+        return {"class": rows.softmax(1), "classes": rows.sigmoid(), "number": rows}[kind].numpy()
+
+    def table(self, ids: list[str], values: np.ndarray, probabilities: bool) -> Iterator[list[Any]]:
+        """The header, and a row for each id."""
+        width = values.shape[1]
+        # A model may have more outputs than the data has classes.
+        names = [*(self.classes or ()), *map(str, range(len(self.classes or ()), width))]
+        header, label = self._label(names, width)
+        if probabilities and self._kind(width) == "number":
+            raise InputError("This model predicts numbers, which have no probabilities.")
+        scored = names[-width:] if probabilities else []
+        prefix = "p_" if set(scored) & set(header) else ""
+        yield [*header, *(prefix + name for name in scored)]
+        for name, row in zip(ids, values.astype(np.float32), strict=True):
+            yield [name, *label(row), *row[: len(scored)]]
+
+    def _kind(self, width: int) -> LabelType:
+        return "number" if self.kind == "class" and width == 1 else self.kind
+
+    def _label(self, names: list[str], width: int) -> tuple[list[str], Callable[[Any], Any]]:
+        first, *others = self.columns or ["id"]
+        one = [first, others[0] if len(others) == 1 else "label"]
+        kind = self._kind(width)
+        if kind == "class":
+            return one, lambda row: [names[row.argmax()]]
+        if kind == "number":
+            return one if width == 1 else [first, *names[:width]], list
+        if width == 1 and len(names) == 2:  # One output tells two classes apart.
+            return one, lambda row: [names[int(row[0] > 0.5)]]
+        if others == names or not self.classes:
+            return [first, *names], lambda row: (row > 0.5).astype(int)
+        separator = ";" if any(" " in name for name in names) else " "
+        return one, lambda row: [separator.join(names[i] for i in np.flatnonzero(row > 0.5))]
+
+
+def write_table(path: Path, rows: Iterator[list[Any]], notice: Callable[[str], None]) -> None:
+    """Write a CSV, whole or not at all, in which no text can be run as a formula."""
+    guarded = []
+
+    def cell(value: Any) -> str:
+        if isinstance(value, str) and _FORMULA.match(value):
+            guarded.append(value)
+            return f"'{value}"
+        return str(value)
+
+    try:
+        with (
+            durable.replacing(path) as draft,
+            draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+        ):
+            csv.writer(file, lineterminator="\n").writerows(map(cell, row) for row in rows)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    if guarded:
+        notice(
+            f"{len(guarded):,} cell(s) such as {guarded[0]!r} now start with an apostrophe, or a "
+            "spreadsheet would run them as formulas."
+        )

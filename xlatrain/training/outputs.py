@@ -1,0 +1,82 @@
+"""Getting a model's outputs: for prediction, and with their targets for metrics."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from xlatrain.data.targets import target_in
+from xlatrain.errors import InputError
+from xlatrain.hf.library import is_hf_model
+from xlatrain.training.model import HALVES
+from xlatrain.trees import Tree
+
+_Parameter = inspect.Parameter
+
+
+def call_model(model: Any, examples: Any, arguments: int | None) -> Tree:
+    """The outputs for a batch that may still have its targets.
+
+    The model gets the first `arguments` parts of a tuple, or with None as many as it takes.
+    """
+    parameters = inspect.signature(model.forward).parameters
+    kinds = [parameter.kind for parameter in parameters.values()]
+    if isinstance(examples, dict) and is_hf_model(model):
+        # Only a decoder that follows an encoder needs them, as its input.
+        unused = () if model.config.is_encoder_decoder and model.can_generate() else ("labels",)
+        output = model(**{k: v for k, v in examples.items() if k not in ("label", *unused)})
+        return tensors_in({name: value for name, value in output.items() if name != "loss"})
+    if isinstance(examples, dict):
+        takes_any = _Parameter.VAR_KEYWORD in kinds
+        return tensors_in(
+            model(**{k: v for k, v in examples.items() if takes_any or k in parameters})
+        )
+    if not isinstance(examples, tuple | list):
+        return tensors_in(model(examples))
+    if arguments is None and _Parameter.VAR_POSITIONAL not in kinds:
+        arguments = sum(kind < _Parameter.VAR_POSITIONAL for kind in kinds)
+    return tensors_in(model(*examples[:arguments]))
+
+
+@contextmanager
+def recording_outputs(model: nn.Module) -> Iterator[list[Tree]]:
+    """What this yields fills with the output of each call of the model."""
+    outputs: list[Tree] = []
+    with model.register_forward_hook(lambda _, __, output: outputs.append(tensors_in(output))):
+        yield outputs
+
+
+def outputs_and_targets(model: Any, outputs: list[Tree], examples: Any) -> tuple[Tree, Tree]:
+    """The output of the objective's one call of the model, and the batch's target."""
+    target = target_in(examples)
+    if len(outputs) != 1 or target is None:
+        found = "the batch has no target" if target is None else f"it made {len(outputs)} calls"
+        raise InputError(
+            "eval.metrics and eval.keep_outputs take the objective's one call of the model, and "
+            f"the batch's last part or `labels`, but {found}. Have the objective return "
+            "`outputs` and `targets` beside `loss`."
+        )
+    output = outputs[0]
+    if isinstance(output, dict) and "logits" in output:
+        output = output["logits"]
+    if is_hf_model(model) and model.can_generate() and not model.config.is_encoder_decoder:
+        return output[:, :-1], target[:, 1:]  # Each position predicts the next token.
+    return output, tensors_in(target)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in HALVES else tensor
+
+
+def tensors_in(output: Any) -> Tree:
+    """Keep only tensors. Anything else, such as a transformer's cache, would be the trace's."""
+    if isinstance(output, torch.Tensor):
+        return widened(output)
+    if isinstance(output, dict) or is_dataclass(output):
+        parts = output if isinstance(output, dict) else vars(output)
+        return {k: part for k, v in parts.items() if (part := tensors_in(v)) is not None}
+    return tuple(map(tensors_in, output)) if isinstance(output, list | tuple) else None
