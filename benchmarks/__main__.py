@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import table
+from benchmarks.growth import growth_rows
 from benchmarks.rows import Row, all_rows
 from benchmarks.turns import PeerError, Peers
 from benchmarks.workloads import FASHION_MNIST_FILES
@@ -19,7 +20,7 @@ _EXTRA = ("lightning", "accelerate", "jax")
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    rows = all_rows(options.data.absolute(), options.quick)
+    rows = _rows(options.data.absolute(), options.quick)
     if unknown := [name for name in options.rows if name not in rows]:
         parser.error(f"there is no row '{unknown[0]}'. Choose from {', '.join(rows)}.")
     possible = [name for name, row in rows.items() if find_spec(row.runtime)]
@@ -45,9 +46,13 @@ def main() -> None:
     sys.exit(failure)
 
 
+def _rows(folder: Path, quick: bool) -> dict[str, Row]:
+    return all_rows(folder, quick) | growth_rows(quick)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    add, names = parser.add_argument, ", ".join(all_rows(_DEBIAN_FOLDER, quick=False))
+    add, names = parser.add_argument, ", ".join(_rows(_DEBIAN_FOLDER, quick=False))
     add("rows", nargs="*", metavar="ROW", help=f"any of {names} (default: all that can run here)")
     add("--repeats", type=int, metavar="N", help="samples of each entry (default: 5)")
     add("--quick", action="store_true", help="one short repeat, to see that the rows run")

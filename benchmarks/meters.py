@@ -7,10 +7,11 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -54,6 +55,33 @@ def peak_bytes_of_children() -> int:
             status = Path(f"/proc/{child.pid}/status").read_text()
             peaks += [1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+) kB", status)]
     return max(peaks)
+
+
+class Cost(NamedTuple):
+    """The CPU time of all of a run's processes, and the peak resident size of the largest."""
+
+    seconds: float
+    mebibytes: float
+
+
+def cost_of_children(run: Callable[[], object]) -> Cost:
+    """Watched from outside, as a callback would change how the run is cut into executions."""
+    peak, seconds = 0, {}
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        while not wait([running], timeout=0.05).done:
+            peak = max(peak, peak_bytes_of_children())
+            for child in psutil.Process().children(recursive=True):
+                with suppress(OSError):
+                    seconds[child.pid] = _cpu_seconds(child.pid)
+        running.result()
+    return Cost(sum(seconds.values()), peak / 2**20)
+
+
+def cpu_seconds_with_children() -> float:
+    """The CPU time so far of this process and its living descendants."""
+    children = psutil.Process().children(recursive=True)
+    return time.process_time() + sum(_cpu_seconds(child.pid) for child in children)
 
 
 def _python_threads() -> set[int | None]:

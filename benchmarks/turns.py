@@ -59,7 +59,21 @@ class Runs:
             sample = getattr(peer, self.function)(self.workload, **self.keys)
 
 
-Entry = Laps | Runs
+@dataclass(frozen=True)
+class Calls:
+    """A call of the peer's `function` for each sample. It makes its own model and data."""
+
+    peer: str
+    function: str
+    keys: dict[str, Any]
+
+    def run(self, peer: ModuleType, turn: Turn) -> None:
+        sample = None
+        while turn(sample):
+            sample = getattr(peer, self.function)(**self.keys)
+
+
+Entry = Laps | Runs | Calls
 
 
 class PeerError(Exception):
@@ -136,6 +150,7 @@ class _Process:
 
 def _serve(name: str, connection: Connection, log: Path) -> None:
     os.environ.update(_ENVIRONMENT)
+    os.environ["XDG_CACHE_HOME"] = str(log.parent)
     tempfile.tempdir = str(log.parent)  # So that a killed peer leaves nothing behind.
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)

@@ -2,11 +2,10 @@
 
 import json
 import tempfile
-from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from benchmarks.meters import Lap, peak_bytes_of_children
+from benchmarks.meters import Lap, cost_of_children
 from benchmarks.workloads import LR, MOMENTUM, Workload
 from xlatrain import Trainer
 
@@ -34,14 +33,7 @@ def compile_seconds(workload: Workload, **keys: Any) -> float:
 
 
 def peak_mebibytes(workload: Workload, **keys: Any) -> float:
-    """Watched from outside, as a callback would change how the run is cut into executions."""
-    peak = 0
-    with ThreadPoolExecutor(1) as pool:
-        run = pool.submit(_fit, workload, **keys)
-        while not wait([run], timeout=0.05).done:
-            peak = max(peak, peak_bytes_of_children())
-        run.result()
-    return peak / 2**20
+    return cost_of_children(lambda: _fit(workload, **keys)).mebibytes
 
 
 def _fit(workload: Workload, data: dict[str, Any] | None = None, **keys: Any) -> dict[str, Any]:

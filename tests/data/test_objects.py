@@ -15,6 +15,7 @@ from torch.utils.data import (
 from torchvision.transforms import v2
 
 from xlatrain.data.feed.batches import EVALUATION_EPOCH, Fetcher
+from xlatrain.data.feed.table import belongs_on_device
 from xlatrain.data.predicting import load_inputs
 from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Arrays
@@ -214,3 +215,9 @@ def test_image_options_apply_only_when_set():
 def test_refusals(source, keys, message):
     with pytest.raises(InputError, match=message):
         load(source, **keys)
+
+
+def test_cpu_devices_keep_no_large_copies_of_the_data():
+    small, large = (Arrays(torch.zeros(1).expand(rows)) for rows in (10**6, 10**8))
+    assert belongs_on_device(small, "auto", 8) and belongs_on_device(large, "auto", 1)
+    assert belongs_on_device(large, True, 8) and not belongs_on_device(large, "auto", 8)

@@ -138,7 +138,8 @@ class Setup:
         batch_size = self.job.batch_size * worker.hardware.cores // parts
         accumulate = recipe.accumulate if for_training else 1
         if id(dataset) not in self._tables:
-            is_kept = belongs_on_device(dataset, recipe.data.on_device)
+            copies = worker.hardware.cores if worker.hardware.device == "cpu" else 0
+            is_kept = belongs_on_device(dataset, recipe.data.on_device, copies)
             self._tables[id(dataset)] = self.backend.upload(as_table(dataset)) if is_kept else None
         return Feed(
             Fetcher(dataset, collate or self.data.collate, recipe.seed if seed is None else seed),

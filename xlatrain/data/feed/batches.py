@@ -15,6 +15,8 @@ from xlatrain.trees import Skeleton, Tensors, Tree, Unusable, flatten, shapes
 
 # Examples for validation and prediction are read as an epoch that training never reaches.
 EVALUATION_EPOCH = -1
+_MOST_BYTES_COPIED = 2**16
+_COPIED_TYPES = (torch.int64, torch.int32, torch.float32, torch.uint8, torch.bool)
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,26 @@ class FlatBatch:
     # Whether the user's collate_fn drew random numbers for it, outside training.
     is_random: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # From a loader process, each tensor comes in shared memory, at the cost of a connection.
+        tensors = [
+            t.numpy()
+            if t.nbytes < _MOST_BYTES_COPIED
+            and t.dtype in _COPIED_TYPES
+            and t.layout == torch.strided
+            else t
+            for t in self.tensors
+        ]
+        return _unpickled, (self.skeleton, tensors, self.size, self.is_random)
+
     @property
     def form(self) -> str:
         """Batches of one form can share a program."""
         return f"{self.skeleton.text}{shapes(self.tensors)}"
+
+
+def _unpickled(skeleton: Skeleton, tensors: list[Any], size: int, is_random: bool) -> FlatBatch:
+    return FlatBatch(skeleton, list(map(torch.as_tensor, tensors)), size, is_random)
 
 
 @dataclass(frozen=True)

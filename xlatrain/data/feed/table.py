@@ -11,6 +11,8 @@ from xlatrain.trees import Skeleton, Tensors, flatten
 
 # A sixteenth of the smallest current chip's memory.
 _MOST_BYTES = 2**30
+# For the copies after the first, where they all take the host's memory.
+_MOST_SPARE_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,11 @@ class Table(NamedTuple):
     columns: Tensors
 
 
-def belongs_on_device(dataset: object, wanted: bool | str) -> bool:
-    """Whether to keep the data set on the device. `wanted` is the recipe's `data.on_device`."""
+def belongs_on_device(dataset: object, wanted: bool | str, host_copies: int = 0) -> bool:
+    """Whether to keep the data set on the device. `wanted` is the recipe's `data.on_device`.
+
+    `host_copies` is how many cores would keep theirs in the host's memory, as CPU devices do.
+    """
     if not isinstance(dataset, Arrays):
         if wanted is True:
             raise InputError(
@@ -38,7 +43,8 @@ def belongs_on_device(dataset: object, wanted: bool | str) -> bool:
             )
         return False
     size = sum(column.nbytes for column in flatten(dataset.columns)[1])
-    return size <= _MOST_BYTES if wanted == "auto" else bool(wanted)
+    fits = size <= _MOST_BYTES and size * (host_copies - 1) <= _MOST_SPARE_BYTES
+    return fits if wanted == "auto" else bool(wanted)
 
 
 def as_table(data: Arrays) -> Table:
