@@ -88,9 +88,11 @@ def pictures_a_second(pictures: int, is_bare: bool, of_cpu: bool) -> float:
             deque(loader, maxlen=0)
             ends[epoch] = clock()
     else:
-        keys = _from_shards(stream, workers=1) | {"epochs": 3}
+        keys = _from_shards(stream, workers=1) | {"epochs": 2}
         note = [lambda record: ends.update({record["epoch"]: clock()})]
-        _cost(**keys, log_every=pictures // (_CORES * _BATCH), callbacks=note)
+        keys |= {"log_every": pictures // (_CORES * _BATCH), "callbacks": note}
+        with tempfile.TemporaryDirectory() as folder:  # Unwatched, as watching takes CPU time.
+            Trainer(**keys, device="cpu", output_dir=folder).fit()
     return pictures / (ends[2] - ends[1])
 
 
