@@ -360,6 +360,17 @@ def test_shards_take_a_transform():
     assert [next(iter(s))[0].shape[1:] for s in (splits.train, splits.val)] == [(6, 6), (5, 5)]
 
 
+@pytest.mark.parametrize("parallel", ["replicas", "spmd"])
+def test_a_recipe_trains_on_shards_and_scores_each_picture_once(parallel):
+    write_shards("train"), write_shards("val", FILES[1:4])
+    result = Trainer(
+        model={"name": "mlp", "num_classes": 81},
+        data={"name": "webdataset", "root": "*.tar", "image_size": 4, "flip": True},
+        **{"cores": 2, "batch_size": 6, "num_workers": 0, "epochs": 2, "parallel": parallel},
+    ).fit()
+    assert (result.history[-1]["step"], result.metrics["val_examples"]) == (2 * (81 // 12), 27)
+
+
 def test_a_parquet_stream_trains_on_two_cores_and_resumes_to_the_same_bits(capsys):
     rows = parquet().map(lambda row: {"x": [row["id"] / 81, 1.0], "y": [row["id"] / 40]})
 

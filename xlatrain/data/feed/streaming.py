@@ -43,7 +43,7 @@ class StreamPosition:
         if plain is None:
             return cls(sets_epoch=False)
         bookmarks = {int(index): Bookmark(*mark) for index, mark in plain["bookmarks"].items()}
-        return cls(**plain | {"bookmarks": bookmarks})
+        return replace(cls(**plain), bookmarks=bookmarks)
 
     @staticmethod
     def joined(positions: list["StreamPosition"]) -> dict[str, Any]:

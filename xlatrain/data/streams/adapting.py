@@ -47,8 +47,8 @@ class _FunctionSource(Source):
         self._make, self._row_format, self._gives_rows = make, row_format, gives_rows
 
     def open(self, shard: Shard) -> Iterable[Any]:
-        part = self._make(shard.index, shard.count)
-        part = part.dataset if isinstance(part, DataLoader) else part
+        made = self._make(shard.index, shard.count)
+        part: Any = made.dataset if isinstance(made, DataLoader) else made
         if source := _library_source(part, self._row_format, False):
             return source.open(Shard(epoch=shard.epoch, seed=shard.seed + shard.index))
         if shard.epoch is not None and hasattr(part, "set_epoch"):

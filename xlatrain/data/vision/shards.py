@@ -43,10 +43,8 @@ def load_shards(section: Data, seed: int) -> Splits:
     side = section.image_size or DEFAULT_SIZE
     firsts: list[Any] = [_Picture(_first(split[0]), tuple(section.fields), side) for split in files]
     splits = with_image_options(hold_out(Splits(*firsts), section, seed), section)
-    train, val = (
-        like and Stream(_TarShards(split, like), is_sharded=bool(section.shard))
-        for split, like in ((files[0], splits.train), (files[-1], splits.val))
-    )
+    train = Stream(_TarShards(files[0], splits.train), bool(section.shard))
+    val = splits.val and Stream(_TarShards(files[-1], splits.val), bool(section.shard))
     return replace(splits, train=train, val=val, num_classes=None)
 
 
