@@ -22,8 +22,17 @@ CORE_TESTS := \
 	tests/recipe \
 	tests/commands/test_command_line.py
 
-# Each test that takes the `backend` fixture, which there gives TorchTPU.
-COLAB_TESTS := -m on_each_backend
+# Those that take the `backend` fixture, which there gives TorchTPU and PyTorch's own.
+COLAB_TESTS := -m on_each_backend \
+	tests/backends \
+	$(addprefix tests/compiled/test_,compile_step.py unsafe_steps.py) \
+	$(addprefix tests/training/test_,training.py steps_per_execution.py resuming.py) \
+	$(addprefix tests/training/test_,evaluation.py own_step.py checking.py) \
+	tests/optim/test_averaging.py \
+	tests/sharding/test_modes.py \
+	tests/hf/test_training.py \
+	tests/doctor/test_full.py \
+	tests/guides/test_notebooks.py
 
 .PHONY: setup demo lint test test-all test-core test-colab test-kaggle bench bench-colab
 

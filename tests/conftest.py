@@ -12,6 +12,9 @@ os.environ.update(OMP_NUM_THREADS="1")
 os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0")  # Only a core may load TorchTPU.
 warm.install()
 
+# `make test` runs these on PyTorch's own back end too. `make test-colab` runs all the rest on it.
+_ALWAYS_ON_TORCH = ("tests/backends/", "tests/compiled/", "tests/training/test_training.py")
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
@@ -65,3 +68,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "backend" in item.fixturenames:
             item.add_marker("on_each_backend")
+            is_on_torch = item.callspec.params["backend"] == "torch"
+            if is_on_torch and not item.nodeid.startswith(_ALWAYS_ON_TORCH):
+                item.add_marker("slow")

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from collections import UserDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,20 +22,27 @@ from torch.optim import lr_scheduler
 from torch.utils._pytree import tree_map_only
 
 import xlatrain
+from xlatrain.backends import load_backend
 
 X, Y = blobs(128)
 
 
-def both_ways(scenario, **tolerances):
-    """Run `scenario(device, wrap)` plainly and compiled. Require one result, and give it."""
+@pytest.fixture
+def both_ways(backend):
+    """Runs `scenario(device, wrap)` plainly and compiled. Requires one result, and gives it."""
 
-    def compiled():
-        found = scenario(torch.device("xla"), xlatrain.compile_step)
+    def compiled(scenario):
+        wrap = partial(xlatrain.compile_step, backend=backend)
+        found = scenario(load_backend(backend).device(), wrap)
         return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), found)
 
-    ours, plain = on_device(compiled), scenario(torch.device("cpu"), lambda step, **_: step)
-    torch.testing.assert_close(ours, plain, **{"atol": 2e-5, "rtol": 1e-4} | tolerances)
-    return ours
+    def compare(scenario, **tolerances):
+        ours = on_device(compiled, scenario)
+        plain = scenario(torch.device("cpu"), lambda step, **_: step)
+        torch.testing.assert_close(ours, plain, **{"atol": 2e-5, "rtol": 1e-4} | tolerances)
+        return ours
+
+    return compare
 
 
 def batches(device, steps, size=16):
@@ -76,7 +84,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("case", OPTIMIZERS)
-def test_stock_optimizers_and_schedulers_are_replayed(case):
+def test_stock_optimizers_and_schedulers_are_replayed(case, both_ways):
     def scenario(device, wrap):
         model = small_net().to(device)
         optimizer = OPTIMIZERS[case][0](model.parameters())
@@ -91,7 +99,7 @@ def test_stock_optimizers_and_schedulers_are_replayed(case):
     both_ways(scenario)
 
 
-def test_the_objects_stay_live_between_calls():
+def test_the_objects_stay_live_between_calls(both_ways):
     def scenario(device, wrap):
         torch.manual_seed(0)
         norm = nn.BatchNorm1d(16)
@@ -121,7 +129,7 @@ def test_the_objects_stay_live_between_calls():
     both_ways(scenario)
 
 
-def test_python_values_that_change_between_calls_are_followed():
+def test_python_values_that_change_between_calls_are_followed(both_ways):
     def scenario(device, wrap):
         model = small_net().to(device)
         teacher, total = copy.deepcopy(model), torch.zeros((), device=device)
@@ -147,7 +155,7 @@ def test_python_values_that_change_between_calls_are_followed():
     both_ways(scenario)
 
 
-def test_gradients_that_a_later_call_reads_are_kept():
+def test_gradients_that_a_later_call_reads_are_kept(both_ways):
     def scenario(device, wrap):
         model = small_net().to(device)
         optimizer = optim.SGD(model.parameters(), 0.1)
@@ -166,7 +174,7 @@ def test_gradients_that_a_later_call_reads_are_kept():
     both_ways(scenario)
 
 
-def test_what_a_step_leaves_behind_is_left_by_a_replay_too():
+def test_what_a_step_leaves_behind_is_left_by_a_replay_too(both_ways):
     def scenario(device, wrap):
         model, mask = small_net(nn.Dropout(0.0)).to(device), torch.ones(16, 6).to(device)
         optimizer, total = optim.SGD(model.parameters(), 0.3), torch.zeros(()).to(device)
@@ -200,7 +208,7 @@ def test_what_a_step_leaves_behind_is_left_by_a_replay_too():
     both_ways(scenario)
 
 
-def test_a_method_is_replayed_whatever_else_its_object_keeps():
+def test_a_method_is_replayed_whatever_else_its_object_keeps(both_ways):
     def scenario(device, wrap):
         replayed = partial(wrap, capture=True)
 
@@ -233,7 +241,7 @@ def test_a_method_is_replayed_whatever_else_its_object_keeps():
 
 
 @pytest.mark.parametrize("kind", ["rebinds", "appends"])
-def test_state_outside_the_tensors_survives_and_so_do_copies_of_the_weights(kind):
+def test_state_outside_the_tensors_survives_and_so_do_copies_of_the_weights(kind, both_ways):
     def scenario(device, wrap):
         model, carried = small_net().to(device), {"mean": torch.ones(6).to(device)}
         train = training_step(model, optim.SGD(model.parameters(), 0.3))
@@ -288,7 +296,7 @@ def test_a_core_that_retraces_meets_those_that_replay():
     assert on_cores(4, on_each_core) == [[me, total] * 2 for me, total in enumerate([1, 1, 5, 5])]
 
 
-def test_autocast_computes_in_bf16():
+def test_autocast_computes_in_bf16(both_ways):
     def scenario(device, wrap):
         model = small_net().to(device)
         optimizer = optim.SGD(model.parameters(), 0.1)
@@ -317,7 +325,7 @@ def test_autocast_computes_in_bf16():
     ],
     ids=lambda text: text[:9],
 )
-def test_an_unsafe_step_is_traced_each_time_with_one_note(kind, cause, capfd):
+def test_an_unsafe_step_is_traced_each_time_with_one_note(kind, cause, capfd, both_ways):
     def scenario(device, wrap):
         model = small_net().to(device)
         optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9)
@@ -361,14 +369,12 @@ def test_a_step_closure_runs_once_for_each_call():
     assert on_device(seen) == [1, 1, 1]
 
 
-def test_each_call_draws_anew_and_follows_the_seed():
+def test_each_call_draws_anew_and_follows_the_seed(backend):
     def draws():
-        import torch_xla
-
-        step = xlatrain.compile_step(lambda x: F.dropout(x, 0.5), capture=True)
+        step = xlatrain.compile_step(lambda x: F.dropout(x, 0.5), capture=True, backend=backend)
         found = []
         for seed in 1, 1, 2:
-            torch_xla.manual_seed(seed)
+            load_backend(backend).set_seed(seed)
             found.append(torch.stack([step(torch.ones(64)).cpu() for _ in range(3)]))
         return found
 
@@ -501,3 +507,46 @@ def test_cores_that_branch_apart_around_the_all_reduce_do_not_hang():
     for x, y in batches("cpu", 4):
         step(x, y)
     torch.testing.assert_close(found, [first.state_dict()] * 4)
+
+
+def test_on_the_cpu_it_draws_the_numbers_that_plain_pytorch_draws():
+    def draws(wrap):
+        step = wrap(lambda x: F.dropout(x, 0.5))
+        torch.manual_seed(0)
+        return [step(torch.rand(16)) for _ in range(3)]
+
+    ours = draws(partial(xlatrain.compile_step, capture=True, backend="torch"))
+    torch.testing.assert_close(ours, draws(lambda step: step))
+
+
+@pytest.mark.on_each_backend
+@pytest.mark.parametrize("branches", [False, True])
+def test_processes_all_reduce_through_torch_distributed(branches, tmp_path):
+    def train(shares, reduce, wrap):
+        model = small_net()
+        optimizer = optim.SGD(model.parameters(), 0.2)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            losses = [F.cross_entropy(model(x[share]), y[share]) for share in shares]
+            sum(loss / 2 if branches and loss > 1.1 else loss for loss in losses).backward()
+            for weight in model.parameters():
+                reduce(weight.grad)
+            optimizer.step()
+
+        step = wrap(step)
+        for x, y in batches("cpu", 4):
+            step(x, y)
+        return model.state_dict()
+
+    def on_each_core(rank):
+        dist = torch.distributed
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", world_size=2, rank=rank)
+        wrap = partial(xlatrain.compile_step, backend="torch", capture=not branches or "auto")
+        return train([slice(rank, None, 2)], dist.all_reduce, wrap)
+
+    with ThreadPoolExecutor(2) as pool:
+        run = partial(on_device, on_each_core, environment={"GLOO_SOCKET_IFNAME": "lo"})
+        found = list(pool.map(run, range(2)))
+    expected = train([slice(0, None, 2), slice(1, None, 2)], lambda _: None, lambda step: step)
+    torch.testing.assert_close(found, [expected] * 2)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from harness import xlatrain
+from runtimes import CORES, installed_backends
 from safetensors.numpy import load_file, save_file
 
 from xlatrain import RunError
@@ -16,12 +17,17 @@ from xlatrain.doctor.running import Rig
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_a_sound_machine_passes_on_8_cores():
+@pytest.mark.on_each_backend
+def test_a_sound_machine_passes():
     report = json.loads(xlatrain("doctor", "--full", "--json"))
     checks = {check["topic"]: check for check in report["checks"]}
-    for topic in "all-reduce", "agreement", "fsdp", "resume", "speed":
+    backend = installed_backends()[0]
+    assert f"backend: {backend}" in checks["backend"]["text"]
+    for topic in ["all-reduce", "agreement", "resume", "speed"] + ["fsdp"] * (
+        backend == "torch_xla"
+    ):
         assert checks[topic]["status"] == "ok"
-        assert "8 CPU cores" in checks[topic]["text"]
+        assert f"{CORES[backend]} CPU core" in checks[topic]["text"]
     assert not list(Path().iterdir())
 
 

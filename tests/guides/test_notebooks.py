@@ -25,7 +25,11 @@ def text_of(cell):
 
 
 @pytest.mark.parametrize(
-    ("name", "cores"), [("colab", 1), pytest.param("kaggle", 8, marks=pytest.mark.timeout(900))]
+    ("name", "cores"),
+    [
+        pytest.param("colab", 1, marks=pytest.mark.on_each_backend),
+        pytest.param("kaggle", 8, marks=pytest.mark.timeout(900)),
+    ],
 )
 @pytest.mark.slow
 def test_a_shipped_notebook_runs_from_top_to_bottom(name, cores):

@@ -95,8 +95,8 @@ def check(tmp_path, model, status, more="", steps=2):
 
 
 @pytest.mark.parametrize(("model", "more"), [("Net", ""), ("Smooth", OWN_STEP)])
-def test_a_sound_step_agrees(tmp_path, model, more):
-    check(tmp_path, model, 0, more)
+def test_a_sound_step_agrees(tmp_path, model, more, backend):
+    check(tmp_path, model, 0, f"backend: {backend}\n{more}")
 
 
 def test_python_that_changes_later_is_told_to_turn_capture_off(tmp_path):

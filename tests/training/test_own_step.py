@@ -72,14 +72,15 @@ def fit(step=gan_step, **keys):
     return Trainer(model=nets(), data=DATA, step=step, optimizers=OPTIMIZERS, **keys).fit()
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [{"cores": 8, "steps_per_execution": 4}, {"cores": 4, "parallel": "fsdp"}],
-    ids=["8 replicas", "fsdp"],
-)
-def test_an_alternating_gan_matches_plain_pytorch(keys):
-    result = fit(**keys)
+def test_an_alternating_gan_matches_plain_pytorch(where):
+    compare_with_plain_gan(fit(**where, steps_per_execution=4))
 
+
+def test_it_matches_under_fsdp():
+    compare_with_plain_gan(fit(cores=4, parallel="fsdp"))
+
+
+def compare_with_plain_gan(result):
     expected, critics = plain_gan(14)
     assert_same_weights(result.model, expected)
     assert [record["train_critic"] for record in result.history] == pytest.approx(critics, abs=1e-4)
@@ -96,12 +97,12 @@ def test_it_resumes_to_the_same_bits():
     assert_same_weights(resumed.model, whole.model, tolerance=0)
 
 
-def test_an_unsafe_step_is_traced_on_one_core_and_refused_on_several(capsys):
-    assert_same_weights(fit(reading_step, max_steps=6).model, plain_gan(6)[0])
+def test_an_unsafe_step_is_traced_on_one_core_and_refused_on_several(backend, capsys):
+    assert_same_weights(fit(reading_step, max_steps=6, backend=backend).model, plain_gan(6)[0])
     assert "Note: The step cannot be replayed" in capsys.readouterr().out
 
     with pytest.raises(InputError, match=r'(?s)scores\["loss"\]\.item\(\).*On several cores'):
-        fit(reading_step, cores=2)
+        fit(reading_step, cores=2, backend="torch" if backend == "torch_tpu" else backend)
 
 
 def test_batches_that_differ_among_the_cores_are_refused():

@@ -1,13 +1,13 @@
 """A user's step as a graph over its live objects: capturing one, and replaying it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from xlatrain.backends.interface import Backend, Graph, Program
+from xlatrain.backends.interface import Backend, Graph, Program, Untraceable
 from xlatrain.compiled.alarms import Alarms
 from xlatrain.compiled.arguments import Arguments
 from xlatrain.compiled.live import Effects, LiveObjects, Places
@@ -85,14 +85,15 @@ class LiveGraph:
             verdict = capture(backend, step, examples, self._live.python_state(), is_alone=False)
             if isinstance(verdict, Unsafe):
                 return verdict
-            generators.pop_all()  # The step drew nothing, and a loader's draws must stand.
+            if backend.device().type != "cpu":  # There the trial has seeded the host's generator.
+                generators.pop_all()  # The step drew nothing, and a loader's draws must stand.
             self.graph = verdict
             self._clears_gradients = bool(self._updated) and not self._reads_gradients(
                 step, examples
             )
         return self._escapes()
 
-    def program(self, inputs: Inputs, seed: torch.Tensor) -> Program:
+    def program(self, inputs: Inputs, seed: torch.Tensor | None) -> Program:
         def replay(*given: Any) -> _Outputs:
             outputs: _Outputs = self.graph(*given[:-1], seed=given[-1])
             # Gradients are a quarter of a replay's cost, and no later call needs these.
@@ -148,7 +149,7 @@ class LiveGraph:
         zeros = backend.upload([torch.zeros((), dtype=t.dtype).expand(t.shape) for t in like])
         snapshot = Snapshot(self._live.python_state())
         try:
-            with backend.without_collectives():
+            with backend.without_collectives(), suppress(Untraceable):
                 backend.trace(probe, *examples._replace(with_gradient=trained, gradients=zeros))
         finally:
             snapshot.restore()

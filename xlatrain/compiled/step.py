@@ -2,7 +2,8 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import update_wrapper
 from types import MethodType
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
@@ -124,23 +125,33 @@ class _LiveStep(Wrapper, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_tracing():  # It is part of a larger step.
             return self._function(*args, **kwargs)
-        backend = self._backend
-        with backend.tracing_alone():  # Waits out another core's trial, which must hear no reads.
-            seed = backend.get_seed()
-        try:
-            result, alarms = self._run(Arguments(args, kwargs), derive(seed, 0))
-        finally:
-            backend.set_seed(derive(seed, 1))
+        with self._seeding() as seed:
+            result, alarms = self._run(Arguments(args, kwargs), seed)
         self._heed(alarms)
         return result
 
-    def _run(self, arguments: Arguments, seed: int) -> tuple[R, Alarms]:
+    @contextmanager
+    def _seeding(self) -> Iterator[int | None]:
+        """This call's seed. None on the CPU, whose generator a replay moves as the step would."""
+        backend = self._backend
+        if backend.device().type == "cpu":
+            yield None
+            return
+        with backend.tracing_alone():  # Waits out another core's trial, which must hear no reads.
+            seed = backend.get_seed()
+        try:
+            yield derive(seed, 0)
+        finally:
+            backend.set_seed(derive(seed, 1))
+
+    def _run(self, arguments: Arguments, seed: int | None) -> tuple[R, Alarms]:
         backend = self._backend
         found = None if self._is_retraced else self._find(arguments)
         if isinstance(found, Unsafe):
             self._give_up(found)
         elif found:
-            (traced, live, inputs), on_device = found, backend.upload(torch.tensor(seed))
+            traced, live, inputs = found
+            on_device = None if seed is None else backend.upload(torch.tensor(seed))
             program = traced.program(inputs, on_device)
             if not traced.graph.has_collective or backend.agree_on(program):
                 return traced.finish(program(*inputs, on_device), live, arguments.tensors)
@@ -205,9 +216,10 @@ class _LiveStep(Wrapper, Generic[P, R]):
         self._by_state.clear()
         self._by_call.clear()
 
-    def _retrace(self, arguments: Arguments, seed: int) -> tuple[R, Alarms]:
+    def _retrace(self, arguments: Arguments, seed: int | None) -> tuple[R, Alarms]:
         backend, (args, kwargs) = self._backend, arguments.given
-        backend.set_seed(seed)
+        if seed is not None:
+            backend.set_seed(seed)
         with backend.uncompiled_collectives(), corrected() as corrections:
             result = self._function(*args, **kwargs)
         live = self._look(arguments.objects)

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
 
-from xlatrain.backends.fx import collectives, processes
-from xlatrain.backends.fx.graph import Graph, call, recorder, trace
+from xlatrain.backends.fx import collectives, passes, processes
+from xlatrain.backends.fx.graph import Graph, call, recorder, trace, tracer
 from xlatrain.backends.fx.recorder import has_no_value, is_placeholder, mark_placeholder
 from xlatrain.backends.interface import Body, Place, Sharding
 from xlatrain.errors import InputError
@@ -152,11 +152,13 @@ class TorchBackend:
         return {}
 
     def depends_on(self, traced: Tensors, inputs: Tensors) -> bool:
-        return any(map(has_no_value, traced))
+        if (recording := recorder()) is None:
+            return any(map(has_no_value, traced))
+        return passes.depends_on(tracer().graph, recording.traced(traced), inputs)
 
     def is_unchanged(self, traced: Tensors, inputs: Tensors) -> list[bool]:
-        recording = recorder()
-        assert recording
+        if (recording := recorder()) is None:
+            return [False] * len(traced)
         return list(map(recording.are_copies, recording.traced(traced), inputs))
 
     def barrier(self, tensors: Tensors) -> Tensors:

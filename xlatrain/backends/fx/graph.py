@@ -108,6 +108,11 @@ def recorder() -> Recorder | None:
     return getattr(_this_thread, "recorder", None)
 
 
+def tracer() -> Any:
+    """`make_fx`'s, in a trace."""
+    return get_proxy_mode().tracer  # type: ignore[union-attr]
+
+
 def trace(backend: Runner, function: Callable[..., Tree], arguments: Tree, is_pure: bool) -> Graph:
     """Record `function`. One that `is_pure` changes none of its arguments in place."""
     skeleton, examples = flatten(arguments)
@@ -160,13 +165,13 @@ def call(
         return function(*operands)
     recording.has_collective |= is_collective
     function.__name__ = function.__qualname__ = name
-    tracer = get_proxy_mode().tracer  # type: ignore[union-attr]
-    inputs = tuple(map(tracer.unwrap_proxy, recording.traced(operands)))
+    current = tracer()
+    inputs = tuple(map(current.unwrap_proxy, recording.traced(operands)))
     outputs = [recording.fake(*shape) for shape in results]
     with _disable_current_modes(), torch._C.DisableTorchFunction():
-        proxy = tracer.create_proxy("call_function", function, inputs, {})
+        proxy = current.create_proxy("call_function", function, inputs, {})
         proxy.node.meta["is_collective"] = is_collective
-        track_tensor_tree(outputs, proxy, constant=None, tracer=tracer)
+        track_tensor_tree(outputs, proxy, constant=None, tracer=current)
     return outputs
 
 

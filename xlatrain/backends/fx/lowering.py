@@ -33,6 +33,7 @@ from torch_tpu._internal.compile.tpu_torch_compile import (
 
 from xlatrain.backends.fx import collectives
 from xlatrain.backends.fx.graph import Graph
+from xlatrain.backends.fx.recorder import as_buffer
 from xlatrain.trees import Tensors, shapes
 
 # TorchTPU's own `scan` has a fixed length, and each length would be a program that rounds in its
@@ -90,7 +91,7 @@ def compile_whole(graph: Graph, donated: int) -> Callable[[Tensors], Tensors]:
         )
 
     def execute(operands: Tensors) -> Tensors:
-        return executable(*operands[:donated], *map(_as_buffer, operands[donated:]))
+        return executable(*operands[:donated], *map(as_buffer, operands[donated:]))
 
     return execute
 
@@ -193,9 +194,3 @@ def _placeholder(like: torch.Tensor) -> torch.Tensor:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _as_buffer(tensor: torch.Tensor) -> torch.Tensor:
-    """An executable takes the buffer behind a view, and not the view."""
-    is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-    return tensor if is_whole and tensor._base is None else _copy(tensor)

@@ -1,11 +1,13 @@
-"""Tidying what `make_fx` has recorded."""
+"""Tidying and reading what `make_fx` has recorded."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from xlatrain.backends.fx.recorder import geometry, written_by
 from xlatrain.trees import Tensors
@@ -19,13 +21,15 @@ def tidy(
     `constants` has each stand-in and its value, by the stand-in's id.
     """
     graph = module.graph
+    for node in graph.find_nodes(op="get_attr"):
+        node.meta["val"] = getattr(module, str(node.target))
     graph.eliminate_dead_code(_has_effect)
     _drop_needless_copies(graph)
     inputs: dict[int, Node] = {}
     anchor = graph.call_function(list)
     next(node for node in graph.nodes if node.op != "placeholder").prepend(anchor)
     for node in list(graph.find_nodes(op="get_attr")):
-        key = id(getattr(module, str(node.target)))
+        key = id(_value(node))
         if key not in inputs:
             with graph.inserting_before(anchor):
                 inputs[key] = graph.placeholder(f"constant_{len(inputs)}")
@@ -36,6 +40,23 @@ def tidy(
     graph.set_codegen(torch.fx.CodeGen())
     module.recompile()
     return [constants[key][1] for key in inputs]
+
+
+def depends_on(graph: Graph, traced: Tensors, sources: Tensors) -> bool:
+    """Whether a value flows from `sources` to `traced`, in a graph that is still being recorded."""
+    reached = _memory(sources)
+    for node in graph.nodes:
+        if node.op == "call_function":
+            args, kwargs = map_arg((node.args, node.kwargs), _value)
+            if reached & _memory((args, kwargs)):
+                is_operation = isinstance(node.target, OpOverload)
+                written = written_by(node.target, args, kwargs) if is_operation else []
+                reached |= _memory((node.meta.get("val"), written))
+    return bool(reached & _memory(traced))
+
+
+def _memory(tree: Any) -> set[torch.UntypedStorage]:
+    return {t.untyped_storage() for t in tree_leaves(tree) if isinstance(t, torch.Tensor)}
 
 
 def _has_effect(node: Node) -> bool:
@@ -49,24 +70,21 @@ def _has_effect(node: Node) -> bool:
 
 def _drop_needless_copies(graph: Graph) -> None:
     """A step copies each weight several times in case it is changed, and most copies never are."""
-    results = {_value(node).untyped_storage() for node in graph.output_node().all_input_nodes}
-    written_later = set()
+    results = _memory(map_arg(graph.output_node().args, _value))
+    written_later: set[torch.UntypedStorage] = set()
     for node in reversed(graph.nodes):
         if node.target is torch.ops.aten.clone.default and not node.kwargs:
             (source,) = node.all_input_nodes
             old, new = _value(source), _value(node)
-            is_shared_safely = not {old.untyped_storage(), new.untyped_storage()} & written_later
-            is_result = new.untyped_storage() in results
-            if is_shared_safely and not is_result and geometry(old) == geometry(new):
+            is_needed = _memory((old, new)) & written_later or _memory(new) & results
+            if not is_needed and geometry(old) == geometry(new):
                 node.replace_all_uses_with(source)
                 graph.erase_node(node)
         elif isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
             written = written_by(node.target, *map_arg((node.args, node.kwargs), _value))
-            written_later |= {tensor.untyped_storage() for tensor in written}
+            written_later |= _memory(written)
 
 
-def _value(node: Node) -> torch.Tensor:
-    """The fake tensor that it gave while it was traced."""
-    if node.op == "get_attr":
-        return getattr(node.graph.owning_module, str(node.target))
-    return node.meta["val"]
+def _value(node: Node) -> Any:
+    """The fake tensors that it gave while it was traced."""
+    return node.meta.get("val")

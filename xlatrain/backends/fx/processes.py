@@ -41,8 +41,10 @@ def run_each(
                 os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(cores))
             open_device()
             if cores > 1:
-                listener = {"master_listen_fd": server.fileno()} if rank == 0 else {}
-                store = dist.TCPStore(_LOOPBACK, port, cores, rank == 0, _TIMEOUT, **listener)
+                listener = server.fileno() if rank == 0 else None
+                store = dist.TCPStore(
+                    _LOOPBACK, port, cores, rank == 0, _TIMEOUT, master_listen_fd=listener
+                )
                 dist.init_process_group(group, None, _TIMEOUT, cores, rank, store)
         except Exception:
             traceback.print_exc()

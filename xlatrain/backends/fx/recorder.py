@@ -303,7 +303,7 @@ class Recorder(TorchDispatchMode):
         stand_in, constant = self.fake(tensor.shape, tensor.dtype), tensor
         if not isinstance(tensor, FakeTensor):
             with _disable_current_modes():
-                constant = _whole(tensor.detach(), self._device)
+                constant = as_buffer(tensor).detach().to(self._device)
         self.constants[id(stand_in)] = stand_in, constant
         return stand_in if tensor.is_contiguous() else _with_strides(stand_in, tensor)
 
@@ -328,10 +328,12 @@ class HostReadGuard(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def _whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On the device, and no view of a larger buffer."""
+def as_buffer(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, if it is a view: TorchTPU's programs take the buffer behind a view."""
     is_whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-    return (tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)).to(device)
+    if is_whole and tensor._base is None:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _is_as_made(tensor: torch.Tensor) -> bool:
@@ -348,7 +350,7 @@ def _with_strides(value: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A copy laid out as `like`, by whose strides PyTorch chooses between a view and a copy."""
     if value.is_contiguous() and like.is_contiguous():
         return value.clone()
-    order = sorted(range(like.ndim), key=lambda axis: -like.stride(axis))
+    order = sorted(range(like.ndim), key=lambda axis: -like.stride()[axis])
     laid_out = value.permute(order).clone(memory_format=torch.contiguous_format)
     return laid_out.permute([order.index(axis) for axis in range(like.ndim)])
 

@@ -20,6 +20,7 @@ from torch._ops import OpOverload
 from xlatrain.backends.fx import cpu_plugin
 from xlatrain.backends.fx.backend import Executable, TorchBackend
 from xlatrain.backends.fx.graph import Graph, call, recorder
+from xlatrain.backends.fx.recorder import as_buffer
 from xlatrain.backends.interface import Place
 from xlatrain.errors import InputError
 from xlatrain.tpu.chips import find_chips
@@ -128,19 +129,21 @@ class TorchTpuBackend(TorchBackend):
             return super().function_of(graph)
         if graph not in self._compiled:
             options: dict[str, Any] = {"backend": "tpu", "fullgraph": True, "dynamic": False}
-            self._compiled[graph] = torch.compile(graph.module, **options)
-        return self._compiled[graph]
+            self._compiled[graph] = torch.compile(graph.module.forward, **options)
+        compiled = self._compiled[graph]
+        return lambda *operands: compiled(*map(as_buffer, operands))
 
     def seeded(self, seed: torch.Tensor) -> AbstractContextManager[None]:  # type: ignore[override]
         return self._lowering.seeded(seed) if self._lowering else super().seeded(seed)
 
-    def run_loop(self, body: Graph, bounds: torch.Tensor, *tensors: Tensors) -> Tensors:  # type: ignore[override]
+    def run_loop(self, body: Graph, bounds: torch.Tensor, *tensors: Tensors) -> Tensors:
         if self._lowering is None:
             return super().run_loop(body, bounds, *tensors)
         return self._lowering.while_loop(body, bounds, *tensors)
 
     def generator(self) -> torch.Generator:
-        return torch.tpu.default_generators[self.device().index]  # type: ignore[attr-defined]
+        index = self.device().index  # This loads `torch.tpu`.
+        return torch.tpu.default_generators[index]  # type: ignore[attr-defined]
 
     def get_seed(self) -> int:
         # `initial_seed` fails on one of 64 bits, as that of an unseeded process may be.

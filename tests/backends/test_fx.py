@@ -1,0 +1,131 @@
+"""What only TorchTPU and PyTorch's own back end have: their processes, their start, their trace."""
+
+import os
+import re
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+from devices import on_device
+from harness import RECIPES, summary, xlatrain
+from reference import assert_same_weights, blobs, small_net, train
+from running import newest_checkpoint, running
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from xlatrain import Trainer, compile_step
+from xlatrain.backends import load_backend
+from xlatrain.worker.exchange import free_address
+
+pytestmark = pytest.mark.on_each_backend
+needs_torch_tpu = pytest.mark.skipif(not find_spec("torch_tpu"), reason="see `make test-colab`")
+
+DATA = blobs(330)
+SGD = {"optimizer": {"name": "sgd", "lr": 0.1}, "max_steps": 6, "global_batch_size": 32}
+
+
+def test_processes_that_draw_their_own_weights_train_the_masters():
+    def unseeded_net():
+        seed = int(np.random.default_rng().integers(2**31))
+        Path(f"seed-{os.getenv('RANK')}").write_text(str(seed))
+        return small_net(seed=seed)
+
+    result = Trainer(model=unseeded_net, data=DATA, backend="torch", cores=2, **SGD).fit()
+
+    seeds = [int(Path(f"seed-{rank}").read_text()) for rank in range(2)]
+    assert seeds[0] != seeds[1]
+    expected, _ = train(small_net(seed=seeds[0]), DATA, 6, 32, partial(torch.optim.SGD, lr=0.1))
+    assert_same_weights(result.model, expected)
+
+
+def test_a_killed_core_ends_the_one_that_waits_in_the_all_reduce():
+    with running("backend=torch") as run:
+        run.wait_for_checkpoint()
+        cores = [p for p in run.launcher().children() if p.status() != psutil.STATUS_ZOMBIE]
+        max(cores, key=lambda process: process.pid).kill()
+        output = run.ends(1)
+    assert "killed (SIGKILL)" in output
+    assert "Traceback" not in output
+    assert newest_checkpoint().step >= 4
+
+
+def test_checkpointing_around_dropout_is_not_replayed_with_other_masks(capsys):
+    def gradient(wrap):
+        weight = nn.Parameter(torch.ones(64))
+
+        def step():
+            kept = checkpoint(lambda w: F.dropout(w, 0.5) * w, weight, use_reentrant=False)
+            kept.sum().backward()
+            return kept.detach()
+
+        return wrap(step)(), weight.grad
+
+    kept, found = gradient(partial(compile_step, backend="torch"))
+    assert found.equal(2 * kept)
+    assert "it sets the random generator's state" in capsys.readouterr().out
+
+
+@needs_torch_tpu
+@pytest.mark.cold
+def test_the_demo_learns_on_torch_tpu_and_its_start_is_quiet():
+    printed = xlatrain(RECIPES / "digits.yaml", "epochs=3", "output_dir=run")
+
+    assert summary("run")["backend"] == "torch_tpu"
+    assert summary("run")["metrics"]["val_accuracy"] > 0.95
+    assert printed.startswith("Training ")
+    assert not re.search(r"TorchTpu|PjRt|PJRT|libtpu|[IWE]0000", printed), printed
+
+
+@needs_torch_tpu
+def test_torch_compile_alone_trains_the_same_model(monkeypatch):
+    def fit():
+        model = small_net(nn.BatchNorm1d(16), nn.Dropout(0.3))
+        return Trainer(model=model, data=DATA, accumulate=2, capture=True, **SGD).fit().model
+
+    whole = fit()
+    monkeypatch.setenv("XLATRAIN_TORCH_TPU_PUBLIC_API", "1")
+    assert_same_weights(fit(), whole, 1e-5)
+
+
+@needs_torch_tpu
+def test_tpu_dist_reduces_inside_a_loop():
+    """With one member, as the CPU plugin joins no processes. It is the chips' own lowering."""
+
+    def loop():
+        backend = load_backend("torch_tpu")
+        backend.open()
+        store = torch.distributed.HashStore()
+        torch.distributed.init_process_group(
+            backend.process_group, store=store, rank=0, world_size=1
+        )
+
+        def body(total, row):
+            return backend.optimizer_step([total, row.bfloat16()], sum), row.sum()
+
+        bounds = torch.tensor([1, 3], dtype=torch.int32)
+        given = backend.upload((torch.zeros(2), torch.arange(8.0).view(4, 2), bounds))
+        program = backend.compile(partial(backend.while_loop, body), *given)
+        return backend.download(program(*given)[0]), program.graph.has_collective
+
+    host, port = free_address("127.0.0.1")
+    environment = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "TORCH_TPU_TOPOLOGY": "1,1,1"}
+    environment |= {"MASTER_ADDR": host, "MASTER_PORT": str(port)}
+    environment |= {"TORCH_TPU_SLICEBUILDER_ADDRESSES": f"{host}:{port}"}
+    total, has_collective = on_device(loop, environment=environment)
+    assert (total.tolist(), has_collective) == ([6.0, 8.0], True)
+
+
+@needs_torch_tpu
+def test_an_operation_that_torch_tpu_lacks_is_named_and_runs_on_the_cpu(capfd):
+    def exponential(matrix):
+        device = load_backend("torch_tpu").device()
+        return compile_step(lambda x: torch.linalg.matrix_exp(x))(matrix.to(device)).cpu()
+
+    matrix = torch.tensor([[0.0, 1.0], [-1.0, 0.5]])
+    torch.testing.assert_close(on_device(exponential, matrix), torch.linalg.matrix_exp(matrix))
+    assert re.search(r"no aten::linalg_matrix_exp.*\n.*\n.*matrix_exp\(x\)", capfd.readouterr().out)
