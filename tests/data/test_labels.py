@@ -43,6 +43,7 @@ def read(table, loss="cross_entropy", notice=print, **keys):
         "id,label\n7.0,cat\n20.0,dog\n300.0,cat\n",
         'id,label\n"007.png",cat\n020.png,dog\ntrain\\300.jpg,"cat"\n',
         ",id,label,source\n0,007,cat,a\n1,020,dog,b\n2,300,cat,c\n",
+        "label,id\ncat,007\ndog,020\ncat,300\n",
         "sep=;\n" + CLEAN.replace(",", ";"),
     ],
 )
@@ -95,6 +96,12 @@ def test_a_number(table):
 def test_a_fault_in_the_table_is_named(table, loss, message):
     with pytest.raises(InputError, match=message):
         read(table, loss)
+
+
+def test_labels_that_are_nearly_the_same_are_pointed_out():
+    notices = []
+    read(CLEAN.replace("300,cat", "300,Cat."), notice=notices.append)
+    assert "'Cat.' and 'cat' are taken as two classes" in notices[0]
 
 
 def test_an_id_never_takes_the_image_of_another_folder():

@@ -185,17 +185,16 @@ class UNet(nn.Module):
         return self.head(torch.cat([images, *ups], 1))
 
 
-def test_a_u_net_replays_and_is_scored_through_an_objective_under_spmd():
-    images, masks = torch.randn(13, 1, 8, 8), torch.randint(3, (13, 8, 8))
+def test_a_u_net_replays_and_is_scored_through_an_objective(where):
+    images, masks = torch.randn(21, 1, 8, 8), torch.randint(3, (21, 8, 8))
     result = Trainer(
         model=UNet(),
         data=((images, masks),) * 2,
         objective=lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
         eval={"metrics": "iou"},
         batch_size=2,
-        cores=2,
-        parallel="spmd",
         capture=True,
+        **where | ({"cores": 2, "parallel": "spmd"} if where["backend"] == "torch_xla" else {}),
     ).fit()
 
     predicted = result.model(images).argmax(1)

@@ -187,7 +187,7 @@ def _table(path: str, content: IO[bytes]) -> Iterator[Record]:
             if any(cells[len(names) :]):
                 record.refuse(
                     f"there are {len(cells)} cells under {len(names)} names. Put text that holds "
-                    f"a {separator!r} in double quotes."
+                    f"a {separator!r} in double quotes, and remove any title above the header."
                 )
             if any(map(str.strip, cells)):
                 yield record

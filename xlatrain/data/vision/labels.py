@@ -58,7 +58,7 @@ def read_labels(section: Data, kind: LabelType, progress: Report, notice: Report
         )
     read = {"class": _one_class, "classes": _several_classes, "number": _numbers}[kind]
     classes, labels = read(records, columns[1:])
-    _tell_of_case(classes, notice)
+    _tell_of_misspellings(classes, notice)
     listing = Listing(folder, np.array([os.fsencode(name) for name in names]), labels)
     return Labelled(listing, classes, np.array(ids), columns)
 
@@ -104,7 +104,10 @@ def _columns(records: list[Record], fields: list[str], files: _Files, kind: Labe
         by_lower_case = {name.casefold(): name for name in names}
         return [f if f in names else by_lower_case.get(f.casefold(), f) for f in fields]
     if len(names) < 2:
-        first.refuse(f"expected an id and a label, but the header has only {_listed(names)}.")
+        raise InputError(
+            f"{first.path} must start with a header that names an id and a label, but its first "
+            f"line has only {_listed(names)}."
+        )
     if files.named(names[0]):
         raise InputError(
             f"{first.path} has no header: it starts with the image {shown(names[0])}. Add a first "
@@ -117,7 +120,15 @@ def _columns(records: list[Record], fields: list[str], files: _Files, kind: Labe
             f"{first.path} has the columns {_listed(names)}. Set data.fields to the id's, followed "
             "by each that holds a label."
         )
+    if not names[2:] and _are_ids(records, names[1], files) > _are_ids(records, names[0], files):
+        return names[::-1]
     return names[:2]
+
+
+def _are_ids(records: list[Record], column: str, files: _Files) -> bool:
+    """Whether the column's first cells each name another image."""
+    found = [tuple(files.named(str(r.fields.get(column)).strip())) for r in records[:100]]
+    return all(found) and len(set(found)) == len(found)
 
 
 def _cell(record: Record, column: str) -> str:
@@ -241,10 +252,11 @@ def _in_order(names: Iterable[str]) -> list[str]:
     return sorted(distinct, key=int) if are_numbers else distinct
 
 
-def _tell_of_case(classes: list[str], notice: Report) -> None:
+def _tell_of_misspellings(classes: list[str], notice: Report) -> None:
     seen: dict[str, str] = {}
     for name in classes:
-        if (other := seen.setdefault(name.casefold(), name)) != name:
+        bare = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
+        if (other := seen.setdefault(bare, name)) != name:
             notice(f"The labels {shown(other)} and {shown(name)} are taken as two classes.")
             return
 
