@@ -22,7 +22,6 @@ class Bar:
     over: str
     under: tuple[str, ...]
     limit: float
-    goal: float | None = None
     is_ceiling: bool = False
 
 
@@ -74,8 +73,8 @@ def _mlp(workload: Workload, lazy_steps: int, steps: int) -> Row:
         "steps/s",
         _wall_clock(workload, steps, fast) | _wall_clock(workload, lazy_steps, _TORCH_XLA_PEERS),
         [
-            Bar("xlatrain", tuple(_TORCH_XLA_PEERS), 6, goal=10),
-            Bar("JAX scan", ("xlatrain",), 1.6, goal=1.1, is_ceiling=True),
+            Bar("xlatrain", tuple(_TORCH_XLA_PEERS), 6),
+            Bar("JAX scan", ("xlatrain",), 1.6, is_ceiling=True),
         ],
         _per_second,
         needs_fashion_mnist=True,
@@ -88,7 +87,7 @@ def _speed(model: str, workload: Workload, steps: int, needs_fashion_mnist: bool
         f"{model}, batch {workload.batch_size}",
         "steps/s",
         _wall_clock(workload, steps, peers),
-        [Bar("xlatrain", tuple(_TORCH_XLA_PEERS), 1, goal=1.5)],
+        [Bar("xlatrain", tuple(_TORCH_XLA_PEERS), 1)],
         _per_second,
         needs_fashion_mnist,
     )
@@ -111,8 +110,8 @@ def _host_time(lazy_steps: int) -> Row:
         "ms/step",
         ours | {"lazy loop": Laps("lazy", workload, lazy_steps, host_seconds)},
         [
-            Bar("lazy loop", ("xlatrain K=1",), 10, goal=30),
-            Bar("lazy loop", ("xlatrain K=16",), 100, goal=500),
+            Bar("lazy loop", ("xlatrain K=1",), 10),
+            Bar("lazy loop", ("xlatrain K=16",), 100),
             Bar("lazy loop", ("compile_step",), 8),
         ],
         lambda seconds: 1000 * seconds,
@@ -127,7 +126,7 @@ def _mlp_on_torch_tpu(workload: Workload, eager_steps: int, steps: int) -> Row:
     }
     for name, mode in modes.items():
         entries[name] = Laps("torch_tpu_eager", workload, eager_steps, clock, {"mode": mode})
-    bars = [Bar("xlatrain", tuple(modes), 2, goal=5), Bar("xlatrain", ("SingleTraceTrainer",), 1)]
+    bars = [Bar("xlatrain", tuple(modes), 2), Bar("xlatrain", ("SingleTraceTrainer",), 1)]
     title = "TorchTPU: MLP 784-256-128-10, batch 32"
     return Row(title, "steps/s", entries, bars, _per_second, True, "torch_tpu")
 
@@ -156,7 +155,7 @@ def _feed(pil_steps: int, steps: int) -> Row:
         f"Feeding 32 px images at {IMAGE_SIZE} px",
         "images/s of host CPU",
         ours | {"torchvision": Laps("torchvision", workload, pil_steps, time.process_time)},
-        [Bar(name, ("torchvision",), 30, goal=100) for name in ours],
+        [Bar(name, ("torchvision",), 30) for name in ours],
         lambda seconds: workload.batch_size / seconds,
     )
 

@@ -17,7 +17,7 @@ _PACKAGES = (
     *("xlatrain", "torch", "torch-xla", "torch-tpu", "torchvision"),
     *("lightning", "accelerate", "jax"),
 )
-_COLUMNS = ("Work", "Entry", "Median", "Min to max", "Ratio", "Must reach", "Met", "Goal")
+_COLUMNS = ("Work", "Entry", "Median", "Min to max", "Ratio")
 
 Json = dict[str, Any]
 
@@ -63,6 +63,10 @@ def markdown(report: Json) -> str:
         ", ".join(f"{name} {version}" for name, version in host["versions"].items()) + ".",
         f"Interleaved repeats: {report['repeats']}. The run took {report['seconds']:.0f} s.",
     ]
+    for bar in (b for result in report["rows"].values() for b in result["bars"] if not b["met"]):
+        notes.append(
+            f"Missed: {_ratio(bar)}, not at {'most' if bar['is_ceiling'] else 'least'} {bar['limit']}."
+        )
     if report["quick"]:
         notes.append("A quick run only shows that the rows work. Do not quote its figures.")
     return "\n".join([*(f"| {' | '.join(cells)} |" for cells in lines), "", *notes])
@@ -70,7 +74,7 @@ def markdown(report: Json) -> str:
 
 def _lines(result: Json) -> list[tuple[str, ...]]:
     """A line for each entry, with the row's bars beside the first of them."""
-    verdicts = map(_verdict, result["bars"])
+    ratios = map(_ratio, result["bars"])
     titles = iter([f"{result['title']} ({result['unit']})"])
     return [
         (
@@ -78,19 +82,14 @@ def _lines(result: Json) -> list[tuple[str, ...]]:
             name,
             _number(entry["median"]),
             f"{_number(min(entry['samples']))} to {_number(max(entry['samples']))}",
-            *next(verdicts, ("",) * 4),
+            next(ratios, ""),
         )
         for name, entry in result["entries"].items()
     ]
 
 
-def _verdict(bar: Json) -> tuple[str, ...]:
-    return (
-        f"{bar['over']} / {bar['under']} = {_number(bar['ratio'])}",
-        f"at {'most' if bar['is_ceiling'] else 'least'} {bar['limit']}",
-        "yes" if bar["met"] else "**no**",
-        str(bar["goal"] or ""),
-    )
+def _ratio(bar: Json) -> str:
+    return f"{bar['over']} / {bar['under']} = {_number(bar['ratio'])}"
 
 
 def _number(value: float) -> str:
