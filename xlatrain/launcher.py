@@ -44,7 +44,7 @@ def main() -> None:
         gc.freeze()
         gc.enable()
         map_fn = partial(run_core, launch=launch, shared=SharedValues())
-        backend.spawn(map_fn, hardware.one_of_many, hardware.is_spmd)
+        backend.spawn(map_fn, hardware.spawn_mode)
     except BrokenExecutor:
         # `_watch` can tell how the worker died, unless it never saw it alive.
         time.sleep(30 if workers else 3)
@@ -67,7 +67,7 @@ def _watch(launch: Launch, workers: set[BaseProcess], caller: int, terminal: int
     """`xmp.spawn` would wait for ever on the cores that outlive a dead one."""
     while os.getppid() == caller:
         # A lone core and SPMD run in this process, whose children are then loaders and users'.
-        if not (launch.hardware.one_of_many or launch.hardware.is_spmd):
+        if launch.hardware.spawn_mode == "each core":
             with suppress(RuntimeError):  # A worker was added while they were being listed.
                 workers.update(multiprocessing.active_children())
         for worker in list(workers):

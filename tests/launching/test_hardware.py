@@ -82,7 +82,7 @@ def test_kaggles_presets_for_one_process_are_dropped():
 
 def test_spmd_adds_its_compiler_flag_to_the_users_own():
     own = {"LIBTPU_INIT_ARGS": "--mine=1"}
-    flags = worker_environment("tpu", 8, own, is_spmd=True)["LIBTPU_INIT_ARGS"]
+    flags = worker_environment("tpu", 8, own, over_mesh=True)["LIBTPU_INIT_ARGS"]
     assert flags == "--mine=1 --xla_tpu_spmd_rng_bit_generator_unsafe=true"
     assert worker_environment("tpu", 8, own)["LIBTPU_INIT_ARGS"] == "--mine=1"
 

@@ -1,12 +1,16 @@
 """The runtimes that can run a step, behind one interface."""
 
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from xlatrain.errors import InputError
 
 if TYPE_CHECKING:
     from xlatrain.backends.interface import Backend
+
+# What one worker drives: each of the host's cores gets its own, one core runs alone, or one
+# worker drives all of the host's cores as part of a mesh.
+SpawnMode = Literal["each core", "one core", "mesh"]
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TextIO, TypeVar
 
 import torch
 
+from xlatrain.backends import SpawnMode
 from xlatrain.sharding.mesh import Mesh, PartitionSpec
 from xlatrain.sharding.pieces import Pieces
 from xlatrain.trees import Tensors, Tree
@@ -109,7 +110,7 @@ class Backend(Protocol):
 
     # Starting the cores.
 
-    def spawn(self, map_fn: Callable[[int], None], one_core: bool, is_spmd: bool) -> None:
+    def spawn(self, map_fn: Callable[[int], None], mode: SpawnMode) -> None:
         """Run `map_fn` on every core of this host, on just one, or once for a whole mesh."""
 
     def place(self) -> Place: ...

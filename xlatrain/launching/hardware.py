@@ -21,7 +21,7 @@ def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
     from xlatrain.sharding.mesh import mesh_axes  # NumPy is slow to import.
 
     mesh_axes(recipe.mesh, hardware.cores, hardware.hosts)
-    return replace(hardware, is_spmd=hardware.cores > 1)
+    return hardware.with_parallel(recipe.parallel)
 
 
 def _refuse_what_needs_torch_xla(recipe: Recipe, hardware: Hardware) -> None:

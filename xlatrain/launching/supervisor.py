@@ -15,7 +15,7 @@ from xlatrain import pickling
 from xlatrain.errors import RUNTIME_DID_NOT_START, InputError, RunError
 from xlatrain.launching.processes import Processes
 from xlatrain.launching.stacks import collect_stacks
-from xlatrain.tpu.environment import check_settings, worker_environment
+from xlatrain.tpu.environment import check_settings
 from xlatrain.worker.events import (
     Connected,
     Died,
@@ -64,11 +64,9 @@ def supervise(job: Job, hardware: Hardware, on_event: Handler) -> Finished:
     """Run `job` to its end. No process of it outlives this call."""
     check_settings()
     payload = _serialize(job)
-    device, cores = hardware.device, hardware.cores_on_host
-    environment = worker_environment(device, cores, is_spmd=hardware.is_spmd)
     signals: list[int] = []
     with _collecting(signals):
-        processes = Processes(payload, hardware, environment)
+        processes = Processes(payload, hardware, hardware.environment())
         del payload
         watchdog = _Watchdog(processes, job.recipe.timeout, on_event, signals)
         try:

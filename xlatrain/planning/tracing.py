@@ -63,7 +63,7 @@ class _StandIns(Source):
 
 def trace_recipe(recipe: Recipe, cores: int) -> Traced:
     """Trace a recipe, once, in a process of its own, which a step that reads a value ends."""
-    hardware = Hardware("tpu", cores, is_spmd=recipe.parallel != "replicas" and cores > 1)
+    hardware = Hardware("tpu", cores).with_parallel(recipe.parallel)
     backend, notes = ShapesOnly(), list[str]()
     worker = planning_worker(hardware, backend, notes)
     lower_as_on_a_tpu(worker.replicas)

@@ -33,7 +33,7 @@ def check_settings(environment: Mapping[str, str] = os.environ) -> None:
 
 
 def worker_environment(
-    device: str, cores: int, inherited: Mapping[str, str] = os.environ, is_spmd: bool = False
+    device: str, cores: int, inherited: Mapping[str, str] = os.environ, over_mesh: bool = False
 ) -> dict[str, str]:
     environment = {k: v for k, v in inherited.items() if k not in _OURS_TO_DECIDE}
     # Naming the device turns torch_xla's quiet fall back to the CPU into an error.
@@ -55,6 +55,6 @@ def worker_environment(
         environment.setdefault("TPU_WORKER_ID", task)
     environment.pop("TPU_PROCESS_ADDRESSES", None)
     flags = environment.get("LIBTPU_INIT_ARGS", "")
-    if is_spmd and SPLIT_RANDOM_NUMBERS.partition("=")[0] not in flags:
+    if over_mesh and SPLIT_RANDOM_NUMBERS.partition("=")[0] not in flags:
         environment["LIBTPU_INIT_ARGS"] = f"{flags} {SPLIT_RANDOM_NUMBERS}".lstrip()
     return environment

@@ -166,7 +166,7 @@ def build(
         source.make_alike(inputs, job.task)
         cpu_model, train = inputs.cpu_model, inputs.data.train
         mesh = None
-        if worker.hardware.is_spmd:
+        if worker.shares_replica:
             mesh = Mesh.of(recipe.mesh, source.cores_by_host(), worker.ordinal)
         is_fsdp = recipe.parallel == "fsdp"
         placement = Placement(worker.backend, cpu_model, mesh, recipe.sharding, is_fsdp)

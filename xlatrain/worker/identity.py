@@ -67,7 +67,8 @@ class Worker:
             rank.is_master,
             rank.leads_host,
         )
-        self.replica, self.replicas = (0, 1) if hardware.is_spmd else (rank.ordinal, hardware.cores)
+        self.replica, self.replicas = rank.ordinal % hardware.replicas, hardware.replicas
+        self.shares_replica = hardware.replicas < hardware.cores
         self.clock = Clock()
         self._log = _Log(link)
 
@@ -76,7 +77,7 @@ class Worker:
 
     def within_replica(self, value: T) -> list[T]:
         """Exchange with the workers that must run every program together with this one."""
-        return self.exchange(value) if self.hardware.is_spmd else [value]
+        return self.exchange(value) if self.shares_replica else [value]
 
     def print(self, text: str) -> None:
         if self.is_master:

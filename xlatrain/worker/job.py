@@ -1,11 +1,13 @@
 """What the caller hands to the cores."""
 
 import linecache
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from xlatrain.backends import SpawnMode
 from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.folder import RunFolder
+from xlatrain.tpu.environment import worker_environment
 from xlatrain.tpu.runtimes import BackendName
 
 Task = Literal["train", "evaluate", "predict", "check", "plan"]
@@ -28,6 +30,21 @@ class Hardware:
     @property
     def cores_on_host(self) -> int:
         return self.cores // self.hosts
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.is_spmd else self.cores
+
+    @property
+    def spawn_mode(self) -> SpawnMode:
+        return "mesh" if self.is_spmd else "one core" if self.one_of_many else "each core"
+
+    def with_parallel(self, parallel: str) -> "Hardware":
+        """These cores under a recipe's `parallel`. One core has nothing to share a program with."""
+        return replace(self, is_spmd=parallel != "replicas" and self.cores > 1)
+
+    def environment(self) -> dict[str, str]:
+        return worker_environment(self.device, self.cores_on_host, over_mesh=self.is_spmd)
 
 
 def _cells() -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
 
+from xlatrain.backends import SpawnMode
 from xlatrain.backends.fx import collectives, passes, processes
 from xlatrain.backends.fx.graph import Graph, call, recorder, trace, tracer
 from xlatrain.backends.fx.recorder import has_no_value, is_placeholder, mark_placeholder
@@ -54,8 +55,8 @@ class TorchBackend:
 
     # Starting the cores.
 
-    def spawn(self, map_fn: Callable[[int], None], one_core: bool, is_spmd: bool) -> None:
-        if one_core:
+    def spawn(self, map_fn: Callable[[int], None], mode: SpawnMode) -> None:
+        if mode == "one core":
             processes.run_alone(map_fn, self.open)
         else:
             processes.run_each(map_fn, self.open, self.prepare_cores(), self.process_group)

@@ -12,6 +12,7 @@ import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
+from xlatrain.backends import SpawnMode
 from xlatrain.backends.interface import Place
 from xlatrain.errors import RUNTIME_DID_NOT_START
 
@@ -20,18 +21,18 @@ PLANNING = "XLATRAIN_LOWERS_FOR_TPU"
 _initialize = pjrt.initialize_multiprocess
 
 
-def spawn(map_fn: Callable[[int], None], one_core: bool, is_spmd: bool) -> None:
+def spawn(map_fn: Callable[[int], None], mode: SpawnMode) -> None:
     """Run `map_fn` on every core of this host, on just one, or under SPMD once for all.
 
     Forking is safe in a process that has not opened a device, and saves importing torch again.
     """
     prepare_process()
-    if is_spmd:
+    if mode == "mesh":
         xr.use_spmd()
         map_fn(xr.process_index())
     else:
         pjrt.initialize_multiprocess = _initialize_or_exit
-        xmp.spawn(map_fn, nprocs=1 if one_core else None, start_method="fork")
+        xmp.spawn(map_fn, nprocs=1 if mode == "one core" else None, start_method="fork")
 
 
 def prepare_process() -> None:
