@@ -64,9 +64,8 @@ def markdown(report: Json) -> str:
         f"Interleaved repeats: {report['repeats']}. The run took {report['seconds']:.0f} s.",
     ]
     for bar in (b for result in report["rows"].values() for b in result["bars"] if not b["met"]):
-        notes.append(
-            f"Missed: {_ratio(bar)}, not at {'most' if bar['is_ceiling'] else 'least'} {bar['limit']}."
-        )
+        side = "most" if bar["is_ceiling"] else "least"
+        notes.append(f"Missed: {_ratio(bar)}, not at {side} {bar['limit']}.")
     if report["quick"]:
         notes.append("A quick run only shows that the rows work. Do not quote its figures.")
     return "\n".join([*(f"| {' | '.join(cells)} |" for cells in lines), "", *notes])
