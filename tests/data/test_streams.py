@@ -35,6 +35,7 @@ from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Collate
 from xlatrain.data.vision import shards
 from xlatrain.recipe.schema import Data
+from xlatrain.runs.fingerprints import differences
 from xlatrain.worker.exchange import Exchange, free_address
 
 SIZES = [30, 7, 19, 1, 24]
@@ -141,8 +142,7 @@ def test_each_example_is_read_once_and_any_step_is_resumed_exactly(kind, monkeyp
             assert epoch(stream, cores, 1, positions[done - 1], done)[0] == steps[done:]
         elsewhere = list(chain(*steps[:2], *epoch(stream, 2, 1, positions[1], 2)[0]))
         assert len(elsewhere) == len(set(elsewhere)) == 72
-        scored, _ = on_cores(stream, cores, lambda feed: list(map(numbers_in, feed.in_order(None))))
-        assert sorted(chain(*chain(*chain(*scored)))) == EVERY
+        assert scored(stream, cores) == EVERY
     assert (epoch(stream, 1, 0)[0] == epoch(stream, 1, 1)[0]) == (kind == "function")
 
 
@@ -197,6 +197,130 @@ def test_an_epoch_of_a_resampled_pipeline_has_the_length_that_it_was_given():
     stream = load(stream.decode().to_tuple("cls").with_epoch(121)).train
     steps, _, notices = epoch(stream, 3)
     assert len(steps) == 10 and "last 1 " in notices and epoch(stream, 3)[0] == steps
+
+
+def scored(stream, cores):
+    chunks, _ = on_cores(stream, cores, lambda feed: list(map(numbers_in, feed.in_order(None))))
+    return sorted(chain(*chain(*chain(*chunks))))
+
+
+def test_resampled_shards_weigh_alike_however_the_readers_divide_them():
+    files = [range(4 * number, 4 * number + 4) for number in range(3)]
+    stream = webdataset.WebDataset(write_shards(files=files), resampled=True, shardshuffle=False)
+    steps = epoch(load(stream.decode().to_tuple("cls").with_epoch(1200)).train, 2)[0]
+    assert np.bincount(np.ravel(steps) // 4) / 1200 == pytest.approx([1 / 3] * 3, abs=0.08)
+
+
+def test_a_pipeline_that_is_given_its_length_still_gives_each_example_once():
+    stream = load(pipeline().with_epoch(81)).train
+    steps, _, notices = epoch(stream, 3)
+    assert len(set(chain(*steps))) == 72 and "with_epoch()" in notices
+    assert scored(stream, 3) == EVERY
+
+
+def test_a_reader_of_a_pipeline_may_have_only_an_empty_shard():
+    stream = webdataset.WebDataset(write_shards(files=[EVERY, []]), shardshuffle=False)
+    assert scored(load(stream.decode().to_tuple("cls")).train, 2) == EVERY
+
+
+def test_a_pipeline_that_augments_is_resumed_exactly():
+    stream = load(pipeline().map_tuple(lambda _: random.randrange(10**9))).train
+    steps, positions, _ = epoch(stream, 2)
+    assert len(set(chain(*steps))) == 72
+    assert epoch(stream, 2, 0, positions[2], 3)[0] == steps[3:]
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        lambda rows: rows.filter(lambda _, place: place % 9 < 4, with_indices=True),
+        lambda rows: rows.add_column("place", EVERY).map(
+            lambda row: {"id": 100 * row["id"] + row["place"]}
+        ),
+        lambda rows: datasets.interleave_datasets([rows.shard(2, 0), rows.shard(2, 1)]),
+    ],
+    ids=["filter", "add_column", "interleave"],
+)
+def test_a_stream_whose_parts_would_hold_other_examples_gives_its_own(made):
+    rows = made(parquet())
+    stream, expected = load(rows).train, sorted(row["id"] for row in rows)
+    assert scored(stream, 2) == expected
+    for number in (0, 1):
+        assert set(chain(*epoch(stream, 2, number)[0])) <= set(expected)
+
+
+def test_a_filtered_stream_that_is_mapped_in_batches_is_resumed_exactly():
+    rows = parquet().filter(lambda row: row["id"] % 9).map(dict, batched=True, batch_size=5)
+    stream = load(rows).train
+    steps, positions, _ = epoch(stream, 2, 1)
+    for done in range(1, 6):
+        assert epoch(stream, 2, 1, positions[done - 1], done)[0] == steps[done:]
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_resuming_a_stream_in_another_order_is_pointed_out(seed):
+    rows = parquet()
+    positions = epoch(load(rows.shuffle(seed=seed)).train, 2)[1]
+    notices = epoch(load(rows.shuffle(seed=seed)).train, 2, 0, positions[0], 1)[2]
+    assert ("in another order" in notices) == (seed is None)
+
+
+def test_another_fold_of_a_stream_has_another_fingerprint():
+    def differ(*streams):
+        return any(differences(*(data_fingerprint(load(stream)) for stream in streams)))
+
+    rows = parquet()
+    assert differ(rows.skip(10), rows.skip(20))
+    assert differ(rows.shuffle(seed=0).skip(10), rows.shuffle(seed=1).skip(10))
+    assert not differ(rows.shuffle(seed=0).skip(10), rows.shuffle(seed=0).skip(10))
+    assert not differ(*(rows.shuffle(seed=0).skip(10).shuffle() for _ in range(2)))
+    Path("a").mkdir(), Path("b").mkdir()
+    folds = write_shards("a/train", FILES[:1]), write_shards("b/train", FILES[1:2])
+    assert differ(*(webdataset.WebDataset(fold, shardshuffle=False) for fold in folds))
+
+
+@pytest.mark.slow
+def test_processes_share_unequal_shards_and_resume_to_the_same_bits():
+    def rows(shard, shards):
+        for number in chain(*[range(50), range(50, 53)][shard::shards]):
+            yield torch.tensor([number / 53, 1.0]), torch.tensor([number / 20])
+
+    def fit(steps, folder):
+        torch.manual_seed(0)
+        return Trainer(
+            model=torch.nn.Linear(2, 1),
+            data=lambda shard, shards: (rows(shard, shards), rows(shard, shards)),
+            **{"backend": "torch", "cores": 2, "batch_size": 4, "num_workers": 0, "loss": "mse"},
+            max_steps=steps,
+            output_dir=folder,
+        ).fit()
+
+    whole, _ = fit(11, "whole"), fit(8, "parts")
+    assert_same_weights(fit(11, "parts").model, whole.model, tolerance=0)
+    x, y = map(torch.stack, zip(*rows(0, 1), strict=True))
+    loss = (whole.model(x) - y).square().mean().item()
+    assert (whole.metrics["val_examples"], whole.metrics["val_loss"]) == (53, pytest.approx(loss))
+
+
+def test_processes_that_shuffle_the_files_differently_are_refused():
+    def unseeded():
+        import datasets
+
+        def rows(starts):
+            for start in starts:
+                yield from ({"x": [n / 1e6]} for n in range(start, start + 10**4))
+
+        starts = {"starts": list(range(0, 10**6, 10**4))}
+        stream = datasets.IterableDataset.from_generator(rows, gen_kwargs=starts)
+        return stream.shuffle(buffer_size=10, max_buffer_input_shards=1)
+
+    with pytest.raises(InputError, match="different orders"):
+        Trainer(
+            model=torch.nn.Linear(1, 1),
+            data=unseeded,
+            objective=lambda model, batch: model(batch["x"]).mean(),
+            **{"backend": "torch", "cores": 2, "num_workers": 0, "max_steps": 1},
+        ).fit()
 
 
 def test_unsharded_the_order_is_that_of_one_core():

@@ -185,6 +185,18 @@ def test_a_file_is_read_over_http():
             server.shutdown()
 
 
+def test_a_changed_file_that_a_web_page_lists_is_tokenised_again():
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            for text in ("w3 w4", "w5 w6 w7"):
+                Path("a.txt").write_text(text)
+                splits = load(GPT2, f"http://127.0.0.1:{server.server_port}/*.txt")
+                assert tokens(splits.train) == [[*ids(text), END]]
+        finally:
+            server.shutdown()
+
+
 def test_text_is_tokenised_again_only_when_something_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 

@@ -1,8 +1,8 @@
 """A cheap fingerprint of the data: a few examples from all over each split.
 
 It must survive what a true resume may change: random augmentation, moved files, and the last
-bits that another version of a decoder gives. A stream is known only by its files' names, as
-reading it could use it up.
+bits that another version of a decoder gives. A stream is known only by its files' names and
+sizes, and by what it takes of them, as reading it could use it up.
 """
 
 import hashlib
@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from torch.utils.data import IterableDataset
 
 from xlatrain.data.columns import are_labels
 from xlatrain.data.splits import Arrays, Splits
-from xlatrain.data.streams.stream import Stream
+from xlatrain.data.streams.stream import Source, Stream, file_name
 from xlatrain.data.vision.images import ImageFiles
 from xlatrain.data.vision.transformed import Transformed
 from xlatrain.runs.fingerprints import Fact, Fingerprint, versions_of
@@ -41,10 +42,8 @@ def data_fingerprint(splits: Splits) -> Fingerprint:
     for name, data in (("training", splits.train), ("validation", splits.val)):
         # A transform gets other pixels under data.cache, which a resumed run may change.
         data = data.source if isinstance(data, Transformed) else data
-        if isinstance(data, Stream) and (paths := data.source.names()):
-            files = sorted({path.partition("?")[0].rpartition("/")[2] for path in paths})
-            listed = f"{files[0]} and {len(files) - 1} more{_digest(repr(files).encode())}"
-            facts[f"the {name} stream's files"] = Fact(listed, versions=data.source.versions)
+        if isinstance(data, Stream):
+            facts |= _of_stream(data.source, name)
         elif data is not None and not isinstance(data, IterableDataset):
             facts[f"the number of {name} examples"] = Fact(str(len(data)))  # type: ignore[arg-type]
             with GENERATORS, keeping_generators():
@@ -56,6 +55,20 @@ def data_fingerprint(splits: Splits) -> Fingerprint:
     if splits.sample_weights is not None:
         facts["a sample weight"] = Fact(_digest(splits.sample_weights.float().numpy().tobytes()))
     return facts
+
+
+def _of_stream(source: Source, split: str) -> Fingerprint:
+    facts = {f"what the {split} stream takes": Fact(source.selection or "all")}
+    if paths := sorted(set(source.names())):
+        files = sorted(set(map(file_name, paths)))
+        listed = f"{files[0]} and {len(files) - 1} more{_digest(repr(files).encode())}"
+        facts[f"the {split} stream's files"] = Fact(listed)
+        # Folds' files often have the same names. A packed one's size varies with when it was made.
+        for path in paths[:_EXAMPLES] if len(files) == len(paths) else ():
+            if os.path.isfile(path) and not path.endswith("gz"):  # noqa: PTH113 - it may be a URL
+                size = Path(path).stat().st_size
+                facts[f"the size of the {split} stream's {file_name(path)}"] = Fact(f"{size:,}")
+    return {name: fact._replace(versions=source.versions) for name, fact in facts.items()}
 
 
 def _sampled(data: Any, split: str) -> Fingerprint:

@@ -86,6 +86,11 @@ def require_same_data(worker: Worker, data: Splits, seed: int) -> None:
             continue
         if isinstance(dataset, Stream) and processes == 1:  # Its parts come from one object.
             continue
+        if isinstance(dataset, Stream) and len(set(worker.exchange(dataset.source.order()))) > 1:
+            raise InputError(
+                f"The cores read the {split} stream in different orders. {_SEED_IT} Sort its list "
+                "of files too."
+            )
         fetcher = Fetcher(dataset, None, seed)
         if isinstance(dataset, IterableDataset):
             _require_same_order(worker, fetcher, split)

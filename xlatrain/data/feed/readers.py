@@ -141,18 +141,21 @@ class Reader(Dataset[Any]):
         dataset = self.fetcher.dataset
         with seeded(self.fetcher.example_seed(epoch, -1)):
             items = iter(iterable)
-        for place in itertools.count(first):
+        is_stream = isinstance(dataset, Stream)
+        count = dataset.source.items_a_seed if is_stream and self.sets_epoch else 1
+        for place in itertools.count(first, count):
             index = place * self.count + self.index
             # A generator's first lines run with its first item, and may shuffle the files.
-            with seeded(self.fetcher.example_seed(epoch, index if place else 0)):
-                try:
-                    item = next(items)
-                except StopIteration:
-                    return
-                if isinstance(dataset, Stream) and is_kept(place):
-                    item = dataset.source.decode(item)
+            is_alike_for_all = place == 0 and count == 1
+            with seeded(self.fetcher.example_seed(epoch, 0 if is_alike_for_all else index)):
+                read = []
+                for at, item in enumerate(itertools.islice(items, count), place):
+                    is_decoded = is_stream and is_kept(at)
+                    read.append((at, dataset.source.decode(item) if is_decoded else item))
             self.tick()
-            yield place, item
+            yield from read
+            if len(read) < count:
+                return
 
 
 class Readers:

@@ -37,6 +37,8 @@ class StreamPosition:
     turn: int = 0
     # False in a run begun in format 1, which never shuffled its stream anew, nor shared it out.
     sets_epoch: bool = True
+    # The source's `order`, in which the bookmarks count.
+    order: str = ""
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any] | None) -> "StreamPosition":
@@ -83,6 +85,8 @@ class StreamReading:
             wanted = share.cores * max(self._workers, 1)
             readers = min(wanted, stream.source.files or wanted)
             self._first = StreamPosition(readers=readers, cores=share.cores)
+        if isinstance(stream, Stream):
+            self._first = replace(self._first, order=stream.source.order())
         # How the next epoch is to be read.
         self._plan = self._first
         # By epoch and step in it, for the steps that have been read and may not yet have run.
@@ -90,7 +94,13 @@ class StreamReading:
 
     def resume(self, saved: StreamPosition) -> None:
         """Go on as the stored run did. On other cores, later epochs are shared out anew."""
-        self._first = saved
+        if saved.order not in ("", self._plan.order):
+            self._notice(
+                "The stream is in another order than when the run was saved, so the rest of the "
+                "epoch may skip some examples and repeat others. Give its shuffle a seed, and sort "
+                "its list of files."
+            )
+        self._first = saved = replace(saved, order=self._plan.order)
         if saved.cores == self._share.cores or not saved.readers:
             if saved.readers and saved.readers != self._plan.readers and self._are_required:
                 self._notice(

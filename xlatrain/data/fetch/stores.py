@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePosixPath
 from typing import IO, Any, TypeVar
 
@@ -77,6 +78,8 @@ def list_files(root: str) -> tuple[Files, bool]:
         if info.get("islink") and os.path.exists(name):  # noqa: PTH110 - fsspec's paths are text
             info = store.info(os.path.realpath(name))
         if info["type"] != "directory":
+            if all(info.get(key) is None for key in _VERSION_KEYS):  # Listed by a web page.
+                info = _retried(partial(store.info, name), root, "data.root: cannot read")
             location = store.unstrip_protocol(name) if "://" in root else name
             version = repr([str(info.get(key)) for key in _VERSION_KEYS])
             files[root if name == path else location] = version

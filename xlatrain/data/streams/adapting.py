@@ -37,7 +37,7 @@ def as_stream(split: Any, wanted: bool | str, row_format: RowFormat, make: Maker
 def _library_source(split: Any, row_format: RowFormat, split_counts: bool) -> Source | None:
     if is_a(split, "IterableDataset"):
         return HuggingFaceSource(split, row_format, split_counts)
-    return PipelineSource(split) if is_pipeline(split) else None
+    return PipelineSource(split, split_counts) if is_pipeline(split) else None
 
 
 class _FunctionSource(Source):

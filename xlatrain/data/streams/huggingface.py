@@ -95,19 +95,34 @@ def drop_unused_columns(splits: Splits, model: Any) -> None:
 
 
 class HuggingFaceSource(Source):
-    """A `datasets.IterableDataset`. With `split_counts`, `take` and `skip` apply to each part."""
+    """A `datasets.IterableDataset`. With `split_counts`, what counts rows does so in each part."""
 
     def __init__(self, dataset: Any, row_format: RowFormat, split_counts: bool = False) -> None:
         self._dataset, self._row_format = dataset, row_format
         stages = list(_stages(dataset._ex_iterable))
         counted = [stage for stage in stages if _is(stage, "Take", "Skip")]
+        is_numbered = not split_counts and any(vars(s).get("with_indices") for s in stages)
+        # Each part would end with the shortest of its own sources, or go on to the longest.
+        is_interleaved = not split_counts and any(
+            vars(stage).get("stopping_strategy") in ("first_exhausted", "all_exhausted")
+            for stage in stages
+        )
         self.files, self.versions = dataset.num_shards, sys.modules["datasets"].__version__
         if counted and not split_counts:
             self.files, self.why_whole = 1, "take() and skip() would pick other examples in parts"
+        elif is_numbered:
+            self.files, self.why_whole = 1, "with_indices and add_column() would count each part"
+        elif is_interleaved:
+            self.files, self.why_whole = 1, "interleaving would pick other examples in parts"
         self._is_shuffled = any(_is(stage, "BufferShuffled") for stage in stages)
-        self._is_one_piece = bool(counted) or any(_is(stage, "Repeat") for stage in stages)
+        self._is_one_piece = bool(counted or self.why_whole) or any(
+            _is(stage, "Repeat") for stage in stages
+        )
         # After shuffle().skip(n), another order would bring in what take(n) has held out.
-        self._keeps_order = any(_is(s, "BufferShuffled") for c in counted for s in _stages(c))
+        drawn = [s for c in counted for s in _stages(c) if _is(s, "BufferShuffled")]
+        self._keeps_order = bool(drawn) or is_numbered
+        cuts = (f"{'take' if _is(stage, 'Take') else 'skip'}({stage.n})" for stage in counted[::-1])
+        self.selection = ", ".join(cuts) + "".join(f"#{state}" for state in _states(drawn))
 
     def open(self, shard: Shard) -> Iterable[Any]:
         epoch = None if self._keeps_order else shard.epoch
@@ -122,6 +137,9 @@ class HuggingFaceSource(Source):
         arguments = [vars(stage).get("kwargs") for stage in _stages(self._dataset._ex_iterable)]
         files = [given[key] for given in filter(None, arguments) for key in given if "files" in key]
         return [name for name in tree_leaves(files) if isinstance(name, str)]
+
+    def shuffles(self) -> list[Any]:
+        return _states(_stages(self._dataset._ex_iterable))
 
     def decode(self, item: Any) -> Any:
         return self._row_format(item)
@@ -151,6 +169,11 @@ def _stages(stage: Any) -> Iterator[Any]:
         None, [vars(stage).get("ex_iterable"), *vars(stage).get("ex_iterables", ())]
     ):
         yield from _stages(earlier)
+
+
+def _states(stages: Iterable[Any]) -> list[Any]:
+    generators = (vars(stage).get("generator") for stage in stages)
+    return [g.bit_generator.state for g in generators if isinstance(g, np.random.Generator)]
 
 
 def _is(stage: Any, *kinds: str) -> bool:

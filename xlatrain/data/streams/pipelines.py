@@ -25,14 +25,24 @@ def is_pipeline(value: Any) -> bool:
 class PipelineSource(Source):
     """Each reader gets a copy of the pipeline with its own shards, and with seeds that repeat.
 
-    Left alone, a pipeline shuffles by the clock, so no run could be resumed in its order.
+    Left alone, a pipeline shuffles by the clock, so no run could be resumed in its order. With
+    `split_counts`, `with_epoch` is shared out among the parts even if shards are not resampled.
     """
 
-    def __init__(self, pipeline: Any) -> None:
+    items_a_seed = 16
+
+    def __init__(self, pipeline: Any, split_counts: bool = False) -> None:
         self._pipeline = pipeline
-        self.files = len(pipeline.pipeline[0].urls)
+        shards = pipeline.pipeline[0]
+        is_resampled = hasattr(shards, "nshards")
+        self.files = min(len(shards.urls), shards.nshards if is_resampled else sys.maxsize)
         if any(getattr(stage, "f", None) is itertools.islice for stage in pipeline.pipeline):
             self.files, self.why_whole = 1, "slice() would pick other examples in parts"
+        elif pipeline.nsamples > 0 and not (is_resampled or split_counts):
+            self.files, self.why_whole = (
+                1,
+                "with_epoch() would repeat short parts and cut long ones",
+            )
 
     def names(self) -> list[str]:
         return self._pipeline.pipeline[0].urls
@@ -45,11 +55,13 @@ class PipelineSource(Source):
             webdataset.split_by_worker,
             webdataset.single_node_only,
         )
+        # One reader's shards may all be empty.
+        left_out = (*splitters, webdataset.compat.check_empty) if shard.count > 1 else splitters
         mine = copy.copy(self._pipeline)
         mine.pipeline = [
             _for_shard(stage, shard, derive(shard.seed, shard.index, place))
             for place, stage in enumerate(mine.pipeline)
-            if not any(stage is splitter for splitter in splitters)
+            if not any(stage is other for other in left_out)
         ]
         if mine.nsamples > 0:  # `with_epoch` counts the whole epoch's.
             mine.nsamples = shard.of(mine.nsamples)
@@ -63,12 +75,13 @@ def _for_shard(stage: Any, shard: Shard, seed: int) -> Any:
     keeps_seeds = shard.epoch is None
     if isinstance(stage, webdataset.SimpleShardList | webdataset.ResampledShards):
         stage = copy.copy(stage)
-        stage.urls = stage.urls[shard.index :: shard.count]
+        # Each reader draws from all of them, or those of a reader with few would weigh more.
         if isinstance(stage, webdataset.ResampledShards):
             stage.nshards, stage.deterministic = shard.of(stage.nshards), True
             stage.worker_seed = partial(int, seed)
-        elif stage.seed is not None and not keeps_seeds:
-            stage.seed = seed
+        else:
+            stage.urls = stage.urls[shard.index :: shard.count]
+            stage.seed = stage.seed if keeps_seeds or stage.seed is None else seed
     elif isinstance(stage, webdataset.detshuffle):
         stage = copy.copy(stage)
         stage.seed = stage.seed if keeps_seeds else seed

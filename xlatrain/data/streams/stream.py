@@ -1,6 +1,7 @@
 """What the feed needs of a stream to share it out by file."""
 
 import copy
+import hashlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -37,6 +38,10 @@ class Source(ABC):
     why_whole: str | None = None
     # Those of the libraries on which its `names` depend.
     versions = ""
+    # Which of its files' examples it picks, as far as it tells, for the run's fingerprint.
+    selection = ""
+    # Seeding costs as much as reading a small example. Only a stream with no state may read ahead.
+    items_a_seed = 1
 
     @abstractmethod
     def open(self, shard: Shard) -> Iterable[Any]:
@@ -45,6 +50,15 @@ class Source(ABC):
     def names(self) -> list[str]:
         """The paths or URLs that it reads, as far as it tells them, for the run's fingerprint."""
         return []
+
+    def shuffles(self) -> list[Any]:
+        """The states of its own generators, which the run's seed does not replace."""
+        return []
+
+    def order(self) -> str:
+        """A digest that is equal for streams whose parts hold the same examples, place by place."""
+        described = repr([list(map(file_name, self.names())), self.shuffles()])
+        return hashlib.sha256(described.encode()).hexdigest()[:12]
 
     def decode(self, item: Any) -> Any:
         """The example for an item of the iterable. Items that are skipped never get here."""
@@ -96,6 +110,11 @@ class InPieces:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._piece = state["piece"]
+
+
+def file_name(location: str) -> str:
+    """What stays of a path or a URL when the file is moved, or signed anew."""
+    return location.partition("?")[0].rpartition("/")[2]
 
 
 def own_copy(dataset: Any) -> Any:

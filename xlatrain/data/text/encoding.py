@@ -11,7 +11,10 @@ from xlatrain.data.text.tokens import IGNORED, Bucket
 from xlatrain.hf.models import CAUSAL_LM, CLASSIFIER, SEQ2SEQ
 
 # Settings that change how a tokenizer cuts or marks a text, and are not in its vocabulary.
-_SETTINGS = ("truncation_side", "split_special_tokens", "src_lang", "tgt_lang", "eos_token_id")
+_SETTINGS = (
+    *("truncation_side", "split_special_tokens", "src_lang", "tgt_lang"),
+    *("eos_token_id", "sep_token_id"),
+)
 
 
 class Encoder:
