@@ -475,6 +475,11 @@ def test_a_corrupt_shard_is_named(spoil, problem):
         list(stream)
 
 
+def test_shards_are_split_by_their_names_alone():
+    with pytest.raises(InputError, match="name some shards for validation"):
+        load("webdataset", root=write_shards(), val_fraction=0.1)
+
+
 def test_shards_take_a_transform():
     def crop(image, training):
         return image.crop((0, 0, 6, 6)) if training else image.resize((5, 5))

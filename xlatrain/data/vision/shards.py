@@ -24,7 +24,7 @@ from xlatrain.data.vision.images import decode, pixels, square, suffixes
 from xlatrain.data.vision.loading import with_image_options
 from xlatrain.data.vision.transformed import Transformed
 from xlatrain.errors import InputError
-from xlatrain.recipe.schema import Data
+from xlatrain.recipe.schema import WHOLE, Data
 from xlatrain.seeding import derive
 
 # A reader mixes this many shards, through a buffer of this many pictures that are not yet decoded.
@@ -38,6 +38,11 @@ Sample = dict[str, Any]
 def load_shards(section: Data, seed: int) -> Splits:
     if len(section.fields) not in (0, 2):
         raise InputError("data.fields: give a picture's and a label's extension, as in [jpg, cls].")
+    if section.folds or (section.val_fraction and section.val_fraction != WHOLE):
+        raise InputError(
+            "data.val_fraction and data.folds cannot split tar shards. Remove them, and name some "
+            "shards for validation, as in val-0000.tar."
+        )
     files = _find(section.root)
     # The image options are worked out on the first picture of each split, as for any other set.
     side = section.image_size or DEFAULT_SIZE
