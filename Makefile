@@ -27,7 +27,7 @@ COLAB_TESTS := -m on_each_backend \
 	tests/backends \
 	$(addprefix tests/compiled/test_,compile_step.py unsafe_steps.py) \
 	$(addprefix tests/training/test_,training.py steps_per_execution.py resuming.py) \
-	$(addprefix tests/training/test_,evaluation.py own_step.py checking.py) \
+	$(addprefix tests/training/test_,evaluation.py own_step.py checking.py whole_set_metrics.py) \
 	tests/optim/test_averaging.py \
 	tests/sharding/test_modes.py \
 	tests/hf/test_training.py \

@@ -117,51 +117,29 @@ def evaluate(model: SavedModel, inputs: Any = None) -> dict[str, float]:
 
 def predict(model: SavedModel, inputs: Any, passes: int = 1) -> Any:
     """The model's outputs for `inputs`, in order: their mean, over several passes."""
-    import torch
-    from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+    from xlatrain.reporting.passes import PassAverage  # It imports torch.
 
     if not isinstance(passes, int) or passes < 1:
         raise InputError(f"passes must be a whole number from 1, not {passes!r}.")
     recipe = model.recipe
     # Of the loss, it only matters that there is one: an example then ends with a target.
-    keys = {"loss": recipe.loss and Loss(), "objective": None, "step": None}
+    keys: dict[str, Any] = {"loss": recipe.loss and Loss(), "objective": None, "step": None}
     keys["data"] = recipe.data.model_copy(update={"erase": 0.0})
     if recipe.parallel != "replicas":  # Every core gets all the outputs of an execution.
         keys["steps_per_execution"] = 1
-    sums: dict[int, Any] = {}
-    first_passes: dict[int, int] = {}
-    passes_differ = False
-
-    def add(total: Any, more: Any) -> Any:
-        if torch.is_tensor(total) and not total.is_floating_point():
-            raise InputError(
-                f"Passes are averaged, which makes no sense for {total.dtype} outputs."
-            )
-        return total if total is None else total + more
-
+    predictions = PassAverage(passes)
     with closing(Console()) as console:
 
         def on_event(event: Event) -> None:
-            nonlocal passes_differ
-            if not isinstance(event, Predicted):
-                return console(event)
-            number, output = event.number, pickle.loads(event.output)
-            sums[number] = tree_map(add, sums[number], output) if number in sums else output
-            if passes > 1:
-                digest = hash(
-                    tuple(t.numpy().tobytes() for t in tree_leaves(output) if t is not None)
-                )
-                passes_differ |= first_passes.setdefault(number, digest) != digest
-            return None
+            if isinstance(event, Predicted):
+                predictions.add(event.number, pickle.loads(event.output))
+            else:
+                console(event)
 
         _use("predict", model, recipe.model_copy(update=keys), on_event, inputs, passes=passes)
-        if passes > 1 and not passes_differ:
+        if passes > 1 and not predictions.passes_differ:
             console.print(f"Note: All {passes} passes were alike. Set data.flip, for example.")
-    if not sums:
-        raise InputError("predict was given no examples.")
-    batches = (sums[number] for number in range(len(sums)))
-    outputs = tree_map(lambda *p: torch.cat(p) if torch.is_tensor(p[0]) else p[0], *batches)
-    return outputs if passes == 1 else tree_map_only(torch.Tensor, lambda t: t / passes, outputs)
+    return predictions.mean()
 
 
 def _use(

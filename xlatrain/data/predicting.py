@@ -59,7 +59,12 @@ def stand_in(facts: dict[str, Any], section: Data, model: Model) -> Splits:
 
 
 def load_inputs(
-    inputs: Any, section: Data, trained_on: Splits, notice: Report, model: Model | None = None
+    inputs: Any,
+    section: Data,
+    trained_on: Splits,
+    notice: Report,
+    model: Model | None = None,
+    passes: int = 1,
 ) -> Splits:
     """The inputs as a data set, which is the result's `train`."""
     first = inputs[0] if isinstance(inputs, list | tuple) and inputs else None
@@ -73,13 +78,14 @@ def load_inputs(
         )
     splits = _read(inputs, section, trained_on, notice)
     _require_collated(splits, trained_on)
-    warn_of_random_draws(splits.train, splits.collate, "prediction", notice)
+    if passes == 1:
+        warn_of_random_draws(splits.train, splits.collate, "prediction", notice)
     return splits
 
 
 def require_targets(inputs: Any) -> None:
     """Pictures with no label would all be scored as the first class."""
-    data = inputs.dataset if isinstance(inputs, DataLoader) else inputs
+    data: Any = inputs.dataset if isinstance(inputs, DataLoader) else inputs
     if isinstance(data, IterableDataset):
         return
     are_columns = isinstance(data, tuple) and len(data) == 2 and all(map(is_array, data))

@@ -30,7 +30,9 @@ def targets_of(data: Any) -> np.ndarray | None:
     if isinstance(data, Subset):
         whole = targets_of(data.dataset)
         return None if whole is None else whole[np.asarray(data.indices)]
-    found = target_in(data.columns) if isinstance(data, Arrays) else getattr(data, "targets", None)
+    found: Any = (
+        target_in(data.columns) if isinstance(data, Arrays) else getattr(data, "targets", None)
+    )
     if not isinstance(data, Arrays) and not (hasattr(found, "__len__") and len(found) == len(data)):
         with GENERATORS, keeping_generators():
             first = target_in(data[0])

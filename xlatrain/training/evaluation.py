@@ -91,7 +91,8 @@ class Evaluator:
 
         def my_totals() -> tuple[int, HostSums, Any, bool]:
             chunks = validation.feed.in_order(self._setup.recipe.eval.max_examples)
-            examples, rows, is_sum = 0, [], False
+            examples, is_sum = 0, False
+            rows: list[HostSums] = []
             confusion: Any = 0
             for size, result in validation(model, chunks, step):
                 examples, is_sum = examples + size, result.is_sum

@@ -186,7 +186,8 @@ class Forward:
         assert self.objective is not None
         examples, indices = self.examples(batch, table), batch["indices"]
         model, observed = self._model.module, None
-        with self.autocast(), recording_outputs(model) if observe else nullcontext([]) as outputs:
+        recording: Any = recording_outputs(model) if observe else nullcontext()
+        with self.autocast(), recording as outputs:
             scores = self.objective(model, examples, step=step, indices=indices)
         if observe:
             compared = tensors_in(scores.compared) or outputs_and_targets(model, outputs, examples)

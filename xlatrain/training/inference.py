@@ -105,7 +105,12 @@ def _given(setup: Setup, needs_targets: bool = False) -> Splits:
             if needs_targets and setup.data.read_pictures:
                 require_targets(setup.job.inputs)
             return load_inputs(
-                setup.job.inputs, recipe.data, setup.data, worker.notice, recipe.model
+                setup.job.inputs,
+                recipe.data,
+                setup.data,
+                worker.notice,
+                recipe.model,
+                setup.job.passes,
             )
 
     with worker.long_phase("loading"):

@@ -6,7 +6,7 @@ class that the average leaves out has NaN.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,8 +62,8 @@ class Counts:
     is_one_output: bool = False
 
     @classmethod
-    def of(cls, totals: Named, convention: Convention) -> Self:
-        found = {name: tensor.double().numpy() for name, tensor in totals.items()}
+    def of(cls, totals: Named, convention: Convention) -> "Counts":
+        found: dict[str, Any] = {name: tensor.double().numpy() for name, tensor in totals.items()}
         if invalid := int(found.pop("invalid")):
             wanted = "0 or 1" if "total" in found else f"a class below {len(found['hits'])}"
             raise InputError(
@@ -76,8 +76,8 @@ class Counts:
         flags = cls(**found | {name: found[name][threshold] for name in ("hits", "predicted")})
         return flags if len(flags.hits) > 1 else flags.each_as_two_classes()[0]
 
-    def each_as_two_classes(self) -> list[Self]:
-        def two(hits: float, predicted: float, actual: float, total: float) -> Self:
+    def each_as_two_classes(self) -> list["Counts"]:
+        def two(hits: float, predicted: float, actual: float, total: float) -> "Counts":
             wrong = predicted + actual - 2 * hits
             pairs = (
                 (total - wrong - hits, hits),
@@ -85,7 +85,7 @@ class Counts:
                 (total - actual, actual),
             )
             right, said, true = map(np.array, pairs)
-            return type(self)(right, said, true, None, total, wrong, is_one_output=True)
+            return Counts(right, said, true, None, total, wrong, is_one_output=True)
 
         return list(map(two, self.hits, self.predicted, self.actual, self.total))
 
