@@ -55,9 +55,11 @@ _WHILE = """
 _lowers: dict[Any, bool] = {}
 
 
-def allow_cpu_fallback() -> None:
-    """So that a step which is not compiled can use operations that TorchTPU lacks."""
-    execution_mode.enable_cpu_fallback = True
+def prepare_eager_mode() -> None:
+    """For steps that are not compiled."""
+    execution_mode.enable_cpu_fallback = True  # For the operations that TorchTPU lacks.
+    # Or a read after an optimizer's changes in place can wait for ever on the CPU plugin.
+    execution_mode.disable_inplace_buffer_donation = True
 
 
 def can_lower(operation: OpOverload, args: Any, kwargs: Any) -> bool:

@@ -62,7 +62,7 @@ class TorchTpuBackend(TorchBackend):
         return len(found["TORCH_TPU_SLICEBUILDER_ADDRESSES"].split(","))
 
     def open(self) -> None:
-        self.device()
+        _ = self._lowering
 
     def cpu_threads(self) -> int:
         """The host's part of a step is small, and OpenMP's idle threads would slow the runtime."""
@@ -81,6 +81,8 @@ class TorchTpuBackend(TorchBackend):
     @cached_property
     def _device(self) -> torch.device:
         warnings.filterwarnings("ignore", "<TorchTpu/(ApiStage|Performance/TcMalloc)")
+        # Its wrapper of backward() looks at the `grad` of every loss.
+        warnings.filterwarnings("ignore", "The .grad attribute", module="xlatrain")
         if not hasattr(torch, "tpu"):
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                 self._load()
@@ -105,7 +107,7 @@ class TorchTpuBackend(TorchBackend):
             from xlatrain.backends.fx import lowering
         except ImportError:
             return None
-        lowering.allow_cpu_fallback()
+        lowering.prepare_eager_mode()
         return None if os.getenv(PUBLIC_ONLY) else lowering
 
     def can_compile(self, operation: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -148,6 +150,10 @@ class TorchTpuBackend(TorchBackend):
     def get_seed(self) -> int:
         # `initial_seed` fails on one of 64 bits, as that of an unseeded process may be.
         return int(self.generator().get_state().view(torch.int64)[0]) % 2**64
+
+    def uncompiled_collectives(self) -> AbstractContextManager[None]:
+        self.open()  # In a user's own loop, nothing may have been compiled yet.
+        return super().uncompiled_collectives()
 
     def wait(self) -> None:
         torch.accelerator.synchronize()
