@@ -25,6 +25,22 @@ Shapes = list[tuple[torch.Size, torch.dtype]]
 _this_thread = threading.local()
 
 
+def _linear_flops(x: torch.Tensor, weight: torch.Tensor, *_: Any, **__: Any) -> int:
+    return 2 * x.numel() * len(weight)
+
+
+def _linear_backward_flops(x: Any, _: Any, weight: Any, wanted: list[bool], **__: Any) -> int:
+    return sum(wanted[:2]) * _linear_flops(x, weight)
+
+
+# TorchTPU keeps these two whole, where PyTorch turns them into matrix products.
+_FLOPS: dict[Any, Callable[..., int]] = {
+    **flop_registry,
+    torch.ops.aten.linear: _linear_flops,
+    torch.ops.aten.linear_backward: _linear_backward_flops,
+}
+
+
 class Runner(Device, Protocol):
     """What a graph asks of the back end."""
 
@@ -94,7 +110,7 @@ class Graph:
         """Those of its matrix products and convolutions, which is all that a chip's peak counts."""
         total = 0
         for node in self._nodes():
-            if formula := flop_registry.get(getattr(node.target, "overloadpacket", None)):
+            if formula := _FLOPS.get(getattr(node.target, "overloadpacket", None)):
                 args, kwargs = map_arg((node.args, node.kwargs), lambda n: n.meta["val"])
                 total += formula(*args, **kwargs, out_val=node.meta["val"])
         return total

@@ -81,8 +81,6 @@ class TorchTpuBackend(TorchBackend):
     @cached_property
     def _device(self) -> torch.device:
         warnings.filterwarnings("ignore", "<TorchTpu/(ApiStage|Performance/TcMalloc)")
-        # Its wrapper of backward() looks at the `grad` of every loss.
-        warnings.filterwarnings("ignore", "The .grad attribute", module="xlatrain")
         if not hasattr(torch, "tpu"):
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
                 self._load()
