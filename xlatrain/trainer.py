@@ -149,7 +149,12 @@ class Trainer:
         `data.root`, or a dict of `data` keys with one, such as `{"root": ..., "labels": ...}`.
         """
         saved = self._trained_model("evaluate")
-        if isinstance(data, str | os.PathLike) and is_builtin(saved.recipe.data.name):
+        name = saved.recipe.data.name
+        if is_builtin(name) and name == "text" and isinstance(data, list | tuple) and data:
+            first = data[0][0] if isinstance(data[0], list | tuple) and data[0] else data[0]
+            if isinstance(first, str):
+                raise InputError("evaluate reads labelled text from a file. Give it the path.")
+        if isinstance(data, str | os.PathLike) and is_builtin(name):
             data = {"root": data}
         if isinstance(data, dict) and isinstance(data.get("root"), str | os.PathLike):
             # The run's own table must not label other pictures that happen to share their names.

@@ -98,6 +98,11 @@ def test_a_fault_in_the_table_is_named(table, loss, message):
         read(table, loss)
 
 
+def test_a_list_that_ends_with_class_0_is_no_decimal_number():
+    found = read('id,tags\n007,"2,0"\n020,1.0\n300,"0,1"\n', "bce_with_logits")
+    assert found == (["0", "1", "2"], {10: [1, 0, 1], 20: [0, 1, 0], 30: [1, 1, 0]})
+
+
 def test_labels_that_are_nearly_the_same_are_pointed_out():
     notices = []
     read(CLEAN.replace("300,cat", "300,Cat."), notice=notices.append)

@@ -1,19 +1,29 @@
 """Using a run again: its best model, its checkpoints, and test-time augmentation."""
 
+import json
+import shutil
 import subprocess
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import summary
+from PIL import Image
 from reference import blobs, small_net
 from torch import nn
 
 from xlatrain import InputError, Trainer
+from xlatrain.models.files import start_from
+from xlatrain.models.small import cnn
+from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
+from xlatrain.runs.folder import RunFolder
+from xlatrain.runs.reopening import reopen
 from xlatrain.training.outputs import call_model
 
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "format-1" / "run"
 X, Y = blobs(64)
 # Learning the training labels only gets these more wrong, so the first evaluation is the best.
 WRONG = (X[:21], (Y[:21] + 1) % 3)
@@ -102,6 +112,46 @@ def test_a_model_is_not_handed_targets_that_it_does_not_take():
 
 
 def test_a_run_of_the_first_format_loads():
-    run = Path(__file__).parents[1] / "stored" / "format-1" / "run"
     with pytest.raises(InputError, match="a step that it kept: 8"):
-        Trainer.load(run, 3)
+        Trainer.load(FORMAT_1, 3)
+
+
+def test_a_run_that_was_killed_still_names_its_classes_and_columns():
+    shutil.copytree(FORMAT_1, "run")
+    later = Checkpoint(9, {"model/w": torch.zeros(1)}, {"classes": ["cat", "dog"]})
+    CheckpointStore(RunFolder("run"), 1).save(later)
+    assert Trainer.load("run").classes == ["cat", "dog"]
+    live = {"summary": {"status": "running", "label_columns": ["image", "digit"]}}
+    Path("run/live.json").write_text(json.dumps(live))
+    assert reopen("run", "best", print).summary["label_columns"] == ["image", "digit"]
+
+
+class WithMargin(nn.Sequential):
+    def forward(self, x, labels=None):
+        scores = super().forward(x)
+        return scores if labels is None else scores - 5 * F.one_hot(labels, 10)
+
+
+def test_a_bare_picture_comes_with_no_label():
+    layers = cnn(input_shape=(1, 8, 8), num_classes=10, widths=[2])
+    model = WithMargin(OrderedDict(layers.named_children()))
+    keys = {"model": model, "objective": lambda model, batch: model(*batch).mean(), "cores": 1}
+    found = Trainer.load(FORMAT_1, **keys).predict([Image.new("L", (8, 8), 255)])
+
+    start_from(model, str(FORMAT_1 / "checkpoints" / "step-000000008"), print, new_head=False)
+    white = torch.full((1, 1, 8, 8), (1 - 0.3053) / 0.376)
+    torch.testing.assert_close(found, model.eval()(white).detach())
+
+
+def test_texts_are_not_scored_without_their_labels():
+    Path("run").mkdir()
+    recipe = {"model": {"name": "hf_classifier", "config": "bert"}, "data": "text"}
+    Path("run/recipe.yaml").write_text(json.dumps(recipe))
+    with pytest.raises(InputError, match="from a file"):
+        Trainer.load("run").evaluate([("good", "yes"), ("bad", "no")])
+
+
+def test_scoring_one_fold_says_so(capsys):
+    keys = {"data": {"folds": 3}, "eval": {"max_examples": None}, "batch_size": 599, "cores": 1}
+    assert Trainer.load(FORMAT_1, **keys).evaluate()["val_examples"] == 1797 // 3
+    assert "only the held-out fold" in capsys.readouterr().out

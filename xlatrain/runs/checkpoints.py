@@ -65,6 +65,14 @@ class CheckpointStore:
         best = manifests[max(manifests)]["best_step"] if manifests else None
         return {step: self._folder.locate(_directory(step)) for step in manifests}, best
 
+    def classes(self) -> Any:
+        """The class names that the newest finished checkpoint records, or None."""
+        for step in self._steps():
+            with suppress(Damaged):
+                if manifest := self._manifest(step):
+                    return manifest["meta"].get("classes")
+        return None
+
     def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
         """The newest whole checkpoint, or None if none was ever finished."""
         damage = []

@@ -1,6 +1,7 @@
 """A stored run's recipe, summary and checkpoints, to use its model again."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from xlatrain.recipe.loading import from_stored, make_recipe, read_plain
 from xlatrain.recipe.objects import refuse_lost
 from xlatrain.recipe.schema import WHOLE, Recipe
 from xlatrain.runs.checkpoints import CheckpointStore
-from xlatrain.runs.folder import RECIPE, SUMMARY, WEIGHTS, RunFolder
+from xlatrain.runs.folder import LIVE, RECIPE, SUMMARY, WEIGHTS, RunFolder
 
 _FOR_TRAINING = ("optimizer", "schedule", "callbacks")
 
@@ -46,11 +47,19 @@ def reopen(
         raise InputError(f"{folder.location} is not a run's folder: it has no recipe.yaml.")
     with folder.local_copy(RECIPE) as path:
         plain = {key: value for key, value in read_plain(path).items() if key not in _FOR_TRAINING}
-    summary = folder.read_json(SUMMARY) if folder.exists(SUMMARY) else {}
+    summary = folder.read_json(SUMMARY) if folder.exists(SUMMARY) else _summary_so_far(folder)
     weights, steps = find_weights(folder, summary, checkpoint, notice)
     recipe = from_stored(plain | {"init_from": weights}, overrides, **keys)
     refuse_lost(recipe.model)
     return SavedModel(recipe, summary, steps)
+
+
+def _summary_so_far(folder: RunFolder) -> dict[str, Any]:
+    """What is known of a run that is still training, or was killed. It has no summary.json."""
+    summary = {"classes": CheckpointStore(folder, 1).classes()}
+    with suppress(FileNotFoundError, ValueError):  # It is written in place, and may be torn.
+        summary |= folder.read_json(LIVE)["summary"]
+    return summary
 
 
 def find_weights(

@@ -13,6 +13,7 @@ from xlatrain.compiled.state import PackedState
 from xlatrain.data.predicting import augmented, load_inputs, require_targets, stand_in
 from xlatrain.data.splits import Splits
 from xlatrain.data.streams.huggingface import drop_unused_columns
+from xlatrain.data.vision.pictures import is_picture
 from xlatrain.errors import InputError
 from xlatrain.models.building import for_saved_weights
 from xlatrain.recipe.schema import WHOLE
@@ -47,6 +48,11 @@ def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
         worker.notice(
             f"Scoring only the share that data.val_fraction={share:g} holds out. For data that "
             "the run did not train on, add --whole."
+        )
+    if job.inputs is None and job.recipe.data.folds and job.recipe.data.val_fraction != WHOLE:
+        worker.notice(
+            f"Scoring only the held-out fold, one of {job.recipe.data.folds}. For data that the "
+            "run did not train on, add --whole."
         )
     return {"metrics": Evaluator(setup).score(model, job.trained_steps)}
 
@@ -122,7 +128,11 @@ def _given(setup: Setup, needs_targets: bool = False) -> Splits:
 def _argument_count(setup: Setup) -> int | None:
     """How many of an example's parts go to the model, where the last one is a target."""
     if setup.recipe.loss is None:
-        return None
+        # A bare picture is given a label to fill its place, which a model must not take as true.
+        inputs, data = setup.job.inputs, setup.data
+        first = inputs[0] if isinstance(inputs, list | tuple) and inputs else None
+        is_reshaped = data.collate or setup.recipe.data.device_transform is not None
+        return 1 if data.read_pictures and is_picture(first) and not is_reshaped else None
     train, collate = setup.data.train, setup.data.collate
     with seeded(setup.recipe.seed):
         example = next(iter(train)) if isinstance(train, IterableDataset) else train[0]

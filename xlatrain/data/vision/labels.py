@@ -193,13 +193,13 @@ def _one_class(records: list[Record], columns: list[str]) -> tuple[list[str], np
 
 
 def _several_classes(records: list[Record], columns: list[str]) -> tuple[list[str], np.ndarray]:
-    cells = [_plain_number(_cell(record, columns[0])) for record in records]
-    if columns[1:] or all(cell.casefold() in _FLAGS for cell in cells):
+    cells = [_cell(record, columns[0]) for record in records]
+    if columns[1:] or all(_plain_number(cell).casefold() in _FLAGS for cell in cells):
         return columns, _flags(records, columns)
     # Spaces part the names only if nothing else does.
     separator = r"[,;|]" if any(re.search(r"[,;|]", cell) for cell in cells) else r"\s"
     parts = (re.split(separator, cell.strip("[]")) for cell in cells)
-    rows = [{name.strip(" '\"") for name in names} - {""} for names in parts]
+    rows = [{_plain_number(name.strip(" '\"")) for name in names} - {""} for names in parts]
     classes = _in_order(name for row in rows for name in row)
     numbers = {name: number for number, name in enumerate(classes)}
     labels = np.zeros((len(rows), len(classes)), np.float32)
