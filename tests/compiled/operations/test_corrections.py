@@ -8,8 +8,12 @@ import torch
 import torch.nn.functional as F
 from devices import on_device
 from torch import nn
+from torch.func import functional_call
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves
 
+from xlatrain.backends import load_backend
+from xlatrain.backends.interface import Untraceable
 from xlatrain.compiled.operations.corrections import corrected
 
 
@@ -37,6 +41,14 @@ class Packed(nn.Module):
         return pad_packed_sequence(self.layer(packed)[0], True)[0]
 
 
+class Halved(nn.Sequential):
+    """As under autocast, with fp32 weights and an input in bf16."""
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return tree_leaves(super().forward(x.bfloat16()))[0].float()
+
+
 def teacher(x):
     with torch.inference_mode():
         steps = (x > 0).cumsum(0)[1:]
@@ -57,6 +69,8 @@ CASES = {
     "elu": (F.elu, EDGES),
     "selu": (F.selu, EDGES),
     "celu in place": (lambda x: F.celu(x * 1, 0.5, inplace=True), EDGES),
+    "leaky relu": (F.leaky_relu, EDGES),
+    "mish": (F.mish, EDGES),
     "relu6": (F.relu6, EDGES),
     "hardswish": (F.hardswish, EDGES),
     "max pool twice": (penalty(lambda x: F.max_pool2d(x, 3, 2, 1).square()), IMAGE),
@@ -67,8 +81,16 @@ CASES = {
     "layer norm far from 0": (nn.LayerNorm(6), FAR),
     "group norm far from 0": (nn.GroupNorm(2, 4), FAR),
     "instance norm far from 0": (nn.InstanceNorm1d(4, track_running_stats=True), FAR),
+    "layer norm of bf16": (Halved(nn.LayerNorm(7)), IMAGE),
+    "group norm of bf16": (Halved(nn.GroupNorm(1, 2)), IMAGE),
+    "batch norm of bf16": (Halved(nn.BatchNorm2d(2)), IMAGE),
+    "gru of bf16": (Halved(nn.modules.rnn.GRU(7, 3)), IMAGE[0]),
+    "indices apart": (lambda x: x[:, [0, 1], :, [0, 1]], random(3, 3, 3, 3)),
+    "dilated pool twice": (penalty(lambda x: F.max_pool1d(x[0], 2, 1, 1, 2).square()), IMAGE),
+    "cummin": (lambda x: x.cummin(0).values, EDGES),
     "halved": (lambda x: F.interpolate(x, scale_factor=0.5, mode="bilinear"), IMAGE),
     "enlarged": (lambda x: F.interpolate(x, scale_factor=1.7), IMAGE),
+    "pixel shuffle": (lambda x: F.pixel_shuffle(x, 2)[..., -1], random(1, 4, 2, 3)),
     "floor division": (lambda x: torch.stack([x // 3600 % 24, x // -7, 2**40 // x]), STAMPS),
     "truncating division": (lambda x: x.clone().div_(100, rounding_mode="trunc"), STAMPS),
     "cumsum of bools": (lambda x: (x > 0).cumsum(0), EDGES),
@@ -86,58 +108,79 @@ CASES = {
 }
 
 
-def results(name, device):
-    """The case's output, its gradients and its module's buffers."""
+def step_of(name):
+    """A function that gives the case's output, gradients and buffers; and its arguments."""
     function, *inputs = copy.deepcopy(CASES[name])
-    module = function.to(device) if isinstance(function, nn.Module) else nn.Module()
-    inputs = [x.to(device).requires_grad_(x.is_floating_point() or x.is_complex()) for x in inputs]
-    with corrected() if device != "cpu" else torch.enable_grad():
-        output = function(*inputs)
-    if output.requires_grad:
-        output.backward(random(output.numel()).view(output.shape).to(device))
-    gradients = [t.grad for t in (*inputs, *module.parameters()) if t.grad is not None]
-    return [tensor.detach().cpu() for tensor in (output, *gradients, *module.buffers())]
+    module = function if isinstance(function, nn.Module) else nn.Module()
+
+    def step(weights, buffers, *inputs):
+        leaves = [*inputs, *weights.values()]
+        leaves = [t.requires_grad_() for t in leaves if t.is_floating_point() or t.is_complex()]
+        if function is module:
+            output = functional_call(module, (weights, buffers), inputs)
+        else:
+            output = function(*inputs)
+        found = [output, *buffers.values()]
+        if output.requires_grad:
+            along = random(output.numel()).view(output.shape).to(output.device)
+            found += torch.autograd.grad(output, leaves, along)
+        return [tensor.detach() for tensor in found]
+
+    return step, (dict(module.named_parameters()), dict(module.named_buffers()), *inputs)
 
 
-def all_results():
-    import torch_xla
+def run_compiled(backend, step, *arguments):
+    given = backend.upload(arguments)
+    try:
+        graph = backend.trace(corrected()(step), *given)
+    except Untraceable:
+        return backend.download(corrected()(step)(*given))
+    given = backend.upload(torch.tensor(0)), *given
+    program = backend.compile(lambda seed, *rest: graph(*rest, seed=seed), *given)
+    return backend.download(program(*given))
 
+
+def all_results(backend):
     found = {}
     for name in CASES:
+        step, arguments = step_of(name)
         try:
-            found[name] = results(name, torch_xla.device())
+            found[name] = run_compiled(load_backend(backend), step, *arguments)
         except Exception as error:
             found[name] = repr(error)
     return found
 
 
 @pytest.fixture(scope="module")
-def on_xla():
-    return on_device(all_results)
+def compiled(backend):
+    return on_device(all_results, backend)
 
 
 @pytest.mark.xdist_group("corrections")
 @pytest.mark.parametrize("name", CASES)
-def test_values_and_gradients_are_pytorchs(on_xla, name):
-    assert not isinstance(on_xla[name], str), on_xla[name]
-    tolerance = 2e-3 if "far" in name else 2e-5
-    for ours, theirs in zip(on_xla[name], results(name, "cpu"), strict=True):
+def test_values_and_gradients_are_pytorchs(compiled, name):
+    assert not isinstance(compiled[name], str), compiled[name]
+    step, arguments = step_of(name)
+    tolerance = 0.06 if "of bf16" in name else 2e-3 if "far" in name else 2e-5
+    for ours, theirs in zip(compiled[name], step(*arguments), strict=True):
         exact = not theirs.is_floating_point() and not theirs.is_complex()
         close = {} if exact else {"rtol": 1e-5, "atol": tolerance, "equal_nan": True}
         torch.testing.assert_close(ours, theirs, **close)
 
 
-def dropped_shares():
-    import torch_xla
-
-    ones = torch.ones(2000, 1000, dtype=torch.bfloat16, device=torch_xla.device())
-    with corrected():
+def dropped_shares(backend):
+    def step(ones):
         masks = F.dropout(ones, 0.001), 1 - torch.bernoulli(ones * 0.001), F.dropout(ones, 0.1)
-    return [(mask.cpu() == 0).float().mean().item() for mask in masks]
+        return torch.stack([(mask == 0).float().mean() for mask in masks])
+
+    backend = load_backend(backend)
+    ones = backend.upload(torch.ones(2000, 1000).bfloat16())
+    with corrected():
+        return backend.download(step(ones)).tolist()
 
 
-def test_dropout_keeps_its_rate_in_bf16():
-    assert on_device(dropped_shares) == [
+def test_dropout_keeps_its_rate_in_bf16(backend):
+    assert on_device(dropped_shares, backend) == [
         pytest.approx(0.001, rel=0.1),
         pytest.approx(0.001, rel=0.1),
         pytest.approx(0.1, rel=0.007),

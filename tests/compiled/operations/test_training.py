@@ -9,7 +9,7 @@ from torch import nn
 from xlatrain import Trainer
 
 
-def test_a_step_of_corrected_operations_ends_with_pytorchs_weights():
+def test_a_step_of_corrected_operations_ends_with_pytorchs_weights(backend):
     class Net(nn.Module):
         def __init__(self):
             super().__init__()
@@ -46,5 +46,6 @@ def test_a_step_of_corrected_operations_ends_with_pytorchs_weights():
         objective(plain, data).backward()
         optimizer.step()
     settings = {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 4, "max_steps": 5}
-    result = Trainer(model=model, data=data, objective=objective, capture=True, **settings).fit()
+    settings |= {"backend": backend, "capture": True}
+    result = Trainer(model=model, data=data, objective=objective, **settings).fit()
     torch.testing.assert_close(result.model.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)

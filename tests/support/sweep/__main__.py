@@ -12,7 +12,7 @@ import torch
 
 from sweep.running import CRASHES, DIFFERS, OUTCOMES, sweep
 from sweep.runtimes import RUNTIMES
-from sweep.samples import COSTLY, SLOW, subjects
+from sweep.samples import COSTLY, MANY, SLOW, subjects
 from xlatrain.compiled.operations.corrections import corrected
 
 
@@ -33,13 +33,14 @@ def main():
     parser.add_argument("--bare", action="store_true", help="without xlatrain's corrections")
     parser.add_argument("--only", help="a pattern over names; by default, all that have no result")
     parser.add_argument("--slice", type=int, help="so many subjects, always the same")
+    parser.add_argument("--most", type=int, default=MANY, help="samples of each dtype")
     parser.add_argument("--again", action="store_true", help="also those that had a fault")
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
     runtime = RUNTIMES[arguments.runtime]()
 
-    known, chosen = read(arguments.results), subjects()
+    known, chosen = read(arguments.results), subjects(arguments.most)
     if arguments.slice:
         cheap = sorted(name for name in chosen if not COSTLY(name) and not SLOW(name))
         chosen = {name: chosen[name] for name in random.Random(0).sample(cheap, arguments.slice)}

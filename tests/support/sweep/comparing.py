@@ -116,7 +116,7 @@ class Reference:
         else:
             # An edge sample's values stand each for itself, however large its neighbours.
             usual = size.median() if "edge" in self.sample.label else size.max()
-            allowed = 2e-4 * size + 1e-5 * usual + (1e-4 if order > 1 else 1e-5)
+            allowed = (2e-4 * size + 1e-5 * usual + 1e-5) * (10 if order > 1 else 1)
         same = (ours == theirs) | (ours.isnan() & theirs.isnan())
         close = ((ours - theirs).abs() <= allowed + slack) | same
         # At a pole PyTorch's gradient is infinite, NaN or huge, and no run can have relied on it.

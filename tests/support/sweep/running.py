@@ -5,6 +5,7 @@ import signal
 import time
 import warnings
 from collections import defaultdict
+from functools import partial
 
 import torch
 
@@ -77,41 +78,43 @@ def _work(subjects, runtime, setting, fatal, line):
 
 
 def _run(references, runtime, setting, announce):
-    outcomes, traced = {}, []
+    outcomes, started = {}, []
     for reference in references:
-        sample = reference.sample
-        announce(sample.label)
-        given = runtime.upload((sample.tensors, reference.directions))
-        orders = derivatives(sample, runtime.device, *given)
-        runtime.has_left_device()
-        has_left = False
-        for order in range(len(reference.results)):
-            try:
-                with setting():
-                    results = [_narrowed(result) for result in next(orders)]
-            except Exception as error:
-                # A TypeError, say, would be a correction's own fault.
-                is_refusal = isinstance(error, RuntimeError | IndexError | InputError)
-                outcome = REFUSED if is_refusal else CRASHES
-                outcomes |= _all_orders(reference, order, outcome, _first_line(error))
-                break
-            has_left = runtime.has_left_device() or has_left
-            traced.append((reference, order, results, FALLS_BACK if has_left else MATCHES))
+        announce(reference.sample.label)
+        given = runtime.backend.upload((reference.sample.tensors, reference.directions))
+        derive = partial(_derive, reference.sample, runtime.backend.device(), setting)
+        order = 0
+        try:
+            for promise, has_left in runtime.start(derive, given, len(reference.results)):
+                started.append((promise, reference, order, FALLS_BACK if has_left else MATCHES))
+                order += 1
+        except Exception as error:
+            # A TypeError, say, would be a correction's own fault.
+            is_refusal = isinstance(error, RuntimeError | IndexError | InputError)
+            outcome = REFUSED if is_refusal else CRASHES
+            outcomes |= _all_orders(reference, order, outcome, _first_line(error))
 
     announce(references[0].sample.label if len(references) == 1 else None)
     try:
-        values = iter(runtime.download([t for _, _, results, _ in traced for t in results]))
+        found = runtime.finish([promise for promise, *_ in started])
     except Exception as error:
         if len(references) == 1:
             return _all_orders(references[0], 0, CRASHES, _first_line(error))
-        halves = references[: len(references) // 2], references[len(references) // 2 :]
-        return _run(halves[0], runtime, setting, announce) | _run(
-            halves[1], runtime, setting, announce
-        )
-    for reference, order, results, outcome in traced:
-        difference = reference.difference(order, [next(values) for _ in results])
+        half = len(references) // 2
+        run = partial(_run, runtime=runtime, setting=setting, announce=announce)
+        return run(references[:half]) | run(references[half:])
+    for results, (_, reference, order, outcome) in zip(found, started, strict=True):
+        difference = reference.difference(order, results)
         outcomes[_case(reference, order)] = (DIFFERS, difference) if difference else (outcome, "")
     return outcomes
+
+
+def _derive(sample, device, setting, tensors, directions):
+    orders = derivatives(sample, device, tensors, directions)
+    while True:
+        with setting():
+            results = [_narrowed(result) for result in next(orders)]
+        yield results
 
 
 def _narrowed(tensor):

@@ -1,47 +1,80 @@
-"""The runtimes that can be swept. Each is made before the sweep forks, and opens no device then."""
+"""The runtimes that can be swept. Each is made before the sweep forks, and opens no device then.
+
+`start(derive, given, orders)` traces a sample. For each order it yields a promise, and whether the
+step has left the device by then, which is what a note tells of. `finish(promises)` compiles them
+as one program, and gives each one's tensors on the CPU.
+"""
 
 import os
+from itertools import islice
 
-import torch
-from torch.utils._pytree import tree_map_only
+from xlatrain.backends import load_backend
+from xlatrain.backends.interface import Untraceable
 
-os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-# LLVM's optimizations take most of the time, and XLA's own passes still run.
-os.environ["XLA_FLAGS"] = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_enable_fast_min_max=false "  # As in a run.
-    "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "PJRT_DEVICE": "CPU", "XLA_COMPILATION_CACHE_SIZE": "32"}
+# LLVM's optimizations would take most of the time. XLA's own passes still run.
+_FLAGS = (
+    "--xla_cpu_enable_fast_min_max=false --xla_backend_optimization_level=0 "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
 )
 
 
 class TorchXla:
-    """Operations are recorded as they are called, and `download` compiles them as one program."""
-
-    device = "xla"
-
     def __init__(self):
-        os.environ |= {"PJRT_DEVICE": "CPU", "XLA_COMPILATION_CACHE_SIZE": "32"}
-        import torch_xla
-        import torch_xla.debug.metrics
+        os.environ["XLA_FLAGS"] = f"{_FLAGS} --xla_cpu_use_fusion_emitters=false"
+        self.backend = load_backend("torch_xla")
 
-        self._native, self._metrics = torch_xla._XLAC, torch_xla.debug.metrics
+    def start(self, derive, given, orders):
+        from torch_xla.debug.metrics import clear_metrics
 
-    def upload(self, tree):
-        return tree_map_only(torch.Tensor, self._upload, tree)
+        clear_metrics()  # Or each look at them would copy a thousand samples.
+        for results in islice(derive(*given), orders):
+            yield results, self.backend.host_reads() > 0
 
-    def _upload(self, tensor):
-        return self._native._xla_tensors_from_aten([tensor], ["xla:0"])[0]
-
-    def download(self, tensors):
-        on_device = [tensor.detach() for tensor in tensors if not tensor.is_cpu]
-        fetched = iter(self._native._xla_get_cpu_tensors(on_device))
-        return [tensor.detach() if tensor.is_cpu else next(fetched) for tensor in tensors]
-
-    def has_left_device(self):
-        """Since it was last asked. This is the count from which a step's note comes."""
-        reads = self._metrics.metric_data("TransferFromDeviceTime")
-        self._metrics.clear_metrics()
-        return bool(reads)
+    def finish(self, promises):
+        on_device = [tensor for results in promises for tensor in results if not tensor.is_cpu]
+        fetched = iter(self.backend.download(on_device))
+        # In the shape that the step's Python saw, which can be another.
+        return [
+            [t.detach() if t.is_cpu else next(fetched).view(t.shape) for t in p] for p in promises
+        ]
 
 
-RUNTIMES = {"torch_xla": TorchXla}
+class TorchTpu:
+    def __init__(self):
+        os.environ["XLA_FLAGS"] = _FLAGS
+        self.backend = load_backend("torch_tpu")
+
+    def start(self, derive, given, orders):
+        traced, failure = [], None
+
+        def function(*given):
+            for results in islice(derive(*given), orders):
+                traced.append([tensor.detach() for tensor in results])
+            return traced
+
+        try:
+            graph = self.backend.trace(function, *given)
+        except (Exception, Untraceable) as error:
+            failure, all_orders, orders, traced = error, orders, len(traced), []
+            graph = self.backend.trace(function, *given) if orders else None
+        for order in range(orders):
+            yield (graph, given, order), False
+        if isinstance(failure, Untraceable):
+            for results in islice(derive(*given), orders, all_orders):
+                yield [tensor.detach().cpu() for tensor in results], True
+        elif failure:
+            raise failure
+
+    def finish(self, promises):
+        calls = {promise[0]: promise[1] for promise in promises if isinstance(promise, tuple)}
+
+        def function(*arguments):
+            return [graph(*given) for graph, given in zip(calls, arguments, strict=True)]
+
+        found = self.backend.compile(function, *calls.values())(*calls.values()) if calls else []
+        found = dict(zip(calls, self.backend.download(found), strict=True))
+        return [found[p[0]][p[2]] if isinstance(p, tuple) else p for p in promises]
+
+
+RUNTIMES = {"torch_xla": TorchXla, "torch_tpu": TorchTpu}

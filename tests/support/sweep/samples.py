@@ -95,10 +95,14 @@ class Sample:
     in_bf16: bool = False
 
 
-def subjects():
-    """For each operation and module, by name, a function that yields its samples."""
-    found = {op.full_name: partial(_of_operation, op) for op in op_db}
-    found |= {module.name: partial(_of_module, module) for module in module_db}
+def subjects(most=MANY):
+    """For each operation and module, by name, a function that yields its samples.
+
+    Of each dtype it takes at most `most` of PyTorch's, and always the same.
+    """
+    found = {module.name: partial(_of_module, module, most) for module in module_db}
+    layers_first = sorted(op_db, key=lambda op: not op.name.startswith("nn."))
+    found |= {op.full_name: partial(_of_operation, op, most) for op in layers_first}
     return {name: samples for name, samples in found.items() if not LEFT_OUT(name)}
 
 
@@ -109,15 +113,15 @@ def _some(samples, most):
     return sorted(random.Random(0).sample(numbered, most), key=lambda pair: pair[0])
 
 
-def _of_operation(op):
+def _of_operation(op, limit):
     for dtype in (torch.float32, torch.int64, torch.bool, torch.complex64):
         if not op.supports_dtype(dtype, "cpu"):
             continue
         torch.manual_seed(0)
         given = list(op.sample_inputs("cpu", dtype, set_seed=False))
-        most = FEW if COSTLY(op.full_name) else MANY
+        most = min(limit, FEW) if COSTLY(op.full_name) else limit
         if dtype.is_complex:
-            most = 1 if most == FEW else 3
+            most = 1 if most <= FEW else 3
         chosen = [(str(i), sample) for i, sample in _some(given, most)]
         chosen += [(f"edge{i}", sample) for i, sample in enumerate(_edges(op, dtype, given))]
         for label, sample in chosen:
@@ -149,8 +153,8 @@ def _edges(op, dtype, given):
         small = "pow" in op.name or "shift" in op.name or op.name == "ldexp"
         if small and not dtype.is_floating_point:
             grid = torch.arange(8)
-        if op.name == "polar":  # A length is not negative.
-            grid = grid.abs()
+        if op.name == "polar":  # A length is positive.
+            grid = grid.abs() + 1
         options = given[0].kwargs
         yield SampleInput(grid, args=(grid.flip(0) > 0,), kwargs=options)
         yield SampleInput(grid, args=(grid.flip(0).int() % 5 + 1,), kwargs=options)
@@ -198,6 +202,8 @@ def _call(op, function, label, sample):
         if name == "tensor_split":  # PyTorch wants these on the CPU.
             args = tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
         results = _tensors(function(first, *args, **kwargs))
+        if "max_pool" in name and results[0].is_floating_point():
+            results[0] = results[0].clamp(min=-3e38)  # TorchTPU's of nothing but -inf is finite.
         if UP_TO_SIGN(name):
             return [result.abs() for result in results]
         is_stable = kwargs.get("stable")
@@ -218,14 +224,14 @@ def _has_dropout(name, sample):
     return name.endswith("multi_head_attention_forward") and sample.args[9] > 0
 
 
-def _of_module(info):
+def _of_module(info, limit):
     for training in (True, False) if info.train_and_eval_differ else (True,):
         torch.manual_seed(0)
         given = info.module_inputs_func(
             info, device="cpu", dtype=torch.float32, requires_grad=False, training=training
         )
         given = [sample for sample in given if sample.forward_input]
-        for i, sample in _some(given, FEW // 2 if COSTLY(info.name) else MANY):
+        for i, sample in _some(given, min(limit, FEW // 2) if COSTLY(info.name) else limit):
             made = sample.constructor_input
             module = info.module_cls(*made.args, **made.kwargs).train(training)
             for in_bf16 in (False, True):

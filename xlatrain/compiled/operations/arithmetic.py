@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xlatrain.compiled.operations.kernels import Kernel, aten, decomposed
+from xlatrain.compiled.operations.kernels import Kernel, aten, decomposed, uncorrected
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -97,14 +97,31 @@ def elu_backward(kernel: Kernel, *args: Any) -> Tensor:
 
 
 def celu(_: Kernel, x: Tensor, alpha: float = 1.0) -> Tensor:
-    """XLA's turns NaN into 0."""
-    return aten.elu(x, alpha, 1, 1 / alpha)
+    """torch_xla's turns NaN into 0, and TorchTPU's divides positive values by `alpha`."""
+    return torch.where(x < 0, alpha * (torch.where(x < 0, x, 0) / alpha).expm1(), x)
 
 
 def remainder(kernel: Kernel, dividend: Tensor, divisor: Tensor) -> Tensor:
     """XLA's is NaN for an infinite divisor."""
     unbounded = torch.where(_have_opposite_signs(dividend, divisor), divisor, dividend)
     return torch.where(divisor.isinf() & dividend.isfinite(), unbounded, kernel(dividend, divisor))
+
+
+def fmod(_: Kernel, dividend: Any, divisor: Any) -> Tensor:
+    """TorchTPU's takes a Python number in double precision, and no bools."""
+    return uncorrected(aten.fmod.Tensor)(*_operands(dividend, divisor))
+
+
+def remainder_by_fmod(_: Kernel, dividend: Any, divisor: Any) -> Tensor:
+    """TorchTPU's rounds a quotient first, so 1 % 0.1 is 0 where PyTorch's is nearly 0.1."""
+    dividend, divisor = _operands(dividend, divisor)
+    rest = dividend.detach().fmod(divisor.detach())
+    rest = torch.where(_have_opposite_signs(rest, divisor), rest + divisor.detach(), rest)
+    if not (dividend.requires_grad or divisor.requires_grad):
+        return rest
+    # Both are zeros, which carry the gradients.
+    first, second = ((t - t.detach()).nan_to_num() for t in (dividend, divisor))
+    return rest + first - second * (dividend // divisor).nan_to_num(0, 0, 0)
 
 
 def keeping_nan(kernel: Kernel, x: Tensor, *args: Any) -> Tensor:
@@ -127,3 +144,8 @@ def threshold(_: Kernel, x: Tensor, threshold: Any, value: Any) -> Tensor:
 def log_sigmoid(kernel: Kernel, x: Tensor) -> Tensor:
     """XLA's is NaN at -inf."""
     return torch.where(x == -math.inf, x, kernel(x))
+
+
+def sign(kernel: Kernel, x: Tensor) -> Tensor:
+    """PyTorch's is 0 for NaN."""
+    return torch.where(x.isnan(), 0, kernel(x)) if x.is_floating_point() else kernel(x)

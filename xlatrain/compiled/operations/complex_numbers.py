@@ -35,6 +35,11 @@ class _Conjugate(torch.autograd.Function):
         return gradient.conj()
 
 
+def conjugate_by_parts(_: Kernel, x: Tensor) -> Tensor:
+    """The same, for TorchTPU."""
+    return torch.complex(x.real, -x.imag)
+
+
 def magnitude(_: Kernel, x: Tensor) -> Tensor:
     """XLA labels it as complex."""
     square = torch.view_as_real(x).square().sum(-1)

@@ -16,7 +16,7 @@ CUDA = (
     "the device. Inside a step, make new tensors with device=x.device."
 )
 EARLY_MOVE = (
-    "This is moved to the XLA device too early. Remove the move: leave the model and the data on "
+    "This is moved to the device too early. Remove the move: leave the model and the data on "
     "the CPU, and xlatrain puts a copy on each core."
 )
 CPU_TENSOR = (
@@ -51,7 +51,7 @@ class DeviceGuard(TorchFunctionMode):
         target = _target_device(function, args, kwargs)
         if target == "cuda":
             raise _at_users_line(CUDA)
-        if target == "xla" and not self._tracing:
+        if target in ("xla", "tpu") and not self._tracing:
             raise _at_users_line(EARLY_MOVE)
         # torch_xla lets some of these pass and fails on others, naming neither tensor nor line.
         if self._tracing and function not in _CROSSING and _are_mixed(*args, *kwargs.values()):

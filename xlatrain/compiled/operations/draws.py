@@ -33,6 +33,14 @@ def bernoulli(kernel: Kernel, x: Tensor, *p: float, **options: Any) -> Tensor:
     return kernel(x.float() if is_coarse else x, *p, **options).to(x.dtype)
 
 
+def native_dropout(kernel: Kernel, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, ...]:
+    """TorchTPU draws in the input's own type too."""
+    if x.dtype in _FINE:
+        return kernel(x, p, train)
+    output, mask = kernel(x.float(), p, train)
+    return output.to(x.dtype), mask
+
+
 def randperm(n: int, *, device: Any, dtype: Any = None, **_: Any) -> Tensor:
     """XLA's own ignores the seed."""
     return torch.randint(2**31 - 1, (n,), device=device).argsort().to(dtype or torch.int64)

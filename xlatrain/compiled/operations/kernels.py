@@ -8,6 +8,7 @@ any order, and operations that have none cost nothing more to trace.
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 # Called with the kernel that it corrects, and then the operation's arguments.
 Correction = Callable[..., Any]
 # Rows of a correction and the names of its operations, as "div" or, for one overload, "div.Scalar".
+# One of a runtime's own is named as "tpu::_max_pool2d".
 # Where two rows name an operation, the earlier wraps the later.
 Table = Sequence[tuple[Correction, str]]
 
@@ -68,7 +70,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def register(table: Table, key: str) -> torch.library.Library:
+def register(table: Table, key: str) -> list[torch.library.Library]:
     """Correct each operation, in place and with `out=` too, for as long as the result is kept."""
     kernels: dict[OpOverload, Kernel] = {}
     for correction, names in reversed(table):
@@ -76,38 +78,52 @@ def register(table: Table, key: str) -> torch.library.Library:
             inner = kernels.get(operation) or uncorrected(operation)
             kernels[operation] = Kernel(operation, partial(correction, inner))
 
-    library = torch.library.Library("aten", "IMPL")
+    libraries = {
+        name: torch.library.Library(name, "IMPL") for name in {o.namespace for o in kernels}
+    }
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That a few of them take the place of the runtime's.
         for operation, kernel in kernels.items():
-            library.impl(operation, _unobserved(kernel), key)
+            library = libraries[operation.namespace]
+            library.impl(operation, _unobserved(operation, kernel), key)
             for variant, adapt in _variants(operation):
                 if variant not in kernels:
-                    library.impl(variant, _unobserved(partial(adapt, kernel)), key)
-    return library
+                    library.impl(variant, _unobserved(operation, partial(adapt, kernel)), key)
+    return list(libraries.values())
 
 
 def uncorrected(operation: OpOverload) -> Kernel:
     """As the runtime runs it, with PyTorch's formula for its gradient."""
-    key = torch.DispatchKey.Autograd
-    has_formula = torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
-    return Kernel(operation, partial(operation._op_dk, key if has_formula else _COMPOSITE))
+    for key in (torch.DispatchKey.Autograd, _COMPOSITE):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key):
+            return Kernel(operation, partial(operation._op_dk, key))
+
+    def without_gradient(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operation(*args, **kwargs)
+
+    return Kernel(operation, without_gradient)
 
 
 def _is_composite(operation: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), _COMPOSITE)
 
 
-def _unobserved(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _unobserved(operation: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    # Autocast sees the parts of a composite operation, and any other only as a whole.
+    casting = nullcontext if _is_composite(operation) else torch._C._DisableAutocast
+
     def run(*args: Any, **kwargs: Any) -> Any:
-        # Autocast has had its say about the operation as a whole.
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        with torch._C.DisableTorchFunction(), casting():
             return kernel(*args, **kwargs)
 
     return run
 
 
 def _named(name: str) -> list[OpOverload]:
+    if "::" in name:
+        namespace, _, packet = name.partition("::")
+        return [getattr(getattr(torch.ops, namespace), packet).default]
     packet, _, overload = name.partition(".")
     if overload:
         return [getattr(getattr(aten, packet), overload)]

@@ -4,16 +4,27 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from xlatrain.compiled.operations.arithmetic import HALVES, is_whole
-from xlatrain.compiled.operations.kernels import Kernel
+from xlatrain.compiled.operations.kernels import Kernel, aten
 
 
 def accumulated(kernel: Kernel, x: Tensor, *args: Any, dtype: Any = None) -> Tensor:
     """XLA adds and multiplies in the input's type, where PyTorch widens integers and bools."""
     return kernel(x.to(dtype or (torch.int64 if is_whole(x) else x.dtype)), *args)
+
+
+def by_doubling(kernel: Kernel, x: Tensor, dim: int) -> Tensor:
+    """`cumsum` or `cumprod`, for XLA's CPU plugin, which cannot compile TorchTPU's scan."""
+    is_sum = kernel.operation is aten.cumsum.default
+    total = torch.atleast_1d(x.float() if x.dtype in HALVES else x.clone()).movedim(dim, -1)
+    for power in range(max(total.shape[-1] - 1, 0).bit_length()):
+        earlier = F.pad(total[..., : -(2**power)], (2**power, 0), value=0 if is_sum else 1)
+        total = total + earlier if is_sum else total * earlier
+    return total.movedim(-1, dim).reshape(x.shape).to(x.dtype)
 
 
 def in_fp32(kernel: Kernel, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +71,8 @@ def extreme(kernel: Kernel, x: Tensor, *args: Any) -> Any:
         return result
     bound = -math.inf if "max" in kernel.operation.name() else math.inf
     values = result if isinstance(result, Tensor) else result[0]
-    values = torch.where((x == bound).all(*args), bound, values)
+    dims, *keepdim = args or [None]
+    values = torch.where((x == bound).all(None if dims == [] else dims, *keepdim), bound, values)
     return values if isinstance(result, Tensor) else (values, result[1])
 
 

@@ -57,3 +57,18 @@ def pack(_: Kernel, padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple
     numbers = torch.arange(padded.shape[0] * padded.shape[1]).view(padded.shape[:2])
     rows, batch_sizes = torch._pack_padded_sequence(numbers, lengths.cpu(), batch_first)
     return padded.flatten(0, 1).index_select(0, rows.to(padded.device)), batch_sizes
+
+
+def index_put(kernel: Kernel, x: Tensor, indices: list[Tensor | None], *args: Any) -> Tensor:
+    """TorchTPU's writes to the wrong places for indices that stand apart, as in `x[:, i, :, j]`."""
+    is_mask = [index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices]
+    is_indexed = [
+        index is not None
+        for index, mask in zip(indices, is_mask, strict=True)
+        for _ in range(index.ndim if index is not None and mask else 1)
+    ]
+    dims = [dim for dim, indexed in enumerate(is_indexed) if indexed]
+    if not dims or dims[-1] - dims[0] < len(dims):
+        return kernel(x, indices, *args)
+    front, given = list(range(len(dims))), [index for index in indices if index is not None]
+    return kernel(x.movedim(dims, front).contiguous(), given, *args).movedim(front, dims)

@@ -15,8 +15,18 @@ def max_pool(kernel: Kernel, x: Tensor, *args: Any) -> Tensor:
 
     This compiles to the same program, as only a second-order gradient reads the indices.
     """
-    name = kernel.operation.overloadpacket.__name__
+    name = kernel.operation.overloadpacket.__name__.lstrip("_")
     return getattr(aten, f"{name}_with_indices")(x, *args)[0]
+
+
+def max_pool_backward(kernel: Kernel, gradient: Tensor, x: Tensor, *args: Any) -> Tensor:
+    """TorchTPU's cannot be differentiated."""
+    if not (torch.is_grad_enabled() and gradient.requires_grad):
+        return kernel(gradient, x, *args)
+    axes = len(args[0])
+    indices = getattr(aten, f"max_pool{axes}d_with_indices")(x.detach(), *args)[1].flatten(-axes)
+    spread = torch.zeros_like(x).flatten(-axes).scatter_add(-1, indices, gradient.flatten(-axes))
+    return spread.view(x.shape)
 
 
 def max_pool_with_indices(kernel: Kernel, x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:

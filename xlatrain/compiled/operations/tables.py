@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from xlatrain.backends import load_backend
 from xlatrain.compiled.operations import (
     arithmetic,
     complex_numbers,
@@ -34,7 +35,7 @@ _TORCH_XLA: Table = [
         """sum.dim_IntList prod.dim_int mean.dim max.dim min.dim amax amin argmax argmin
         all.dim any.dim logsumexp cumsum cumprod cummax _softmax _log_softmax sort topk kthvalue
         squeeze.dim squeeze.dims squeeze_copy gather scatter scatter_add index_select index_add
-        index_copy index_fill.int_Scalar masked_scatter""",
+        index_copy index_fill.int_Scalar masked_scatter scatter_reduce""",
     ),
     (when(any_empty, on_host), "roll cumprod logsumexp linalg_slogdet"),
     (when(lambda _, repeats: 0 in repeats, on_host), "repeat"),
@@ -87,7 +88,7 @@ _TORCH_XLA: Table = [
     (arithmetic.elu_backward, "elu_backward"),
     (
         decomposed,
-        "hardtanh_backward hardsigmoid_backward hardswish_backward _chunk_cat",
+        "hardtanh_backward hardsigmoid_backward hardswish_backward _chunk_cat pixel_shuffle",
     ),
     (draws.bernoulli_, "bernoulli_.float bernoulli_.Tensor"),
     (draws.bernoulli, "bernoulli.default"),
@@ -129,8 +130,39 @@ _TORCH_XLA: Table = [
     (special.digamma, "digamma"),
 ]
 
+
+def _is_rehearsal(*_: Any) -> bool:
+    return load_backend("torch_tpu").place().device == "cpu"
+
+
 _TORCH_TPU: Table = [
+    (normalization.in_one_type, "native_layer_norm native_group_norm"),
+    (arithmetic.floor_divide, "floor_divide"),
+    (arithmetic.divide, "div.Tensor_mode div.Scalar_mode"),
+    (when(is_whole, on_host), "max_pool2d_with_indices max_pool3d_with_indices"),
+    (when(is_whole, spatial.max_pool), "tpu::_max_pool1d tpu::_max_pool2d tpu::_max_pool3d"),
+    (
+        spatial.max_pool_backward,
+        "tpu::_max_pool1d_backward tpu::_max_pool2d_backward tpu::_max_pool3d_backward",
+    ),
+    (reductions.accumulated, "cumsum cumprod"),
+    (when(_is_rehearsal, reductions.by_doubling), "cumsum cumprod"),
+    (when(_is_rehearsal, on_host), "cummax cummin logcumsumexp"),
+    (arithmetic.celu, "celu"),
+    (arithmetic.fmod, "fmod"),
+    (arithmetic.sign, "sign"),
+    (shapes.index_put, "index_put.default _unsafe_index_put.default"),
+    (reductions.extreme, "amax amin max.default min.default max.dim min.dim"),
+    (when(any_empty, on_host), "gather"),
+    (when(_is_rehearsal, on_host), "repeat_interleave.Tensor masked_scatter"),
+    (arithmetic.remainder_by_fmod, "remainder"),
+    (decomposed, "leaky_relu_backward mish mish_backward"),
     (normalization.tracking_batch_norm, "native_batch_norm"),
+    (normalization.centered, "native_batch_norm native_layer_norm native_group_norm"),
+    (draws.native_dropout, "native_dropout"),
+    (draws.bernoulli_, "bernoulli_.float bernoulli_.Tensor"),
+    (draws.bernoulli, "bernoulli.default"),
+    (complex_numbers.conjugate_by_parts, "_conj"),
     (normalization.weight_norm, "_weight_norm"),
     # Their autograd is inside TorchTPU's kernel, where a trace would lose the gradient.
     (decomposed, "lstm.input gru.input avg_pool1d.default embedding_backward"),
@@ -152,7 +184,7 @@ def correct_kernels() -> None:
 
 
 @cache
-def _registered(package: str) -> torch.library.Library:
+def _registered(package: str) -> list[torch.library.Library]:
     key, table = _KERNELS[package]
     return register(table, key)
 
