@@ -7,6 +7,7 @@ import pickle
 import re
 import signal
 from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
@@ -65,14 +66,20 @@ class Loader:
     def read(self, requests: Iterator[Any]) -> Iterator[Any]:
         """The data set's answer to each request, in order. The workers start on them at once."""
         self._requests.pending = requests
-        return self._checked(iter(self._loader))
+        with self._explaining_a_death():
+            return self._checked(iter(self._loader))
 
     def _checked(self, answers: Iterator[Any]) -> Iterator[Any]:
-        try:
+        with self._explaining_a_death():
             for batch in answers:
                 if isinstance(batch, InputError):
                     raise batch
                 yield batch
+
+    @contextmanager
+    def _explaining_a_death(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if self._loader.num_workers and _means_a_dead_worker(error):
                 raise RunError(LOADER_DIED) from error
