@@ -73,10 +73,10 @@ def average_pool(
 
 def resize(kernel: Kernel, x: Tensor, size: list[int], *args: Any) -> Tensor:
     """XLA's ignores what `scale_factor` rounds away, and has a backward pass only on a TPU."""
-    from xlatrain.backends.xla.runtime import place
+    from xlatrain.backends.xla.runtime import lowers_for_cpu
 
     scales = [scale for scale in args if isinstance(scale, float)]
     is_whole = all(old * s == new for old, s, new in zip(x.shape[2:], scales, size, strict=False))
-    if is_whole and place().device == "tpu":
+    if is_whole and not lowers_for_cpu():
         return kernel(x, size, *args)
     return decomposed(kernel, x, size, *args)
