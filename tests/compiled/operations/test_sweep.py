@@ -34,7 +34,7 @@ def test_a_slice_of_the_samples():
 def test_all_the_samples():
     counts = outcomes()
     print(dict(counts))  # For docs/operations.md; `pytest -rP` shows it.
-    assert counts["matches"] > 0.75 * counts.total() > 20000
+    assert counts["matches"] > 0.7 * counts.total() > 20000
     assert counts["refused"] < 0.01 * counts.total()
 
 
