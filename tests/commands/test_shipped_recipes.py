@@ -31,6 +31,7 @@ def test_the_demo_learns_digits_on_8_cores():
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 @pytest.mark.timeout(1800)
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_fashion_mnist_reaches_90_percent():

@@ -51,14 +51,14 @@ class OneBitOff(Rig):
 
 @pytest.mark.slow
 def test_slightly_wrong_training_does_not_agree(tmp_path):
-    status, text = try_agreement(OneCoreShort("cpu", 1, tmp_path))
+    status, text = try_agreement(OneCoreShort("auto", "cpu", 1, tmp_path))
     assert status == "error"
     assert "do NOT match" in text
 
 
 @pytest.mark.slow
 def test_one_changed_bit_fails_the_resume_and_is_named(tmp_path):
-    status, text = try_resuming(OneBitOff("cpu", 1, tmp_path))
+    status, text = try_resuming(OneBitOff("auto", "cpu", 1, tmp_path))
     assert status == "error"
     assert text.endswith("in 0.0.weight.")
 

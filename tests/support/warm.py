@@ -39,8 +39,11 @@ _QUICK_COMPILING = os.getenv(
     "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     + " --xla_cpu_use_fusion_emitters=false" * _HAS_TORCH_XLA,
 )
-# The compiler spends a fifth of its time in malloc.
-_MALLOC = "glibc.malloc.tcache_count=20000:glibc.malloc.mxfast=0"
+# The compiler spends a fifth of its time in malloc. A long run's memory grows without end under
+# these settings, so the slow suite, which sets its own flags, does without them.
+_MALLOC = "glibc.malloc.tcache_count=20000:glibc.malloc.mxfast=0" * (
+    "TEST_XLA_FLAGS" not in os.environ
+)
 _SUPPORT = Path(__file__).parent
 # TorchTPU itself cannot be forked, but most of its start goes on these.
 _FOR_TORCH_TPU = ["torch._inductor.fx_passes.post_grad", "torch.distributed.tensor"]
