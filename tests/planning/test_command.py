@@ -155,4 +155,4 @@ def test_text_is_planned_with_neither_files_nor_a_tokenizer():
     (found,), _ = plan(str(RECIPES / "t5_base.yaml"), *small, "--tpu", "v3-8")
     assert found["tokens_per_second"] == pytest.approx(640 * found["examples_per_second"])
     assert found["run_seconds"] == pytest.approx(2**19 * found["step_seconds"])
-    assert any("There is no data/corpus" in note for note in found["notes"])
+    assert any("Packed rows are not counted" in note for note in found["notes"])
