@@ -97,6 +97,13 @@ def test_it_resumes_to_the_same_bits():
     assert_same_weights(resumed.model, whole.model, tolerance=0)
 
 
+def test_predict_refuses_a_dictionary_of_models():
+    trainer = Trainer(model=nets(), data=DATA, step=gan_step, optimizers=OPTIMIZERS, max_steps=1)
+    trainer.fit()
+    with pytest.raises(InputError, match="a ModuleDict has no `forward`"):
+        trainer.predict(DATA[1])
+
+
 def test_an_unsafe_step_is_traced_on_one_core_and_refused_on_several(backend, capsys):
     assert_same_weights(fit(reading_step, max_steps=6, backend=backend).model, plain_gan(6)[0])
     assert "Note: The step cannot be replayed" in capsys.readouterr().out

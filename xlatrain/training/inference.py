@@ -63,6 +63,11 @@ def predict(worker: Worker, job: Job) -> dict[str, Any]:
     The first pass is as validation. Each later one is augmented, under a seed of its own.
     """
     setup, model = _load(worker, job)
+    if getattr(setup.cpu_model.forward, "__func__", None) is nn.Module.forward:
+        raise InputError(
+            f"predict calls the model, but a {type(setup.cpu_model).__name__} has no `forward`. "
+            "Call one of the parts of `result.model`, or train a module that has one."
+        )
     inputs, arguments = _given(setup), _argument_count(setup)
 
     def data_pass(dataset: Any, augment: bool) -> DataPass:
