@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from xlatrain.errors import InputError
 from xlatrain.optim import priming
 from xlatrain.recipe.schema import Optimizer
 
@@ -44,3 +45,16 @@ def test_it_is_the_state_that_full_sized_trials_find(name, monkeypatch):
     if is_constant is not None:
         sizes = {tensor.untyped_storage().nbytes() for tensor in found["weight"].values()}
         assert (max(sizes) < 100) == is_constant
+
+
+class LooksAhead(torch.optim.SGD):
+    def step(self, evaluate=None):
+        evaluate()
+        super().step()
+
+
+@pytest.mark.parametrize("factory", [torch.optim.LBFGS, LooksAhead])
+def test_an_optimizer_that_needs_a_closure_is_refused(factory):
+    weights = dict(torch.nn.Linear(2, 3).named_parameters())
+    with pytest.raises(InputError, match=f"{factory.__name__} needs a closure.*compile_step"):
+        priming.initial_state(Optimizer(name=factory), weights)

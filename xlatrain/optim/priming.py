@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from xlatrain.errors import InputError
 from xlatrain.optim.building import build_optimizer
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Optimizer
@@ -148,8 +149,25 @@ class _Trial:
             if weight.requires_grad:
                 weight.grad = torch.empty_like(weight).normal_(generator=generator)
         torch.default_generator.manual_seed(seed or 0)
-        self.optimizer.step()
+        try:
+            self.optimizer.step()
+        except Exception as error:
+            if "closure" not in str(error).lower() and not self._steps_with_a_closure():
+                raise
+            raise InputError(
+                f"optimizer: {type(self.optimizer).__name__} needs a closure, to compute the loss "
+                "again, and a Trainer's optimizers get none. Write the passes out in a `step` of "
+                "your own, around an optimizer such as sgd. Or keep this one in your own loop, "
+                "where xlatrain.compile_step takes `optimizer.step(closure)`."
+            ) from None
         return self
+
+    def _steps_with_a_closure(self) -> bool:
+        try:
+            self.optimizer.step(lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
+        except Exception:
+            return False
+        return True
 
     def state(self) -> Primed:
         return {name: dict(self.optimizer.state[w]) for name, w in self.weights.items()}
