@@ -99,6 +99,65 @@ def test_stock_optimizers_and_schedulers_are_replayed(case, both_ways):
     both_ways(scenario)
 
 
+@pytest.mark.parametrize("case", ["plain", "clipped", "fused"])
+def test_a_grad_scaler_skips_and_scales_as_in_pytorch(case, both_ways):
+    def scenario(device, wrap):
+        model, scales = small_net().to(device), []
+        is_fused = case == "fused" and device.type == "cpu"
+        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=is_fused)
+        scaler = torch.amp.GradScaler(device.type, growth_interval=2)
+
+        def step(x, y, factor):
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y) * factor).backward()
+            if case == "clipped":
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            scaler.step(optimizer)
+            scaler.update()
+
+        step = wrap(step, modules=[model], optimizers=[optimizer])
+        for number, (x, y) in enumerate(batches(device, 5)):
+            step(x, y, torch.tensor(torch.inf if number == 2 else 1.0).to(device))
+            scales.append(scaler.get_scale())
+        return scales, model.state_dict()
+
+    assert both_ways(scenario)[0] == [2.0**n for n in (16, 17, 16, 16, 17)]
+
+
+def test_an_optimizer_may_take_a_closure(both_ways):
+    def scenario(device, wrap):
+        model = small_net().to(device)
+        optimizer = optim.LBFGS(model.parameters(), 0.5, max_iter=2)
+
+        def step(x, y):
+            def closure():
+                optimizer.zero_grad()
+                (loss := F.cross_entropy(model(x), y)).backward()
+                return loss
+
+            return optimizer.step(closure)
+
+        step = wrap(step, modules=[model], optimizers=[optimizer])
+        return [step(X.to(device), Y.to(device)) for _ in range(2)], model.state_dict()
+
+    both_ways(scenario, atol=1e-4)
+
+
+@pytest.mark.cold
+@pytest.mark.slow
+def test_a_backward_pass_may_come_before_the_runtime_is_loaded(backend):
+    def gradient():
+        torch.ones(1, requires_grad=True).sum().backward()
+        device = load_backend(backend).device()
+        model = nn.Linear(2, 1).to(device)
+        step = xlatrain.compile_step(lambda x: model(x).sum().backward(), capture=False)
+        step(torch.full((1, 2), 3.0).to(device))
+        return model.weight.grad.tolist()
+
+    assert on_device(gradient) == [[3, 3]]
+
+
 def test_the_objects_stay_live_between_calls(both_ways):
     def scenario(device, wrap):
         torch.manual_seed(0)

@@ -19,6 +19,7 @@ _SCALED = {
     **dict.fromkeys((_Tensor.addcmul, _Tensor.addcmul_, torch.addcmul), "value"),
     **dict.fromkeys((_Tensor.addcdiv, _Tensor.addcdiv_, torch.addcdiv), "value"),
 }
+_UNSCALES = "_step_supports_amp_scaling"
 _ABOVE_ZERO = (_Tensor.ne, _Tensor.__ne__, _Tensor.gt, _Tensor.__gt__)
 
 
@@ -146,8 +147,22 @@ class LiveSettings:
         groups = _groups_of(optimizers)
         values = dict(zip(self._fed, () if fed is None else fed.unbind(), strict=True))
         positive = (value for setting, value in values.items() if setting.key != "lr")
-        with applied(groups, {**traceable_flags(groups), **values}), TensorSettings(positive):
+        flags = traceable_flags(groups)
+        with applied(groups, {**flags, **values}), _unfused(optimizers), TensorSettings(positive):
             yield
+
+
+@contextmanager
+def _unfused(optimizers: list[Optimizer]) -> Iterator[None]:
+    """Have a GradScaler unscale the gradients itself, which it leaves to a fused optimizer."""
+    fused = [vars(o) for o in optimizers if vars(o).get(_UNSCALES)]
+    for attributes in fused:
+        attributes[_UNSCALES] = False
+    try:
+        yield
+    finally:
+        for attributes in fused:
+            attributes[_UNSCALES] = True
 
 
 def _groups_of(optimizers: list[Optimizer]) -> list[dict[str, Any]]:

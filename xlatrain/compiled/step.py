@@ -220,7 +220,9 @@ class _LiveStep(Wrapper, Generic[P, R]):
         backend, (args, kwargs) = self._backend, arguments.given
         if seed is not None:
             backend.set_seed(seed)
-        with backend.uncompiled_collectives(), corrected() as corrections:
+        # Autograd has no thread for a device that was loaded after the process's first backward().
+        on_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with on_this_thread, backend.uncompiled_collectives(), corrected() as corrections:
             result = self._function(*args, **kwargs)
         live = self._look(arguments.objects)
         results = flatten((result, corrections.bad_indices, arguments.tensors))[1]

@@ -30,9 +30,6 @@ class Snapshot:
         self._holders = {id(h) for v in objects for h in (v, getattr(v, "__dict__", None))}
 
     def restore(self) -> None:
-        for path, entry in self._state.look().items():
-            if path not in self.entries and id(entry.slot.holder) in self._holders:
-                entry.slot.set(MISSING)
         for entry in self.entries.values():
             if isinstance(entry.value, itertools.count) and entry.changed():
                 entry.slot.set(counter_from(entry.mark))
@@ -41,6 +38,10 @@ class Snapshot:
         for value, contents, old_mark in self._contents:
             if contents is not None and mark(value) != old_mark:
                 _put_contents(value, contents)
+        # Last, as a dict that the step added to and then replaced is only now within reach again.
+        for path, entry in self._state.look().items():
+            if path not in self.entries and id(entry.slot.holder) in self._holders:
+                entry.slot.set(MISSING)
 
 
 def counter_from(text: str) -> "itertools.count[int]":
