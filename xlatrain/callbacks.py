@@ -10,7 +10,23 @@ from typing import Any
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Recipe
+from xlatrain.reporting.wording import TO_VALIDATE
 from xlatrain.worker.events import Evaluated, Record
+
+
+class _WatchedRecord(dict[str, Any]):
+    """A record that notes whether any of `scores` was looked up in it."""
+
+    def __init__(self, record: Record, scores: set[str]) -> None:
+        super().__init__(record)
+        self._scores, self.is_score_read = scores, False
+
+    def __getitem__(self, name: str) -> Any:
+        self.is_score_read |= name in self._scores
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 class Callbacks:
@@ -25,6 +41,13 @@ class Callbacks:
         self.wish_to_stop = False
         # Optuna's TrialPruned, held back until the run has ended in good order.
         self.pruned: Exception | None = None
+        self._notice: Callable[[str], None] | None = None
+        # The names of the metrics that callbacks have returned.
+        self._own: set[str] = set()
+
+    def keep_from_stopping_by_score(self, notice: Callable[[str], None]) -> None:
+        """For a run that scores a test split: a call that reads such a score cannot stop it."""
+        self._notice = notice
 
     def after_records(self, records: list[Record]) -> None:
         for record in records:
@@ -46,6 +69,7 @@ class Callbacks:
             result = self._call(callback, event.record | metrics, model=model.eval())
             if isinstance(result, Mapping):
                 metrics |= dict(map(_metric, result.items()))
+                self._own |= metrics.keys()
             elif result is None or result in (True, False):
                 self.wish_to_stop |= bool(result)
             else:
@@ -58,13 +82,20 @@ class Callbacks:
     def _call(self, callback: Callable[..., Any], record: Record, **more: Any) -> Any:
         if self.pruned:
             return True
+        scores = {name for name in record if name.startswith("val_")} - self._own
+        given, pruned = _WatchedRecord(record, scores) if self._notice else record, None
         try:
-            return callback(record, **more)
+            result = callback(given, **more)
         except Exception as error:
             if not isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ())):
                 raise
-            self.pruned = error
-            return True
+            result, pruned = True, error
+        are_metrics = "model" in more and isinstance(result, Mapping)
+        if self._notice and getattr(given, "is_score_read", False) and result and not are_metrics:
+            self._notice(f"A callback may not stop the run by a test score. {TO_VALIDATE}")
+            return None
+        self.pruned = pruned
+        return result
 
 
 def _made(target: Any, args: dict[str, Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ from xlatrain.runs.compile_cache import CompileCache
 from xlatrain.runs.folder import RECIPE, RunFolder
 from xlatrain.runs.reopening import SavedModel
 from xlatrain.tpu.chips import find_chips
-from xlatrain.worker.events import Evaluated, Event, Predicted, Stepped, TakeFolder
+from xlatrain.worker.events import Evaluated, Event, Notice, Predicted, Started, Stepped, TakeFolder
 from xlatrain.worker.job import Hardware, Job, Task
 
 
@@ -68,6 +68,8 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             run.update(event)
             writer(event)
             console(event)
+            if isinstance(event, Started) and event.facts["test_split"]:
+                callbacks.keep_from_stopping_by_score(lambda text: on_event(Notice(text)))
             if cache and isinstance(event, Stepped):
                 cache.store()
             if isinstance(event, Evaluated):
@@ -107,6 +109,7 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             console.print(
                 f"Finished {outcome['steps']} steps: {describe_metrics(outcome['metrics'])}"
             )
+            console.print(_describe_weights(recipe, folder, outcome))
             console.print(f"The run is in {folder.location}")
         if signal_number or outcome["status"] == "interrupted":
             raise Interrupted(signal_number)
@@ -120,6 +123,7 @@ def evaluate(model: SavedModel, inputs: Any = None) -> dict[str, float]:
     recipe = model.recipe
     refuse_lost([recipe.loss, recipe.objective, recipe.eval.metrics])
     with closing(Console()) as console:
+        console.print(f"Scoring {model.weights.description}.")
         return _use("evaluate", model, recipe, console, inputs)["metrics"]
 
 
@@ -137,6 +141,7 @@ def predict(model: SavedModel, inputs: Any, passes: int = 1) -> Any:
         keys["steps_per_execution"] = 1
     predictions = PassAverage(passes)
     with closing(Console()) as console:
+        console.print(f"Predicting with {model.weights.description}.")
 
         def on_event(event: Event) -> None:
             if isinstance(event, Predicted):
@@ -148,6 +153,25 @@ def predict(model: SavedModel, inputs: Any, passes: int = 1) -> Any:
         if passes > 1 and not predictions.passes_differ:
             console.print(f"Note: All {passes} passes were alike. Set data.flip, for example.")
     return predictions.mean()
+
+
+def _describe_weights(recipe: Recipe, folder: RunFolder, outcome: dict[str, Any]) -> str:
+    """Which step the final model is, and if another was better, how to get each."""
+    last, best, metric = outcome["steps"], outcome["best_step"], recipe.eval.metric
+    final = f"{folder.final_weights() or 'The final model'} holds step {last}, the last"
+    if best is None:
+        return f"{final}."
+    if best == last:
+        return f"{final}, which has the best {metric}."
+    if best not in CheckpointStore(folder, 1).kept()[0]:
+        return f"{final}. Step {best} had the best {metric}, but was not kept."
+    return (
+        f"{final}, but step {best} has the best {metric}.\n"
+        '  The last: result.model, checkpoint="last" or --checkpoint last. The default of '
+        "`xlatrain eval`, and of predict and evaluate after fit.\n"
+        '  The best: result.best_model, checkpoint="best" or --checkpoint best. The default of '
+        "`xlatrain predict`, `xlatrain merge` and Trainer.load."
+    )
 
 
 def _use(
@@ -169,7 +193,7 @@ def _use(
         inputs=inputs,
         data_facts=facts,
         model_facts=summary.get("model_facts"),
-        trained_steps=model.steps,
+        trained_steps=model.weights.step,
         trained_classes=summary.get("classes"),
         **more,
     )

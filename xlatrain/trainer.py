@@ -40,6 +40,10 @@ class Result:
     classes: list[str] | None = field(default=None, repr=False)
     """The name of each output, if the data names its classes."""
     _best_weights: str | None = field(default=None, repr=False)
+    step: int = 0
+    """The last step, which `model` and `metrics` are of."""
+    best_step: int = 0
+    """The step of `best_model`. It is the last, unless a better one was kept."""
 
     @cached_property
     def model(self) -> "nn.Module":
@@ -115,20 +119,22 @@ class Trainer:
             )
         folder, summary = trained.folder, trained.summary
         final = recipe.model_copy(update={"init_from": folder.location})
-        self._saved = SavedModel(final, summary, summary["steps"])
+        last, best = (find_weights(folder, summary, c, lambda text: None) for c in ("last", "best"))
+        self._saved = SavedModel(final, summary, folder, last)
         load_model = partial(_final_model, recipe, summary["model_facts"], folder.location)
         is_large = 4 * summary["parameters"] > _SHARE_FOR_A_MODEL * psutil.virtual_memory().total
-        best, _ = find_weights(folder, summary, "best", lambda text: None)
         return Result(
             load_model if is_large else partial(_itself, load_model()),
             summary["metrics"],
             trained.records,
             Path(folder.location) if folder.is_local else folder.location,
             summary["classes"],
-            None if best == folder.location else best,
+            None if best == last else best.location,
+            last.step,
+            best.step,
         )
 
-    def predict(self, inputs: Any, passes: int = 1) -> Any:
+    def predict(self, inputs: Any, passes: int = 1, *, checkpoint: str | int | None = None) -> Any:
         """The trained model's outputs, computed on all cores, in order.
 
         `inputs` are tensors, arrays or a Dataset, in the form of the training data, with or
@@ -136,11 +142,14 @@ class Trainer:
         images, and after training a classifier of text, a list of strings.
 
         With several `passes` it gives their mean. Each after the first is augmented anew.
+
+        `checkpoint` is "best", "last" or a step that the run kept. By default it is the last after
+        `fit`, and the one that was loaded after `load`.
         """
         import torch
         from PIL import Image
 
-        saved = self._trained_model("predict")
+        saved = self._weights_for("predict", checkpoint)
         is_text = isinstance(inputs, str) and ":" not in inputs
         is_other = inputs is None or isinstance(inputs, os.PathLike | Image.Image | Iterator)
         if is_text or (is_other and not isinstance(inputs, torch.utils.data.Dataset)):
@@ -152,13 +161,16 @@ class Trainer:
         with _signals_as_python_raises_them():
             return jobs.predict(saved, inputs, passes)
 
-    def evaluate(self, data: Any = None) -> dict[str, float]:
+    def evaluate(
+        self, data: Any = None, *, checkpoint: str | int | None = None
+    ) -> dict[str, float]:
         """The trained model's `val_` metrics on `data`, or else on its validation split.
 
         `data` is as for `predict`, with targets. For built-in data it may also be another
         `data.root`, or a dict of `data` keys with one, such as `{"root": ..., "labels": ...}`.
+        `checkpoint` is as for `predict`.
         """
-        saved = self._trained_model("evaluate")
+        saved = self._weights_for("evaluate", checkpoint)
         name = saved.recipe.data.name
         if is_builtin(name) and name == "text" and isinstance(data, list | tuple) and data:
             first = data[0][0] if isinstance(data[0], list | tuple) and data[0] else data[0]
@@ -173,6 +185,14 @@ class Trainer:
             saved, data = saved.on_all_data(**dict.fromkeys(unset) | data), None
         with _signals_as_python_raises_them():
             return jobs.evaluate(saved, data)
+
+    def _weights_for(self, use: str, checkpoint: str | int | None) -> SavedModel:
+        saved = self._trained_model(use)
+        if checkpoint is None and saved.weights.location != saved.folder.location:
+            return saved
+        # The final model is looked up again, as extending the run writes another in its place.
+        wanted = "last" if checkpoint is None else checkpoint
+        return SavedModel.of(saved.recipe, saved.folder, wanted, print)
 
     def _trained_model(self, use: str) -> SavedModel:
         if self._saved is None:

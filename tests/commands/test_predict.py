@@ -35,7 +35,10 @@ def test_the_competition_recipe_writes_a_submission():
     scores = json.loads(xlatrain("eval", "fold1", "--checkpoint", "best").splitlines()[-1])
     shutil.rmtree("input/train")
     options = "--with", "fold1", "--passes", 2, "--probabilities", "--output", "out.csv"
-    xlatrain("predict", "fold0", "input/test", *options)
+    printed = xlatrain("predict", "fold0", "input/test", *options)
+
+    for fold in "fold0", "fold1":
+        assert f"step {summary(fold)['best_step']} of {Path(fold).absolute()}" in printed
 
     header, *rows = table("out.csv")
     assert header == ["image", "animal", "cat", "dog", "fox"]
@@ -93,11 +96,11 @@ def test_labels_are_written_in_the_form_that_they_were_read(labelling, outputs, 
 
 def test_text_stays_text_in_a_spreadsheet():
     notices = []
-    write_table(
-        Path("out.csv"), [["=1+1", "@a", "-2+3", " +b", "-1", "007", 'a,"b']], notices.append
-    )
-    assert table("out.csv") == [["'=1+1", "'@a", "'-2+3", "' +b", "-1", "007", 'a,"b']]
-    assert "4 cell(s)" in notices[0]
+    formulas = ["=1+1", "=a", "@SUM(A1)", "-2+cmd|'/c calc'!A0", " +b", "\ta", "-a\n"]
+    harmless = ["-0Xq3_Zk", "+1", "@home", "-1e5", "-é.jpg", "-1", "007", 'a,"b']
+    write_table(Path("out.csv"), [formulas, harmless], notices.append)
+    assert table("out.csv") == [[f"'{text}" for text in formulas], harmless]
+    assert "7 cell(s)" in notices[0]
 
 
 def test_a_failure_leaves_the_earlier_table():

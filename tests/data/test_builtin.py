@@ -130,8 +130,8 @@ def test_a_cifar_pickle_runs_no_code(tmp_path, load):
 
 
 def test_options_that_would_do_nothing_are_refused(load):
-    with pytest.raises(InputError, match="own validation split"):
-        load("cifar10", val_fraction=0.1)
+    with pytest.raises(InputError, match="the data has test"):
+        load("cifar10", val_split="val")
     with pytest.raises(InputError, match=r"data\.args"):
         load("mnist", args={"download": True})
     with pytest.raises(InputError, match="cifar10"):

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from harness import summary
 from PIL import Image
 from reference import blobs, small_net
+from safetensors import safe_open
 from torch import nn
 
 from xlatrain import InputError, Trainer
@@ -63,6 +64,24 @@ def test_any_kept_step_is_scored_on_the_data_that_is_given(result):
     trained = Trainer.load(result.run_dir, 12, model=small_net(), loss=nn.CrossEntropyLoss())
     (logged,) = (record for record in result.history if record["step"] == 12)
     assert trained.evaluate(WRONG)["val_loss"] == pytest.approx(logged["val_loss"], 1e-5)
+
+
+def test_each_way_to_the_weights_names_its_step(capsys):
+    keys = {"optimizer": {"lr": 0.05}, "epochs": 2, "batch_size": 16, "output_dir": "run"}
+    trainer = Trainer(model=small_net(), data=((X, Y), WRONG), **keys)
+    result = trainer.fit()
+    ending = capsys.readouterr().out
+    assert "holds step 8, the last, but step 4 has the best val_loss" in ending
+    assert "result.best_model" in ending and "--checkpoint last" in ending
+    assert (result.step, result.best_step) == (8, 4)
+    with safe_open("run/model.safetensors", "pt") as file:
+        assert file.metadata()["step"] == "8"
+
+    torch.testing.assert_close(trainer.predict(X, checkpoint="best"), result.best_model(X).detach())
+    assert f"step 4 of {result.run_dir} (the best; the last is step 8)" in capsys.readouterr().out
+    scores = Trainer.load("run", model=small_net()).evaluate(WRONG, checkpoint="last")
+    assert scores["val_loss"] == pytest.approx(result.metrics["val_loss"], 1e-5)
+    assert f"step 8 of {result.run_dir} (the last; the best is step 4)" in capsys.readouterr().out
 
 
 def test_what_the_folder_cannot_hold_is_asked_for(result):

@@ -47,7 +47,7 @@ def _merge(arguments: Namespace) -> None:
         raise RunError(f"Could not write {output}: {error}. Its disk has {free:,} MiB.") from None
     if tokenizer is None:
         print("Note: Neither the run nor its base has a tokenizer, so none is written.")
-    print(f"Merged the adapter of step {saved.steps} into {output}")
+    print(f"Merged the adapter of {saved.weights.description} into {output}")
 
 
 def _output(arguments: Namespace) -> Path:
@@ -82,6 +82,7 @@ def _merged_model(saved: "SavedModel", dtype: str) -> Any:
     start_from(model, str(recipe.init_from), print, new_head=False)
     model = merged(model.eval(), torch.bfloat16 if dtype == "bf16" else torch.float32)
     model.config = described(model, classes)
+    model.config.xlatrain_step = saved.weights.step
     return model
 
 

@@ -57,7 +57,8 @@ def _predict(arguments: Namespace) -> None:
     values = [labelling.values(jobs.predict(m, inputs, arguments.passes)) for m in models]
     mean: Any = sum(values) / len(values)
     write_table(output, labelling.table(ids, mean, arguments.probabilities), print)
-    print(f"Wrote {len(ids):,} predictions to {output}")
+    sources = " and ".join(model.weights.description for model in models)
+    print(f"Wrote {len(ids):,} predictions to {output}, from {sources}.")
 
 
 def _pictures(source: Path, keep_extension: bool) -> tuple[list[str], list[Any]]:

@@ -15,7 +15,12 @@ from xlatrain.recipe.schema import WHOLE, Data
 
 
 def hold_out(splits: Splits, section: Data, seed: int) -> Splits:
-    """Split as `data.val_fraction` or `data.folds` says, if either is set."""
+    """Split as `data.val_fraction` or `data.folds` says, if either is set.
+
+    What is held out takes the place of a test split.
+    """
+    if section.val_split:
+        splits = replace(splits, test_split=None)
     if section.val_fraction == WHOLE:
         return replace(splits, val=splits.train) if splits.val is None else splits
     if section.folds:
@@ -29,7 +34,7 @@ def hold_out(splits: Splits, section: Data, seed: int) -> Splits:
 
 
 def _count(splits: Splits, key: str) -> int:
-    if splits.val is not None:
+    if splits.val is not None and not splits.test_split:
         raise InputError(f"{key}: this data has its own validation split. Remove it.")
     if isinstance(splits.train, IterableDataset) or not hasattr(splits.train, "__len__"):
         raise InputError(f"{key} cannot split an iterable data set. Give a (train, val) pair.")
@@ -68,4 +73,6 @@ def _without(splits: Splits, held: np.ndarray) -> Splits:
         Arrays(data[torch.from_numpy(r)]) if isinstance(data, Arrays) else Subset(data, r.tolist())
         for r in rows
     )
-    return replace(splits, train=train, val=val, is_held_out=is_held, val_ids=rows[1])
+    return replace(
+        splits, train=train, val=val, test_split=None, is_held_out=is_held, val_ids=rows[1]
+    )

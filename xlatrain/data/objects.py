@@ -24,7 +24,15 @@ from xlatrain.data.columns import are_labels, from_columns, from_examples, is_ar
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.splits import Arrays, Collate, Splits
 from xlatrain.data.streams.adapting import Maker, as_stream, takes_shards
-from xlatrain.data.streams.huggingface import RowFormat, Rows, class_names, is_a, train_and_val
+from xlatrain.data.streams.huggingface import (
+    RowFormat,
+    Rows,
+    class_names,
+    is_a,
+    is_dataset_dict,
+    scored_test_split,
+    train_and_val,
+)
 from xlatrain.data.streams.stream import Stream
 from xlatrain.data.weighting import weights_of_sampler
 from xlatrain.errors import InputError
@@ -38,12 +46,12 @@ def load_objects(section: Data, notice: Report) -> Splits:
     if callable(source) and (isinstance(source, type) or not _is_dataset(source)):
         function = partial(source, **section.args)
         if takes_shards(source, section.args):
-            makers = [partial(_split_of, function, split) for split in (0, 1)]
+            makers = [partial(_split_of, function, section, split) for split in (0, 1)]
             function = partial(function, shard=0, shards=1)
         source = function()
     elif section.args:
         raise InputError("data.args is passed to a function, but data.name is not one.")
-    parts = _train_and_val(source)
+    parts = _train_and_val(source, section)
     if any(isinstance(part, DataLoader) for part in parts):
         notice("Only a DataLoader's data set and collate_fn are used. The recipe sets batch_size.")
     collate = _collate(section, parts)
@@ -74,6 +82,7 @@ def load_objects(section: Data, notice: Report) -> Splits:
         val=datasets[1] if len(datasets) == 2 else None,
         classes=classes,
         row_formats=formats,
+        test_split=scored_test_split(source, section),
         sample_weights=weights,
         input_shape=None if collate else _input_shape(datasets[0]),
         num_classes=max(len(classes or ()), *map(_label_count, datasets)) or None,
@@ -89,15 +98,15 @@ def _is_dataset(value: Any) -> bool:
     return not plain and hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
 
-def _split_of(function: Callable[..., Any], split: int, shard: int, shards: int) -> Any:
-    return _train_and_val(function(shard=shard, shards=shards))[split]
+def _split_of(
+    function: Callable[..., Any], section: Data, split: int, shard: int, shards: int
+) -> Any:
+    return _train_and_val(function(shard=shard, shards=shards), section)[split]
 
 
-def _train_and_val(source: Any) -> list[Any]:
-    if isinstance(source, dict) and any(
-        is_a(v, "Dataset", "IterableDataset") for v in source.values()
-    ):
-        source = train_and_val(source)
+def _train_and_val(source: Any, section: Data) -> list[Any]:
+    if is_dataset_dict(source):
+        source = train_and_val(source, section)
     if not isinstance(source, tuple | list) or len(source) != 2:
         return [source]
     train, val = source

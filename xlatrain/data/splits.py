@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from xlatrain.recipe.schema import Data
 
 # (batch, training) -> batch, traced into the step.
 BatchTransform = Callable[[Any, bool], Any]
+TEST_NAMES = ("test", "testing")
 
 
 class Arrays(Dataset[Any]):
@@ -76,6 +77,8 @@ class Splits:
     read_pictures: Callable[[Any], Dataset[Any]] | None = None
     # How each split's rows become examples, if it is one of Hugging Face's `datasets`.
     row_formats: tuple[Any, ...] = ()
+    # What `val` is called, if it is a test split that the recipe does not name as validation.
+    test_split: str | None = None
     # If `val` was held out: whether each example of the whole went there.
     is_held_out: np.ndarray | None = None
     # What names each validation example: its image's id, or else its row in the whole.
@@ -88,6 +91,19 @@ class Splits:
     tokenizer: Any = None
     # For built-in text: tokenises `eval.prompts` as the examples' own prompts were.
     encode_prompts: Callable[[list[Any]], list[list[int]]] | None = None
+
+
+def validation_name(names: Collection[str], usual: Sequence[str], section: Data) -> str | None:
+    """Which of a source's splits is scored: `data.val_split`, or else the first of the `usual`."""
+    found = {name.lower(): name for name in names if name.lower() not in ("train", "training")}
+    if section.val_split is None:
+        return next((found[name] for name in usual if name in found), None)
+    if section.val_split.lower() not in found:
+        raise InputError(
+            f"data.val_split is {section.val_split!r}, but beside its training split the data has "
+            f"{', '.join(found.values()) or 'no named split'}."
+        )
+    return found[section.val_split.lower()]
 
 
 def takes_training(function: Callable[..., Any]) -> bool:

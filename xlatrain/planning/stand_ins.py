@@ -48,7 +48,9 @@ def stand_in(recipe: Recipe, note: Report) -> StandIn:
         splits, size_is_known = _image_folder(recipe, note)
     elif name in _DOWNLOADS:
         shape, train, val, classes = _DOWNLOADS[name]
-        splits = Splits(_images(shape, train), _images(shape, val), _names(classes))
+        splits = Splits(
+            _images(shape, train), _images(shape, val), _names(classes), test_split="test"
+        )
         splits, size_is_known = hold_out(splits, section, recipe.seed), True
     else:
         return StandIn(load_data(section, recipe.seed))

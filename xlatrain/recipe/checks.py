@@ -42,7 +42,7 @@ class Scope:
 
 
 _DOWNLOADED = [name for name in names.IMAGES if name not in ("digits", "webdataset")]
-_UNSPLIT = ["digits", "image_folder", "text"]
+_UNSPLIT = ["digits", *_DOWNLOADED, "text"]
 SCOPES = (
     Scope(
         "model.pretrained",
@@ -85,6 +85,13 @@ SCOPES = (
         Scope(f"data.{key}", "data", _UNSPLIT, own=True, wording="data with no validation split")
         for key in ("val_fraction", "folds", "fold")
     ),
+    Scope(
+        "data.val_split",
+        "data",
+        _DOWNLOADED,
+        own=True,
+        wording="image folders, MNIST, CIFAR and a DatasetDict",
+    ),
     Scope("data.mixup", "loss", ["cross_entropy"]),
     Scope("data.cutmix", "loss", ["cross_entropy"]),
     Scope("loss.label_smoothing", "loss", ["cross_entropy"]),
@@ -106,6 +113,9 @@ RIVALS = (
     ("global_batch_size", "batch_size"),
     ("model.config", "model.pretrained"),
     ("data.folds", "data.val_fraction"),
+    ("data.val_split", "data.val_fraction"),
+    ("data.val_split", "data.folds"),
+    ("data.val_split", "data.labels"),
     ("data.pack", "data.preferences"),
     ("data.resized_crop", "data.crop"),
     ("optimizer.ema", "optimizer.swa"),

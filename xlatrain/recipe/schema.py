@@ -174,6 +174,7 @@ class Data(Named):
     normalize: Annotated[bool | Normalize, BeforeValidator(_normalize)] = key(
         True, "True uses the data set's usual statistics; or give `mean` and `std`."
     )
+    val_split: Text | None = key(None, "The folder or split to validate on, such as `test`.")
     val_fraction: BelowOne | None = key(None, "The share held out if there is no validation split.")
     folds: Annotated[int, whole(2)] | None = key(None, "Cut the data into stratified folds.")
     fold: Whole | None = key(None, "The fold that is held out, from 0; null is 0.")
@@ -215,7 +216,10 @@ class Data(Named):
         if isinstance(value, dict) and value:
             # Hugging Face's data sets have features, and some a shape as arrays do.
             are_splits = [hasattr(item, "features") for item in value.values()]
-            are_columns = [getattr(item, "shape", None) for item in value.values()]
+            are_columns = [
+                not isinstance(item, dict) and getattr(item, "shape", None)
+                for item in value.values()
+            ]
             if (all(are_splits) and "name" not in value) or (
                 all(are_columns) and not any(are_splits)
             ):
@@ -335,6 +339,9 @@ class Checkpointing(Section):
     keep: Count = key(3, "How many of the newest to keep.")
     best: Flag = key(True, "Also keep the one with the best `eval.metric`.")
     background: AutoFlag = key("auto", "Train on while a copy is written; auto: if that is small.")
+    edited_code: Annotated[Literal["refuse", "same", "new"], one_of("refuse", "same", "new")] = key(
+        "refuse", "Resume after an edit: the code computes the `same`, or something `new`."
+    )
 
 
 class EarlyStopping(Section):

@@ -13,8 +13,8 @@ from xlatrain.errors import InputError
 from xlatrain.recipe.schema import LabelType
 from xlatrain.runs import durable
 
-# What a spreadsheet would run as a formula. A negative number is none.
-_FORMULA = re.compile(r"(?!-[0-9]+(\.[0-9]+)?\Z)(\s*[=+\-@]|[\t\r])")
+# What a spreadsheet would run as a formula. An id such as -0Xq3_Zk can call no function.
+_FORMULA = re.compile(r"(?![\w.+\-@]+\Z)(\s*[=+\-@]|[\t\r])")
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,10 @@ import re
 from typing import Any
 
 _COUNTS = ("step", "epoch", "val_examples", "train_tokens", "val_tokens")
+TO_VALIDATE = (
+    "Set data.val_fraction to validate on a share of the training data, or data.val_split to the "
+    "test split's name to validate on that."
+)
 
 
 def is_metric(name: str) -> bool:

@@ -3,16 +3,28 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from xlatrain.errors import InputError
+from xlatrain.recipe import names
 from xlatrain.recipe.loading import from_stored, make_recipe, read_plain
+from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.objects import refuse_lost
 from xlatrain.recipe.schema import WHOLE, Recipe
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import LIVE, RECIPE, SUMMARY, RunFolder
 
 _FOR_TRAINING = ("optimizer", "schedule", "callbacks")
+_MAY_FALL_BACK_ON_TEST = (*names.WITH_TEST_SPLIT, "image_folder")
+
+
+class Found(NamedTuple):
+    """Where some of a run's weights are, and which they are."""
+
+    location: str
+    step: int
+    # Such as "step 4 of runs/a (the best; the last is step 16)".
+    description: str
 
 
 @dataclass(frozen=True)
@@ -21,13 +33,26 @@ class SavedModel:
 
     recipe: Recipe
     summary: dict[str, Any]
-    steps: int
+    folder: RunFolder
+    weights: Found
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, folder: RunFolder, checkpoint: str | int, notice: Callable[[str], None]
+    ) -> "SavedModel":
+        """The model of "best", "last" or a step, as the run's folder has it at this moment."""
+        summary = folder.read_json(SUMMARY) if folder.exists(SUMMARY) else _summary_so_far(folder)
+        weights = find_weights(folder, summary, checkpoint, notice)
+        if checkpoint == "best" and weights.location != folder.location:
+            _tell_of_test_split(recipe, summary, notice)
+        recipe = recipe.model_copy(update={"init_from": weights.location})
+        return cls(recipe, summary, folder, weights)
 
     def on_all_data(self, **keys: Any) -> "SavedModel":
         """With all of its data as the validation split, after any changes to the `data` keys."""
         data = self.recipe.data
         if keys:
-            data = make_recipe(model="mlp", data=dict(data) | keys).data
+            data = make_recipe(model="mlp", data=dict(data) | {"val_split": None} | keys).data
         data = data.model_copy(update={"val_fraction": WHOLE})
         return replace(self, recipe=self.recipe.model_copy(update={"data": data}))
 
@@ -47,11 +72,27 @@ def reopen(
         raise InputError(f"{folder.location} is not a run's folder: it has no recipe.yaml.")
     with folder.local_copy(RECIPE) as path:
         plain = {key: value for key, value in read_plain(path).items() if key not in _FOR_TRAINING}
-    summary = folder.read_json(SUMMARY) if folder.exists(SUMMARY) else _summary_so_far(folder)
-    weights, steps = find_weights(folder, summary, checkpoint, notice)
-    recipe = from_stored(plain | {"init_from": weights}, overrides, **keys)
+    recipe = from_stored(plain | {"init_from": None}, overrides, **keys)
+    saved = SavedModel.of(recipe, folder, checkpoint, notice)
     refuse_lost(recipe.model)
-    return SavedModel(recipe, summary, steps)
+    if other := recipe.init_from:
+        return replace(saved, recipe=recipe, weights=Found(other, saved.weights.step, other))
+    return saved
+
+
+def _tell_of_test_split(
+    recipe: Recipe, summary: dict[str, Any], notice: Callable[[str], None]
+) -> None:
+    """A run that does not record its split may have chosen its best step by a test split."""
+    data = recipe.data
+    is_held_out = data.val_fraction or data.folds or data.labels
+    if (
+        "test_split" not in summary
+        and is_builtin(data.name)
+        and data.name in _MAY_FALL_BACK_ON_TEST
+        and not is_held_out
+    ):
+        notice("If the run had a test split and no validation split, that chose its best step.")
 
 
 def _summary_so_far(folder: RunFolder) -> dict[str, Any]:
@@ -64,23 +105,29 @@ def _summary_so_far(folder: RunFolder) -> dict[str, Any]:
 
 def find_weights(
     folder: RunFolder, summary: dict[str, Any], checkpoint: str | int, notice: Callable[[str], None]
-) -> tuple[str, int]:
-    """Where a checkpoint's weights are, and its step. The last are the final model, if any is."""
+) -> Found:
+    """Find "best", "last" or a step. The last weights are the final model, if there is one."""
     kept, best = CheckpointStore(folder, 1).kept()
     # A run that is being extended still has its earlier final model.
     has_ended = summary.get("status") in ("finished", "pruned") and folder.final_weights()
     if has_ended or not kept:
         kept[summary.get("steps", 0)] = folder.location
-    if checkpoint == "best" and best not in kept:
+    step = last = max(kept)
+    if best not in kept:
         best = summary.get("best_step")
-        if best is not None and best not in kept:
-            notice(f"The run did not keep its best step, {best}, so the last one is used.")
-    step = best if checkpoint == "best" and best in kept else max(kept)
-    if checkpoint not in ("best", "last"):
+    if checkpoint == "best" and best in kept:
+        step = best
+    elif checkpoint == "best" and best is not None:
+        notice(f"The run did not keep its best step, {best}, so the last one is used.")
+    elif checkpoint not in ("best", "last"):
         step = int(checkpoint) if str(checkpoint).isdecimal() else -1
         if step not in kept:
             raise InputError(
                 f"{folder.location} has no checkpoint {checkpoint!r}. Give best, last, or a step "
                 f"that it kept: {', '.join(map(str, sorted(kept)))}."
             )
-    return kept[step], step
+    ranks = [(name, at) for name, at in (("best", best), ("last", last)) if at is not None]
+    own = " and ".join(f"the {name}" for name, at in ranks if at == step)
+    others = [f"the {name} is step {at}" for name, at in ranks if at != step]
+    remarks = "; ".join(filter(None, [own, *others]))
+    return Found(kept[step], step, f"step {step} of {folder.location} ({remarks})")

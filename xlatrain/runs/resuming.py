@@ -23,6 +23,7 @@ FREE_KEYS = frozenset(
         "data.on_device",
         "data.root",
         "data.url",
+        "data.val_split",  # the data's fingerprint is compared
         "device",
         "eval.max_new_tokens",
         "eval.prompts",

@@ -59,7 +59,13 @@ def find_checkpoint(worker: Worker, job: Job) -> Checkpoint | None:
 class Checkpoints:
     """Saves a run, and resumes it."""
 
-    def __init__(self, setup: Setup, evaluator: Evaluator, stream: StreamReading | None) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        evaluator: Evaluator,
+        stream: StreamReading | None,
+        validation_decides: bool,
+    ) -> None:
         job, update = setup.job, setup.update
         assert job.folder and update
         self._worker, self._setup, self._evaluator = setup.worker, setup, evaluator
@@ -67,7 +73,7 @@ class Checkpoints:
         self._model_python = Changes(setup.forward.python_state, setup.backend)
         self._optimizer_python = Changes(update.python_state, setup.backend)
         settings = self._model_python.settings() | self._optimizer_python.settings()
-        self._identity = run_identity(setup, settings)
+        self._identity = run_identity(setup, settings) | {"validation_decides": validation_decides}
         self._folder, worker = job.folder, self._worker
         self._base = setup.inputs.base
         # The groups of parameters that files hold.
@@ -138,7 +144,7 @@ class Checkpoints:
                 for tensor in weights.values():
                     loaded(tensor)  # It sends this host's pieces, as the master comes to them.
                 return
-            metadata = {"classes": json.dumps(classes)} if classes else {}
+            metadata = {"step": str(step)} | ({"classes": json.dumps(classes)} if classes else {})
             if self._base:
                 weights, name = {key: loaded(t) for key, t in weights.items()}, TRAINED
                 metadata[BASE] = json.dumps(self._base.reference())

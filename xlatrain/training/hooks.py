@@ -141,11 +141,10 @@ class Evaluating(Hook):
         record = run.history.close_record(at.epoch) | metrics
         if run.job.lends_model:
             record |= self._ask_callbacks(run.evaluated, record)
-        metric, needs_score = (
-            run.recipe.eval.metric,
-            run.recipe.early_stopping or run.step.update.plateaus,
-        )
-        if metrics or (run.job.lends_model and (needs_score or metric in record)):
+        metric = run.recipe.eval.metric
+        if metric in metrics and not run.validation_decides:
+            run.require_validation()
+        elif metrics or (run.job.lends_model and (run.needs_score or metric in record)):
             run.is_best, run.score = run.timetable.judge(at, record), record[metric]
         run.log.write([record], ends_evaluation=True)
 
@@ -213,12 +212,18 @@ class FollowingPlateaus(Hook):
 
 
 class KeepingOutputs(Hook):
-    """Writes the validation outputs of each evaluation that is the best so far."""
+    """Writes the validation outputs of each best evaluation, or of the last if none is best."""
 
     def do_what_is_due(self) -> None:
+        if self.run.is_best:
+            self._write()
+
+    def finish(self) -> None:
+        if self.run.position.best_step is None:
+            self._write()
+
+    def _write(self) -> None:
         run = self.run
-        if not run.is_best:
-            return
         assert run.job.folder is not None
         with run.worker.long_phase("saving"):
             if outputs := run.evaluator.outputs:

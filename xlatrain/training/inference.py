@@ -54,6 +54,8 @@ def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
             f"Scoring only the held-out fold, one of {job.recipe.data.folds}. For data that the "
             "run did not train on, add --whole."
         )
+    if job.inputs is None and setup.data.test_split:
+        worker.notice(f"The val_ metrics score {setup.data.test_split}.")
     return {"metrics": Evaluator(setup).score(model, job.trained_steps)}
 
 

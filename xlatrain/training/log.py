@@ -26,7 +26,7 @@ class Log:
     def __init__(self, setup: Setup, feed: Feed, history: History, state: PackedState) -> None:
         assert setup.timetable and setup.update
         self._setup, self._worker, self._feed, self._history = setup, setup.worker, feed, history
-        self._timetable, self._update = setup.timetable, setup.update
+        self._update = setup.update
         self._total_steps = setup.timetable.total_steps
         self._printed_at = 0.0
         self.gauges = Gauges(setup.worker, history.steps_read)
@@ -57,6 +57,7 @@ class Log:
             "train_examples": feed.examples,
             "state_bytes": worker.backend.bytes_on_core(flatten(state)[1]),
             "classes": setup.data.classes,
+            "test_split": setup.data.test_split,
             "model_facts": setup.inputs.model_facts,
             "data_facts": data_facts(setup.data, recipe.data) if worker.leads_host else None,
             "label_columns": setup.data.label_columns,
@@ -85,8 +86,6 @@ class Log:
             )
         for line in setup.inputs.modes:
             worker.print(line)
-        if setup.data.val is not None and setup.forward.objective is not None:
-            worker.print(self._timetable.describe_metric(worker.notice))
         if history.steps_read:
             worker.print(f"Resuming from step {history.steps_read}.")
 

@@ -6,6 +6,8 @@ from typing import Any
 from xlatrain.compiled.state import PackedState
 from xlatrain.data.feed.chunks import Chunk
 from xlatrain.errors import InputError
+from xlatrain.reporting.wording import TO_VALIDATE
+from xlatrain.runs.checkpoints import Checkpoint
 from xlatrain.training.batches import DeviceChunk, to_device
 from xlatrain.training.checkpointing import Checkpoints, find_checkpoint
 from xlatrain.training.evaluation import Evaluator
@@ -39,19 +41,23 @@ class Run:
             self.step = make_step(setup, self.feed.table)
             self.evaluator = Evaluator(setup)
             self.is_validated = bool(self.evaluator.validation or job.lends_model)
-            for key, is_set in (
-                ("early_stopping", job.recipe.early_stopping),
-                ("A plateau schedule", self.step.update.plateaus),
-            ):
-                if is_set and not self.is_validated:
-                    raise InputError(f"{key} needs validation data. Set data.val_fraction.")
-            self.checkpoints = Checkpoints(setup, self.evaluator, self.feed.stream)
+            plateau = "A plateau schedule" if self.step.update.plateaus else None
+            # What cannot do without `eval.metric`, if anything.
+            self.needs_score = "early_stopping" if job.recipe.early_stopping else plateau
+            # Whether its scores may choose the best checkpoint, and stop the run.
+            self.validation_decides = not setup.data.test_split or self._has_decided(checkpoint)
+            if not job.lends_model:  # A callback may give the score.
+                self.require_validation()
+            self.checkpoints = Checkpoints(
+                setup, self.evaluator, self.feed.stream, self.validation_decides
+            )
             start = self.checkpoints.start(checkpoint)
             self.state: PackedState = setup.packing.upload(start.state)
             worker.exchange(None)
             worker.once.forget()  # The checkpoint is as large as the state.
         self.position, self.history = start.position, start.history
         self.log = Log(setup, self.feed, self.history, self.state)
+        self._tell_what_decides()
         # The model of the last evaluation, until the next step; and whether it is the best yet.
         self.evaluated: PackedState | None = None
         self.is_best = False
@@ -63,6 +69,17 @@ class Run:
     @property
     def is_finished(self) -> bool:
         return self.was_told_to_finish or self.timetable.is_finished(self.position)
+
+    def require_validation(self) -> None:
+        """Raises InputError if the recipe needs a score that the data cannot give."""
+        if self.needs_score and not self.is_validated:
+            raise InputError(f"{self.needs_score} needs validation data. Set data.val_fraction.")
+        is_of_validation = self.recipe.eval.metric.startswith("val_")
+        if self.needs_score and is_of_validation and not self.validation_decides:
+            raise InputError(
+                f"{self.needs_score} needs validation data, but there is only "
+                f"{self.setup.data.test_split}, whose score would then be too good. {TO_VALIDATE}"
+            )
 
     def epochs(self) -> Iterator[Iterator[DeviceChunk]]:
         """Yield each epoch's chunks on the device, from where the run stands."""
@@ -95,6 +112,30 @@ class Run:
             **({"confusion": confusion} if confusion else {}),
             **self.evaluator.details,
         }
+
+    def _has_decided(self, checkpoint: Checkpoint | None) -> bool:
+        """A stored run that its validation data has steered must go on as it began."""
+        if checkpoint is None:
+            return False
+        is_steered = self.needs_score or checkpoint.meta["position"]["best_step"]
+        return checkpoint.meta.get("validation_decides", bool(is_steered))
+
+    def _tell_what_decides(self) -> None:
+        worker, test_split = self.worker, self.setup.data.test_split
+        if not self.evaluator.validation:
+            return
+        if not self.validation_decides:
+            worker.notice(
+                f"The val_ metrics score {test_split}. As that is for testing, they choose no "
+                f"checkpoint and stop nothing. {TO_VALIDATE}"
+            )
+            return
+        worker.print(self.timetable.describe_metric(worker.notice))
+        if test_split:
+            worker.notice(
+                f"The val_ metrics score {test_split}. This run began with that as its validation "
+                "data, and goes on so. Its best score is therefore too good for a test score."
+            )
 
     def _with_scalars(self, chunks: Iterator[Chunk], step: int) -> Iterator[Chunk]:
         for chunk in chunks:

@@ -14,11 +14,12 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset
 
-from xlatrain.data.splits import Splits
+from xlatrain.data.splits import TEST_NAMES, Splits, validation_name
 from xlatrain.data.streams.stream import InPieces, Shard, Source
 from xlatrain.data.vision.images import pixels
 from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model
+from xlatrain.recipe.schema import Data
 
 # As many as `shuffle` itself mixes at a time.
 _FILES_A_PIECE = 10
@@ -32,13 +33,26 @@ def is_a(value: Any, *names: str) -> bool:
     return any(isinstance(value, getattr(library, name, ())) for name in names)
 
 
-def train_and_val(splits: Mapping[str, Any]) -> tuple[Any, Any]:
+def is_dataset_dict(value: Any) -> bool:
+    return isinstance(value, dict) and any(
+        is_a(v, "Dataset", "IterableDataset") for v in value.values()
+    )
+
+
+def train_and_val(splits: Mapping[str, Any], section: Data) -> tuple[Any, Any]:
     """The two that are used of a DatasetDict."""
     if "train" not in splits:
         raise InputError(
             f"data: this DatasetDict has {', '.join(splits)}, but no 'train'. Pick one."
         )
-    return splits["train"], next((splits[name] for name in _VALIDATION if name in splits), None)
+    name = validation_name(splits, _VALIDATION, section)
+    return splits["train"], splits[name] if name else None
+
+
+def scored_test_split(source: Any, section: Data) -> str | None:
+    """For `Splits.test_split`: that of a DatasetDict which has no other split to score."""
+    name = validation_name(source if is_dataset_dict(source) else (), _VALIDATION, section)
+    return f"the split {name!r}" if name and name.lower() in TEST_NAMES else None
 
 
 def class_names(dataset: Any) -> list[str] | None:

@@ -13,7 +13,7 @@ from xlatrain.data.fetch.archives import unpack
 from xlatrain.data.fetch.download import download, shown
 from xlatrain.data.fetch.files import Report, ensure
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.splits import Splits
+from xlatrain.data.splits import TEST_NAMES, Splits
 from xlatrain.data.vision.cache import cached
 from xlatrain.data.vision.images import ImageFiles, opened
 from xlatrain.data.vision.labels import read_labels
@@ -32,13 +32,19 @@ def load_folder(
         root = _unpacked(section.url, root, progress)
     size = section.image_size or DEFAULT_SIZE
     table = read_labels(section, label_type, progress, notice) if section.labels else None
-    classes, listings = (table.classes, [table.listing]) if table else scan(root, progress, notice)
+    classes, listings = (
+        (table.classes, [table.listing]) if table else scan(root, section, progress, notice)
+    )
     parts = [ImageFiles(part.folder, part.names, part.labels, size) for part in listings]
     side = _side_to_send(parts, size, progress)
     train, *val = (replace(part, side=side) for part in parts)
-    splits = hold_out(Splits(train, val[0] if val else None, classes), section, seed)
+    name = listings[-1].folder.name
+    test_split = f"the folder {name}/" if val and name.lower() in TEST_NAMES else None
+    found = Splits(train, val[0] if val else None, classes, test_split=test_split)
+    splits = hold_out(found, section, seed)
     if splits.val is not None:
-        ids = table.ids if table else _ids(listings[-1].names)
+        source = listings[-1 if splits.is_held_out is None else 0]
+        ids = table.ids if table else _ids(source.names)
         splits = replace(splits, val_ids=ids if splits.val_ids is None else ids[splits.val_ids])
 
     def finished(split: Any, name: str) -> Any:

@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from xlatrain.data.fetch.files import Report
+from xlatrain.data.splits import TEST_NAMES, validation_name
 from xlatrain.data.vision.images import suffixes
 from xlatrain.errors import InputError
+from xlatrain.recipe.schema import Data
 
 TRAIN_NAMES = ("train", "training")
-VAL_NAMES = ("val", "valid", "validation", "test", "testing")  # In order of preference.
+VAL_NAMES = ("val", "valid", "validation", *TEST_NAMES)  # In order of preference.
 SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(TRAIN_NAMES + VAL_NAMES)})(?![a-z])", re.IGNORECASE)
 CLUTTER = ("__macosx", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
 # Tiny-ImageNet keeps its validation images in one folder, and their classes in this file.
@@ -32,11 +34,13 @@ class Listing:
     labels: np.ndarray
 
 
-def scan(root: Path, progress: Report, notice: Report) -> tuple[list[str], list[Listing]]:
+def scan(
+    root: Path, section: Data, progress: Report, notice: Report
+) -> tuple[list[str], list[Listing]]:
     """The class names, and the training images followed by the validation images, if any."""
     if not root.is_dir():
         raise InputError(f"data.root: {root} is not a folder. {EXPECTED}")
-    train_folder, val_folder = _split_folders(root)
+    train_folder, val_folder = _split_folders(root, section)
     train = _by_class(train_folder, progress, notice)
     if len(train) < 2:
         raise InputError(
@@ -53,7 +57,7 @@ def scan(root: Path, progress: Report, notice: Report) -> tuple[list[str], list[
     if list(val) == ["images"] and "images" not in labels and (val_folder / ANNOTATIONS).is_file():
         val = _by_annotation(val["images"], val_folder / ANNOTATIONS)
     unknown = [name for name in val if name not in labels and name.casefold() not in labels]
-    if len(unknown) == len(val) and val_folder.name.lower().startswith("test"):
+    if len(unknown) == len(val) and val_folder.name.lower() in TEST_NAMES and not section.val_split:
         notice(f"{val_folder} is not used: its images are not in class folders.")
     elif len(unknown) == len(val) == 1:
         raise InputError(
@@ -96,13 +100,13 @@ def without_suffix(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(suffixes()) else name
 
 
-def _split_folders(root: Path) -> tuple[Path, Path | None]:
+def _split_folders(root: Path, section: Data) -> tuple[Path, Path | None]:
     root = _unwrapped(root)
-    if train := train_folder_in(root):
-        val = _named(root, VAL_NAMES)
-        return _without_double(train), val and _without_double(val)
+    train, folders = train_folder_in(root), _folders(root)
+    val = validation_name([folder.name for folder in folders if train], VAL_NAMES, section)
+    if train:
+        return _without_double(train), _without_double(root / val) if val else None
     # Training on "seg_train" against "seg_test" would run without complaint.
-    folders = _folders(root)
     splits = [folder for folder in folders if SPLIT_WORD.search(folder.name)]
     if splits and (len(splits) == len(folders) or any(map(_folders, splits))):
         raise InputError(

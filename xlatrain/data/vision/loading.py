@@ -9,7 +9,7 @@ import torch
 from xlatrain.data.collating import with_collate
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.splits import Arrays, Collate, Splits, refuse_keys
+from xlatrain.data.splits import Arrays, Collate, Splits, refuse_keys, validation_name
 from xlatrain.data.vision import cifar, mnist
 from xlatrain.data.vision.folders import DEFAULT_SIZE, load_folder
 from xlatrain.data.vision.pictures import Pictures
@@ -19,7 +19,7 @@ from xlatrain.errors import InputError
 from xlatrain.models import timm_models
 from xlatrain.recipe.lookup import resolve, suggest
 from xlatrain.recipe.names import is_timm
-from xlatrain.recipe.schema import WHOLE, Data, LabelType, Model, Normalize
+from xlatrain.recipe.schema import Data, LabelType, Model, Normalize
 
 # Every built-in set of images, with the usual statistics of its pixels on a scale of 0 to 1.
 STATISTICS = {
@@ -74,10 +74,10 @@ def _read(
         if section.val_fraction is None and not section.folds:
             section, seed = section.model_copy(update={"val_fraction": 0.2}), 0
         return hold_out(_load_digits(), section, seed)
-    if section.val_fraction not in (None, 0, WHOLE):  # Refused before the download, not after it.
-        raise InputError(f"data.val_fraction: {name} has its own validation split. Remove it.")
+    validation_name(["test"], (), section)  # Any other is refused before the download.
     load = mnist.load_mnist if name in mnist.EDITIONS else cifar.load_cifar
-    return load(name, Path(section.root).expanduser(), section.url, progress)
+    splits = load(name, Path(section.root).expanduser(), section.url, progress)
+    return hold_out(replace(splits, test_split=f"the test split of {name}"), section, seed)
 
 
 def with_explicit_options(splits: Splits, section: Data) -> Splits:
