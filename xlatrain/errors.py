@@ -10,3 +10,8 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started and failed; exit status 1."""
+
+
+def first_line(error: BaseException) -> str:
+    """The start of another library's error, to quote in a message."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

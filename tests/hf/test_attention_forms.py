@@ -39,7 +39,7 @@ def matches_plain_pytorch(model, kind, capsys, **keys):
     optimizer = {"name": "sgd", "lr": 0.1}
     keys |= {"max_steps": STEPS, "global_batch_size": BATCH, "capture": True}
     result = Trainer(model=model, data=(train, val), optimizer=optimizer, **keys).fit()
-    assert "without the splash kernel" not in "".join(capsys.readouterr())
+    assert "without its kernel" not in "".join(capsys.readouterr())
 
     def loss(model, columns):
         return model(**dict(zip(train, columns, strict=True)), use_cache=False).loss

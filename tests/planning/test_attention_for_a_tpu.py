@@ -52,7 +52,7 @@ def kernels_in(text):
 def test_each_core_runs_the_kernel_on_its_own_share_and_holds_no_scores(keys, rows, heads):
     found = traced(**keys)
     text = text_of(found)
-    assert not [note for note in found.notes if "splash" in note or "replayed" in note]
+    assert not [note for note in found.notes if "kernel" in note or "replayed" in note]
     assert not re.search(rf"(f32|bf16)\[[\d,]*{LENGTH},{LENGTH}\]", text)
     kernels = kernels_in(text)
     assert kernels

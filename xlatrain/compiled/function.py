@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves_with_path
 
 from xlatrain.backends.interface import Graph, Program
+from xlatrain.compiled.attention.choosing import Attention, retracing
 from xlatrain.compiled.safety.checks import Unsafe, capture
 from xlatrain.compiled.safety.python_state import PythonState
 from xlatrain.compiled.stacks import Stacks
@@ -17,6 +19,7 @@ from xlatrain.errors import InputError
 from xlatrain.seeding import seeded
 from xlatrain.trees import Signature, Tree, flatten
 
+T = TypeVar("T")
 # (state, *arguments) -> (the groups of the state that it changed, a result).
 StateFunction = Callable[..., tuple[NamedState, Any]]
 
@@ -51,6 +54,7 @@ class CompiledFunction:
         python_state: PythonState,
         packing: Packing,
         monitor: Monitor,
+        attention: Attention,
         mode: bool | str,
         taints: PythonState | None = None,
     ) -> None:
@@ -58,6 +62,7 @@ class CompiledFunction:
         self._function = _on_stacks(function, self._stacks) if self._stacks else function
         self._packing, self._backend = packing, packing.placement.backend
         self._monitor, self._mode, self._taints = monitor, mode, taints
+        self._attention = attention
         self.graphs: dict[Hashable, Graph] = {}
         # Only a caller that makes all cores run the same graph may turn this on.
         self.allows_collectives = False
@@ -99,6 +104,10 @@ class CompiledFunction:
         self.graphs.clear()
         self._programs.clear()
 
+    def or_without_kernels(self, build: Callable[[], T]) -> T:
+        """Call `build`, which compiles a graph of this; again with no kernel if it is refused."""
+        return self._attention.or_without_kernels(build, self.forget)
+
     def give_up(self, unsafe: Unsafe) -> None:
         """Retrace from now on, or raise if that is not allowed."""
         if self._mode is True:
@@ -118,19 +127,25 @@ class CompiledFunction:
         **if_retraced: Any,
     ) -> tuple[PackedState, Any]:
         """Run it as a program of its own. Tensors among `arguments` are on the device."""
-        graph = self.graph(signature, state, lambda: arguments)
-        if graph is None:
+        build = partial(self._program, signature, state, arguments)
+        is_settled = self.is_retraced or signature in self._programs
+        if (program := build() if is_settled else self.or_without_kernels(build)) is None:
             return self._retrace(seed, state, arguments, if_retraced)
+        return program(state, self._backend.upload(torch.tensor(seed)), *arguments)
+
+    def _program(self, signature: Hashable, state: PackedState, arguments: Tree) -> Program | None:
+        if (graph := self.graph(signature, state, lambda: arguments)) is None:
+            return None
 
         def replay(state: PackedState, seed: torch.Tensor, *arguments: Tree) -> Tree:
             changes, result = graph(self._packing.unpack(state), *arguments, seed=seed)
             return self._packing.pack(changes), result
 
-        given = (state, self._backend.upload(torch.tensor(seed)), *arguments)
         if signature not in self._programs:
+            given = (state, self._backend.upload(torch.tensor(0)), *arguments)
             with self._monitor.long_phase("compiling"):
                 self._programs[signature] = self._backend.compile(replay, *given)
-        return self._programs[signature](*given)
+        return self._programs[signature]
 
     def _capture(self, examples: Tree) -> Graph | Unsafe:
         with self._backend.tracing_alone(), seeded(0):
@@ -154,7 +169,7 @@ class CompiledFunction:
         self, seed: int, state: PackedState, arguments: Tree, options: dict[str, Any]
     ) -> tuple[PackedState, Any]:
         backend = self._backend
-        with self._monitor.retracing():
+        with self._monitor.retracing(), retracing():
             with backend.tracing_alone(), seeded(seed):
                 backend.set_seed(seed)
                 changes, result = self._function(self._packing.unpack(state), *arguments, **options)

@@ -13,9 +13,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from xlatrain.backends import load_backend
-from xlatrain.backends.interface import Backend, is_on_device
+from xlatrain.backends.interface import Backend, Program, is_on_device
 from xlatrain.compiled.alarms import Alarms, sound
 from xlatrain.compiled.arguments import Arguments
+from xlatrain.compiled.attention.choosing import Attention, attending, retracing
 from xlatrain.compiled.live import LiveObjects
 from xlatrain.compiled.live_graph import Inputs, LiveGraph
 from xlatrain.compiled.operations.corrections import corrected
@@ -114,6 +115,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
         self._is_retraced = mode is False
         self._alarms: list[Alarms] = []
         self._calls = 0
+        self._attention = Attention("auto", self._notice)
 
     def __get__(self, owner: Any, _: Any = None) -> Any:
         """As a method's decorator, give each instance a step of its own."""
@@ -125,7 +127,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_tracing():  # It is part of a larger step.
             return self._function(*args, **kwargs)
-        with self._seeding() as seed:
+        with self._seeding() as seed, attending(self._attention, {}):
             result, alarms = self._run(Arguments(args, kwargs), seed)
         self._heed(alarms)
         return result
@@ -146,13 +148,19 @@ class _LiveStep(Wrapper, Generic[P, R]):
 
     def _run(self, arguments: Arguments, seed: int | None) -> tuple[R, Alarms]:
         backend = self._backend
-        found = None if self._is_retraced else self._find(arguments)
+        on_device = None if seed is None else backend.upload(torch.tensor(seed))
+
+        def build() -> tuple[LiveGraph, LiveObjects, Inputs, Program] | Unsafe | None:
+            found = None if self._is_retraced else self._find(arguments)
+            if not isinstance(found, tuple):
+                return found
+            return *found, found[0].program(found[2], on_device)
+
+        found = self._attention.or_without_kernels(build, self._forget)
         if isinstance(found, Unsafe):
             self._give_up(found)
         elif found:
-            traced, live, inputs = found
-            on_device = None if seed is None else backend.upload(torch.tensor(seed))
-            program = traced.program(inputs, on_device)
+            traced, live, inputs, program = found
             if not traced.graph.has_collective or backend.agree_on(program):
                 return traced.finish(program(*inputs, on_device), live, arguments.tensors)
         return self._retrace(arguments, seed)
@@ -213,6 +221,9 @@ class _LiveStep(Wrapper, Generic[P, R]):
             raise InputError(unsafe.refusal(self._name, "Or leave out capture=True."))
         self._notice(unsafe.note(self._name))
         self._is_retraced = True
+        self._forget()
+
+    def _forget(self) -> None:
         self._by_state.clear()
         self._by_call.clear()
 
@@ -222,7 +233,12 @@ class _LiveStep(Wrapper, Generic[P, R]):
             backend.set_seed(seed)
         # Autograd has no thread for a device that was loaded after the process's first backward().
         on_this_thread = torch.autograd.set_multithreading_enabled(False)
-        with on_this_thread, backend.uncompiled_collectives(), corrected() as corrections:
+        with (
+            on_this_thread,
+            backend.uncompiled_collectives(),
+            retracing(),
+            corrected() as corrections,
+        ):
             result = self._function(*args, **kwargs)
         live = self._look(arguments.objects)
         results = flatten((result, corrections.bad_indices, arguments.tensors))[1]

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, first_line
 
 
 def transformers() -> ModuleType:
@@ -34,7 +34,7 @@ def loading(key: str, source: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # The hub, JSON, safetensors and tokenizers each have their own.
-        reason = str(error).strip().partition("\n")[0][:300]
+        reason = first_line(error)
         if not Path(source).exists():
             reason = f"It is not a folder here, and the hub did not give it: {reason}"
         raise InputError(f"{key}: cannot load '{source}'. {reason}") from None

@@ -17,11 +17,11 @@ from xlatrain.tpu.compiler import ENVIRONMENT
 
 # A block is whole lanes, and at most as long as MaxText's default.
 _LANES, _LONGEST_BLOCK = 128, 512
-# The trial compares so many queries, as plain attention over all of them might not fit.
-_SAMPLED_QUERIES = 61
+# A kernel's trial compares so many queries, as plain attention over all of them might not fit.
+SAMPLED_QUERIES = 61
+# As a share of a head's length. Rounding to bf16 makes a tenth of it, and a TPU rounds fp32 too.
+TOLERANCE = 0.04
 _MOST_SECONDS = 600
-# That of torch_xla 2.9. Later ones write newer kernels, and HLO whose ids overflow in torch_xla.
-_NEWEST_JAX = (0, 7, 1)
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,11 @@ def _serve() -> None:
     os._exit(0)
 
 
-def _lower(splash: Splash) -> Lowered | str:
+def _lower(splash: Splash) -> Lowered:
     import jax
     from jax._src import cloud_tpu_init
     from jax.sharding import AbstractMesh, PartitionSpec
 
-    if jax.__version_info__ > _NEWEST_JAX:
-        return f"jax {jax.__version__} is newer than PyTorch/XLA can read"
     # On a TPU host it would ask its device, the CPU, for libtpu's age, and refuse it as too old.
     cloud_tpu_init.running_in_cloud_tpu_vm = False
     on_all_cores = on_one_core = _kernel(splash)
@@ -212,7 +210,7 @@ def _trial(splash: Splash, kernel: Callable[..., Any], seed: Any) -> Any:
     import numpy as np
 
     shapes = [shaped.shape for shaped in _inputs(splash)[:3]]
-    places = np.linspace(0, splash.queries - 1, _SAMPLED_QUERIES).astype(np.int32)
+    places = np.linspace(0, splash.queries - 1, SAMPLED_QUERIES).astype(np.int32)
     shapes.append((splash.rows, splash.heads, len(places), splash.width))
     seeds = jax.random.split(jax.random.key(seed), len(shapes))
     query, key, value, gradient = (

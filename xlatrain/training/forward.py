@@ -70,8 +70,8 @@ class Forward:
         self._keeps_products = recipe.remat_keeps == "products"
         mesh = model.placement.mesh
         self.attention = Attention(recipe.attention, worker.notice, mesh, worker.within_replica)
-        if recipe.attention != "auto" and worker.backend.device().type != "xla":
-            worker.notice(f"attention: {recipe.attention} has an effect only under PyTorch/XLA.")
+        if recipe.attention != "auto" and worker.backend.device().type == "cpu":
+            worker.notice(f"attention: {recipe.attention} has no effect under backend: torch.")
         self.objective = build_objective(recipe, examples, worker.backend)
         self.own_step = recipe.step and UserFunction.of(recipe.step, examples, worker.backend)
         transforms = (data.prepare, resolve(recipe.data.device_transform))

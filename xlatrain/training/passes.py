@@ -113,8 +113,15 @@ class DataPass:
         self, state: PackedState, chunk: DeviceChunk, seeds: list[int], number: torch.Tensor
     ) -> Iterator[_Launched | None]:
         backend, executions, table = self._backend, self._setup.executions, self.feed.table
+        rows = chunk.parts[0], backend.upload(pad_rows(torch.tensor(seeds), chunk.rows))
+
+        def build() -> None:
+            if graph := self.graph(state, chunk, number):
+                self._programs[chunk.signature] = self.compile(graph, state, rows, number)
+
         if chunk.signature not in self._programs:
             yield None  # Or its time would include the compiler's.
+            self._function.or_without_kernels(build)
         if (graph := self.graph(state, chunk, number)) is None:
             for row, seed in enumerate(seeds):
                 (batch,), (signature,) = chunk.batches(row), chunk.batch_signatures
@@ -123,9 +130,6 @@ class DataPass:
                 yield None  # The next batch's Python may change these very tensors.
             return
 
-        rows = chunk.parts[0], backend.upload(pad_rows(torch.tensor(seeds), chunk.rows))
-        if chunk.signature not in self._programs:
-            self._programs[chunk.signature] = self.compile(graph, state, rows, number)
         program, start = self._programs[chunk.signature], 0
         while start < chunk.steps:
             most = executions.most_steps(self._batches_done, self._seconds)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -163,14 +164,14 @@ class CompiledStep(ABC):
     def _compile_with_shared_kernels(
         self, state: PackedState, chunk: DeviceChunk, unrolled: bool
     ) -> Fused | None:
-        """Compile, and do so again if another core has refused a kernel that this one used."""
-        worker, is_whole = self.setup.worker, len(chunk.parts) == 1
-        fused = self.compile(state, chunk, unrolled) if is_whole else None
-        with worker.long_phase("compiling"):
-            if not self.setup.forward.attention.agree(worker.exchange):
-                return fused
-        self.main.forget()
-        return self.compile(state, chunk, unrolled) if is_whole else None
+        """Compile, and do so again until all cores have given up the same kernels."""
+        worker, build = self.setup.worker, partial(self.compile, state, chunk, unrolled)
+        while True:
+            fused = self.main.or_without_kernels(build) if len(chunk.parts) == 1 else None
+            with worker.long_phase("compiling"):
+                if not self.setup.forward.attention.agree(worker.exchange):
+                    return fused
+            self.main.forget()
 
     def compile(self, state: PackedState, chunk: DeviceChunk, unrolled: bool) -> Fused | None:
         setup, one_step = self.setup, self.trace(state, chunk)

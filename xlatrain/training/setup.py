@@ -131,8 +131,8 @@ class Setup:
         """Wrap a function of the state, which by default runs the model."""
         reaches = python_state or self.forward.python_state
         options.setdefault("mode", self.recipe.capture)
-        make = self.source.compiled_function
-        return make(name, function, reaches, self.packing, self.worker, **options)
+        make, attention = self.source.compiled_function, self.forward.attention
+        return make(name, function, reaches, self.packing, self.worker, attention, **options)
 
     def feed(
         self, dataset: Any, for_training: bool = False, collate: Any = None, seed: int | None = None

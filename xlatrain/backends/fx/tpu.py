@@ -7,11 +7,13 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, redirect_stderr, redirect_stdout
+from contextvars import Context
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,6 +28,8 @@ from xlatrain.errors import InputError
 from xlatrain.tpu.chips import find_chips
 from xlatrain.tpu.environment import AUTOLOAD
 from xlatrain.trees import Tensors, shapes
+
+T = TypeVar("T")
 
 # Set it to compile through `torch.compile` alone, as with a TorchTPU whose internals have moved.
 PUBLIC_ONLY = "XLATRAIN_TORCH_TPU_PUBLIC_API"
@@ -108,6 +112,10 @@ class TorchTpuBackend(TorchBackend):
         lowering.prepare_eager_mode()
         return None if os.getenv(PUBLIC_ONLY) else lowering
 
+    @property
+    def compiles_whole_programs(self) -> bool:
+        return self._lowering is not None
+
     def can_compile(self, operation: OpOverload, args: Any, kwargs: Any) -> bool:
         if _hides_its_gradient(operation):
             return False
@@ -165,6 +173,12 @@ class TorchTpuBackend(TorchBackend):
             "device_peak_bytes": torch.accelerator.max_memory_allocated(),
             "device_limit_bytes": limit,
         }
+
+
+def outside_any_trace(function: Callable[[], T]) -> T:
+    """Call `function` on a new thread, as PyTorch keeps its modes for each thread."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(Context().run, function).result()
 
 
 @cache

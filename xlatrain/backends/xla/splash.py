@@ -11,11 +11,9 @@ from xlatrain.backends.xla.graph import call
 from xlatrain.backends.xla.measuring import uncounted_reads
 from xlatrain.backends.xla.runtime import is_planning
 from xlatrain.backends.xla.transfer import READING, download, upload
-from xlatrain.tpu.splash import Splash, lower
+from xlatrain.errors import first_line
+from xlatrain.tpu.splash import TOLERANCE, Splash, lower
 from xlatrain.trees import Tensors
-
-# As a share of a head's length. Rounding to bf16 makes a tenth of it, and a TPU rounds fp32 too.
-_TOLERANCE = 0.04
 
 
 @dataclass(frozen=True)
@@ -49,9 +47,8 @@ def _load(splash: Splash) -> Loaded | str:
         )
         error = 0.0 if is_planning() else _run(trial)
     except (RuntimeError, ValueError) as failure:  # The compiler's refusal is a ValueError.
-        reason = str(failure).strip().partition("\n")[0]
-        return f"it does not compile ({reason[:200]})"
-    if error > _TOLERANCE:
+        return f"it does not compile ({first_line(failure)})"
+    if error > TOLERANCE:
         return f"in its trial it differs from plain attention by {error:.0%}"
     return Loaded(forward, backward)
 

@@ -1,1 +1,1 @@
-"""The forms that `scaled_dot_product_attention` takes under PyTorch/XLA, and the choice of one."""
+"""The forms that `scaled_dot_product_attention` takes, and the choice of one."""

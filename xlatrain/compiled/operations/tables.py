@@ -10,7 +10,10 @@ import torch
 import torch.nn.functional as F
 
 from xlatrain.backends import load_backend
-from xlatrain.compiled.attention.choosing import scaled_dot_product_attention
+from xlatrain.compiled.attention.choosing import (
+    attention_on_torch_tpu,
+    scaled_dot_product_attention,
+)
 from xlatrain.compiled.operations import (
     arithmetic,
     complex_numbers,
@@ -145,6 +148,7 @@ def _is_rehearsal(*_: Any) -> bool:
 
 
 _TORCH_TPU: Table = [
+    (attention_on_torch_tpu, "scaled_dot_product_attention"),
     (normalization.in_one_type, "native_layer_norm native_group_norm"),
     (arithmetic.floor_divide, "floor_divide"),
     (arithmetic.divide, "div.Tensor_mode div.Scalar_mode"),
