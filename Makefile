@@ -1,10 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
+# The version of everything that is installed. `make lock` writes it.
+LOCK ?= locks/dev.txt
 EXTRAS ?= dev
 BIN := $(VENV)/bin
 # Without bytecode, every import of torch_xla takes over 15 s.
-UV := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -c $(CONSTRAINTS)
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+	-c $(CONSTRAINTS) -c $(LOCK) --build-constraints $(LOCK)
 # Names libtpu where the package index does not serve it. Off a TPU, only `xlatrain plan` loads it.
 LEFT_OUT := $(VENV)/left-out.txt
 INSTALL := $(UV) --excludes $(LEFT_OUT)
@@ -38,26 +41,33 @@ COLAB_TESTS := \
 # Slow, but what a Colab user runs first.
 COLAB_FIRST_RUNS := tests/doctor/test_full.py tests/guides/test_notebooks.py
 
-.PHONY: setup demo lint test test-all test-core test-colab test-colab-all test-kaggle
+.PHONY: setup lock demo lint test test-all test-core test-colab test-colab-all test-kaggle
 .PHONY: bench bench-chip bench-colab
 
 setup: $(VENV)/.ready
 
-$(VENV)/.ready: pyproject.toml setup.py $(CONSTRAINTS)
+$(VENV)/.ready: pyproject.toml setup.py $(CONSTRAINTS) $(LOCK)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --upgrade uv
+	$(BIN)/python -m pip install --quiet "$$(grep ^uv== locks/dev.txt)"
 	: > $(LEFT_OUT)
 	$(UV) libtpu || { echo libtpu > $(LEFT_OUT); \
 		echo "WARNING: no libtpu, so the tests that compile for a TPU will be SKIPPED."; }
 ifdef LIKE_HOST
-# Install what the host has, then xlatrain as its users do, and require that nothing has moved.
+# What the host has comes first. Installing xlatrain then fails if it would move any of that.
 	$(INSTALL) -r $(CONSTRAINTS)
-	$(BIN)/python -m pip install --quiet -e .
-	$(BIN)/uv pip freeze --quiet --python $(BIN)/python > $(VENV)/installed.txt
-	! grep == $(CONSTRAINTS) | grep -vFf $(LEFT_OUT) | grep -vixFf $(VENV)/installed.txt
 endif
 	$(INSTALL) -e ".[$(EXTRAS)]"
 	touch $@
+
+# Pins what is new in pyproject.toml. `make lock UPGRADE=--upgrade` moves the other pins too.
+COMPILE := $(BIN)/uv pip compile --quiet --universal --no-header --no-annotate $(UPGRADE) \
+	--no-emit-package libtpu --excludes $(LEFT_OUT) pyproject.toml
+lock:
+	$(COMPILE) --python-version 3.11 -c constraints.txt --extra dev --extra bench -o locks/dev.txt
+	$(COMPILE) --python-version 3.13 constraints-colab.txt --extra hf --extra test \
+		--extra torch-tpu-cpu -o locks/colab.txt
+	$(COMPILE) --python-version 3.12 constraints-kaggle.txt --extra hf --extra test \
+		-o locks/kaggle.txt
 
 demo: setup
 	$(BIN)/python -m xlatrain recipes/digits.yaml cores=8
@@ -78,9 +88,9 @@ test-core: setup
 
 # pyenv's python3.13 runs only when PYENV_VERSION selects it. Other Pythons ignore the variable.
 ON_COLAB := PYENV_VERSION=3.13 $(MAKE) PYTHON=python3.13 VENV=.venv-colab LIKE_HOST=1 \
-	CONSTRAINTS=constraints-colab.txt EXTRAS=hf,test,torch-tpu-cpu
+	CONSTRAINTS=constraints-colab.txt LOCK=locks/colab.txt EXTRAS=hf,test,torch-tpu-cpu
 ON_KAGGLE := PYENV_VERSION=3.12 $(MAKE) PYTHON=python3.12 VENV=.venv-kaggle LIKE_HOST=1 \
-	CONSTRAINTS=constraints-kaggle.txt EXTRAS=hf,test
+	CONSTRAINTS=constraints-kaggle.txt LOCK=locks/kaggle.txt EXTRAS=hf,test
 COLAB_PYTEST := .venv-colab/bin/pytest -n 2 --dist loadgroup
 
 test-colab:

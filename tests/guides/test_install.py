@@ -74,7 +74,7 @@ def git_url(repository):
 
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_a_clean_install_trains_a_shipped_recipe_with_no_network(source, repository, venv):
-    pins = repository / "constraints.txt"
+    pins = repository / "locks/dev.txt"
     run(
         *UV, "pip", "install", "--python", venv, "-c", pins, f"xlatrain[xla] @ {source(repository)}"
     )

@@ -77,7 +77,7 @@ def _tidied(line: str) -> str:
 
 def _explained(error: yaml.MarkedYAMLError) -> tuple[int, str]:
     mark = error.problem_mark
-    assert mark is not None and mark.buffer is not None
+    assert mark is not None and mark.buffer is not None and mark.pointer is not None
     problem, context = error.problem or "", error.context or ""
     if mark.buffer[mark.pointer] == "\t":
         problem = "YAML does not allow a tab here. Use spaces"
