@@ -81,7 +81,7 @@ def test_a_mixed_image_has_the_share_that_its_label_gets(keys):
     theirs = v2.RandomChoice([kinds[key](alpha=0.5, num_classes=2) for key in keys])
     shares = []
     for _ in range(600):
-        (mixed,), share = mix([images])
+        (mixed,), *_, share = mix([images], labels)
         assert abs(mixed[0].mean() - share) < 1e-5
         shares.append((share, theirs(images, labels)[1][0].max()))
     assert ks_2samp(*torch.tensor(shares).T, method="asymp").pvalue > 1e-3

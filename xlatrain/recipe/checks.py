@@ -64,7 +64,15 @@ SCOPES = (
     Scope("data.fields", "data", ["text", "webdataset", "image_folder"]),
     *(
         Scope(f"data.{key}", "data", names.IMAGES, own=True, wording="images and your own data")
-        for key in ("image_size", "crop", "resized_crop", "erase", "flip", "collate_fn")
+        for key in (
+            "image_size",
+            "crop",
+            "resized_crop",
+            "erase",
+            "flip",
+            "invariant",
+            "collate_fn",
+        )
     ),
     Scope("data.labels", "data", ["image_folder"]),
     Scope("data.label_type", "data", ["image_folder"]),

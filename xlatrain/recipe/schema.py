@@ -171,6 +171,9 @@ class Data(Named):
     )
     erase: Fraction = key(0.0, "The chance that a rectangle of a training image is blanked.")
     flip: Flag = key(False, "Mirror half of the training images horizontally.")
+    invariant: Annotated[list[Text], ONE_OR_MANY] = key(
+        [], "An example's parts, by key or by place from 0, that flips and crops leave true."
+    )
     normalize: Annotated[bool | Normalize, BeforeValidator(_normalize)] = key(
         True, "True uses the data set's usual statistics; or give `mean` and `std`."
     )

@@ -39,6 +39,7 @@ from xlatrain.worker.identity import Worker
 _UNCHANGED: NamedState = TrainState({}, {}, {}, {})
 # (outputs, targets, indices) -> what validation keeps of a batch.
 Observer = Callable[[Tree, Tree, torch.Tensor], Tree]
+Augment = Callable[[Tree], Tree]
 
 
 class BatchResult(NamedTuple):
@@ -136,7 +137,7 @@ class Forward:
         table: Table | None,
         _: torch.Tensor,
         arguments: int | None,
-        augment: bool = False,
+        augment: Augment | None = None,
     ) -> tuple[NamedState, BatchResult]:
         """Call the model on the first `arguments` parts of each example."""
         with self._evaluating(state, batch) as alarms:
@@ -171,12 +172,14 @@ class Forward:
         with self._holding(state, batch) as alarms, recomputed:
             yield alarms
 
-    def examples(self, batch: Batch, table: Table | None, augment: bool = False) -> Any:
-        """The batch as the user's code gets it, after the transforms."""
+    def examples(self, batch: Batch, table: Table | None, augment: Augment | None = None) -> Any:
+        """The batch as the user's code gets it: after the transforms, or else after `augment`."""
         examples = unfold(batch["examples"]) if table is None else take(table, batch["indices"])
         examples = map_tensors(widened, examples)
+        if augment:
+            return augment(examples)
         for transform in self.transforms:
-            examples = transform(examples, augment or self._model.module.training)
+            examples = transform(examples, self._model.module.training)
         return examples
 
     def autocast(self, cache: bool = True) -> torch.autocast:

@@ -9,16 +9,19 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from xlatrain import pickling
+from xlatrain.compiled.function import StateFunction
 from xlatrain.compiled.state import PackedState
 from xlatrain.data.predicting import augmented, load_inputs, require_targets, stand_in
 from xlatrain.data.splits import Splits
 from xlatrain.data.streams.huggingface import drop_unused_columns
 from xlatrain.data.vision.pictures import is_picture
+from xlatrain.data.vision.transformed import Transformed
 from xlatrain.errors import InputError
 from xlatrain.models.building import for_saved_weights
 from xlatrain.recipe.schema import WHOLE
 from xlatrain.runs.resuming import require_same_classes
 from xlatrain.seeding import Purpose, derive, seeded
+from xlatrain.training.augmented import augmented_outputs
 from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.passes import DataPass
 from xlatrain.training.setup import Setup, Source, build
@@ -72,14 +75,15 @@ def predict(worker: Worker, job: Job) -> dict[str, Any]:
         )
     inputs, arguments = _given(setup), _argument_count(setup)
 
-    def data_pass(dataset: Any, augment: bool) -> DataPass:
-        function = partial(setup.forward.outputs, arguments=arguments, augment=augment)
+    def data_pass(dataset: Any, function: StateFunction) -> DataPass:
         return DataPass(setup, "Prediction", function, setup.feed(dataset, collate=inputs.collate))
 
-    _send_outputs(worker, data_pass(inputs.train, augment=False), model, job.recipe.seed)
+    plain = partial(setup.forward.outputs, arguments=arguments)
+    _send_outputs(worker, data_pass(inputs.train, plain), model, job.recipe.seed)
     if job.passes > 1:
         dataset = augmented(inputs.train, setup.data)
-        again = data_pass(dataset, augment=True)
+        is_moved_on_host = isinstance(dataset, Transformed)
+        again = data_pass(dataset, partial(augmented_outputs, setup, arguments, is_moved_on_host))
         for number in range(1, job.passes):
             seed = derive(job.recipe.seed, Purpose.AUGMENTED_PASS, number)
             if not isinstance(dataset, IterableDataset):  # Its order could follow the seed.

@@ -62,9 +62,9 @@ class Supervised:
         *inputs, target = batch
         if self.mix is None or not model.training:
             return self.score(model(*inputs), target)
-        mixed, share = self.mix(inputs)
+        mixed, *targets, share = self.mix(inputs, target)
         output = model(*mixed)
-        own, other = self.score(output, target), self.score(output, target.roll(1, 0))
+        own, other = (self.score(output, target) for target in targets)
         return replace(own, loss=share * own.loss + (1 - share) * other.loss)  # type: ignore[operator]
 
     def score(self, output: Tree, target: Any) -> Scores:

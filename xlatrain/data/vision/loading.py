@@ -11,6 +11,7 @@ from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.splits import Arrays, Collate, Splits, refuse_keys, validation_name
 from xlatrain.data.vision import cifar, mnist
+from xlatrain.data.vision.coordinates import rows_of_classes
 from xlatrain.data.vision.folders import DEFAULT_SIZE, load_folder
 from xlatrain.data.vision.pictures import Pictures
 from xlatrain.data.vision.prepare import PrepareImages
@@ -84,7 +85,7 @@ def with_explicit_options(splits: Splits, section: Data) -> Splits:
     """Prepares the images with only the options that the recipe sets."""
     normalize = section.normalize if isinstance(section.normalize, Normalize) else None
     prepare = PrepareImages.of(section, section.image_size, normalize)
-    return splits if prepare == PrepareImages() else _with(splits, prepare)
+    return splits if replace(prepare, invariant=()) == PrepareImages() else _with(splits, prepare)
 
 
 def with_models_statistics(splits: Splits, section: Data, model: Model | None) -> Splits:
@@ -100,6 +101,10 @@ def with_models_statistics(splits: Splits, section: Data, model: Model | None) -
 
 def _with(splits: Splits, prepare: PrepareImages) -> Splits:
     shape = None if splits.input_shape is None else prepare.output_shape(splits.input_shape)
+    if prepare.moves_at_random or (prepare.size and not splits.read_pictures):
+        prepare = replace(prepare, invariant=(*prepare.invariant, *rows_of_classes(splits)))
+    elif splits.read_pictures:  # Its labels are for the pictures at any size.
+        prepare = replace(prepare, invariant=("1",))
     return replace(splits, prepare=prepare, input_shape=shape)
 
 
