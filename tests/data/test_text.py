@@ -105,6 +105,38 @@ def test_any_cell_comes_back_as_it_was_written(texts, delimiter):
     assert [record.fields for record in read_records("any.csv")] == rows
 
 
+@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(
+        st.sampled_from([["Labels"], ["Reviews, 2024; all"], [], ["Made:", "today"]]), max_size=3
+    ),
+    st.sampled_from([["text", "label", "id"], ["a", "b", "c"], ["", "a", "b"]]),
+    st.sampled_from(",;\t"),
+    st.booleans(),
+)
+def test_a_title_above_the_header_is_passed_over(titles, names, delimiter, is_padded):
+    rows = [["x, y", "text", "1"], ["z", "", "2"]]
+    titles = [(title + [""] * 3)[:3] if is_padded else title for title in titles]
+    with Path("a.csv").open("w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([*titles, names, *rows])
+    records = list(read_records("a.csv"))
+    assert [r.fields for r in records] == [dict(zip(names, row, strict=True)) for row in rows]
+    assert records[0].number == len(titles) + 2
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("Reviews, 2024\ntext,label\na,b\n", [{"text": "a", "label": "b"}]),
+        ("Reviews\ntext\na; b\nc; d\n", [{"text": "a; b"}, {"text": "c; d"}]),
+        ("q,r\na,b\nq,r\nc,d\n", [{"q": "a", "r": "b"}, {"q": "c", "r": "d"}]),
+    ],
+)
+def test_the_header_is_told_from_titles_and_rows(content, expected):
+    Path("a.csv").write_text(content)
+    assert [record.fields for record in read_records("a.csv")] == expected
+
+
 @pytest.mark.parametrize(
     ("name", "content", "problem"),
     [
@@ -215,10 +247,10 @@ def test_text_is_tokenised_again_only_when_something_changes(tmp_path, monkeypat
     assert tokenises() == (True, [[7, END], [4, 5, 6]])
     assert len(list(tmp_path.rglob("*.ids"))) == 1
     other = hf_cases.tokenizer(ends=False)
-    other.truncation_side = "left"
     other.add_tokens(["w5 w6"])
-    with pytest.raises(InputError, match="gave the id 23"):
-        tokenises(tokenizer=other)
+    corpus("a.txt", ["w7", "w4 w5 w6 w7"])
+    assert tokenises()[1] == [[7, END], [4, 5, 6]]
+    assert tokenises(tokenizer=other) == (True, [[7, END], [4, 23, 7]])
 
 
 def test_a_loader_process_is_sent_no_tokens():

@@ -10,48 +10,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from chat_cases import chat, write_lines
+from chat_cases import chat, load, recipe_for, shown, sides, write_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xlatrain.data.sources import load_data
 from xlatrain.data.text.loading import example_batch
 from xlatrain.data.text.packing import best_fit
 from xlatrain.errors import InputError
-from xlatrain.recipe.loading import make_recipe
 
-LLAMA = {"name": "hf_causal_lm", "args": chat_cases.LLAMA}
 HI = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"
-
-
-def recipe_for(root, family="chatml", model=LLAMA, **keys):
-    data = {"name": "text", "root": root, "tokenizer": chat_cases.tokenizer(family)} | keys
-    objective = (lambda model, batch: 0) if keys.get("preferences") else None
-    return make_recipe(model=model, data=data, objective=objective)
-
-
-def load(lines, family="chatml", notices=None, **keys):
-    root = lines if isinstance(lines, str) else write_lines("a.jsonl", lines)
-    recipe = recipe_for(root, family, **keys)
-    notice = [].append if notices is None else notices.append
-    return load_data(recipe.data, 0, notice=notice, model=recipe.model)
-
-
-def shown(example):
-    """The example's text, with what is trained on between « and »."""
-    tokens, text, was_trained = list(chat_cases.IDS), "", False
-    length = int(example["attention_mask"].sum())
-    assert (example["labels"][length:] == -100).all()
-    for token, label in zip(example["input_ids"][:length], example["labels"], strict=False):
-        assert label in (token, -100)
-        if (label == token) != was_trained:
-            text, was_trained = text + "«»"[was_trained], not was_trained
-        text += tokens[token]
-    return text + "»" * was_trained
-
-
-def sides(pair):
-    return [shown({name: rows[side] for name, rows in pair.items()}) for side in (0, 1)]
 
 
 @pytest.mark.parametrize(
@@ -86,10 +53,9 @@ def sides(pair):
     ids=lambda value: value if value in chat_cases.TEMPLATES else "text",
 )
 def test_the_labels_are_the_assistants_turns_with_their_end_tokens(family, expected):
-    messages, notices = chat("a", "a ", "c", "d", system=None if family == "gemma" else "Z"), []
-    messages[-1]["reasoning_content"] = "hm"
-    assert shown(load([{"messages": messages}], family, notices).train[0]) == expected
-    assert any("leaves out the system message of 1" in n for n in notices) == (family == "mistral")
+    messages = chat("a", "a ", "c", "d", system=None if family in ("gemma", "mistral") else "Z")
+    messages[-1]["reasoning_content"] = "hm" if family == "thinking" else None
+    assert shown(load([{"messages": messages}], family).train[0]) == expected
 
 
 @settings(derandomize=True, deadline=None, max_examples=8)
@@ -194,7 +160,9 @@ def test_a_system_column_may_have_capitals_as_the_others_may():
 
 def test_an_instruction_goes_through_the_template_only_if_asked():
     line, notices = {"instruction": "a", "input": "b", "output": "c", "system": "Z"}, []
-    assert shown(load([line], notices=notices).train[0]) == "<s>a\n\nb\n\n«c</s>»"
+    assert (
+        shown(load([line], notices=notices, fields=[*line][:3]).train[0]) == "<s>a\n\nb\n\n«c</s>»"
+    )
     assert "set data.chat: true" in notices[0]
     assert shown(load([line], "plain", chat=True).train[0]) == (
         "system:Z ##\nuser:a\n\nb ##\nassistant:«c ##\n</s>»"
@@ -202,15 +170,13 @@ def test_an_instruction_goes_through_the_template_only_if_asked():
 
 
 @pytest.mark.parametrize("spell", [list, json.dumps])
-def test_an_instructions_history_comes_before_it_or_is_said_to_be_left_out(spell):
-    line, notices = {"instruction": "c", "output": "d", "system": "Z"}, []
+def test_an_instructions_history_comes_before_it(spell):
+    line = {"instruction": "c", "output": "d", "system": "Z"}
     lines = [line | {"history": spell(pairs)} for pairs in ([["a", "b"]], [])]
     assert list(map(shown, load(lines, "plain", chat=True).train)) == [
         "system:Z ##\nuser:a ##\nassistant:b ##\nuser:c ##\nassistant:«d ##\n</s>»",
         "system:Z ##\nuser:c ##\nassistant:«d ##\n</s>»",
     ]
-    load(lines, notices=notices)
-    assert any("history of 1 of 2 examples is left out" in notice for notice in notices)
 
 
 @pytest.mark.parametrize("history", ["ab", ["ab"], [["a"]], [["a", 1]]])
@@ -333,6 +299,20 @@ def test_no_row_overflows_and_no_two_would_fit_in_one(sizes):
     assert len(filled) == 1 or filled[0] + filled[1] > 12
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        {"messages": chat("a", "b")},
+        {"prompt": "[INST]a[/INST]", "completion": "b"},
+        {"text": "<s>[INST]a[/INST]b"},
+    ],
+)
+def test_chats_and_prompts_are_always_packed_apart(line):
+    (row,) = load([line] * 2, "mistral", pack=True, max_length=12).train
+    assert row["position_ids"].tolist() == [*range(6)] * 2
+    assert "attention_mask" not in row
+
+
 def test_a_text_longer_than_a_row_is_split_and_no_label_crosses_a_boundary():
     rows = load([{"text": "abcdef"}, {"text": "g"}], pack="apart", max_length=6).train
     tokens = [*chat_cases.IDS]
@@ -368,11 +348,11 @@ def test_popular_architectures_are_packed_apart_at_their_real_sizes(kind):
     assert row["position_ids"].tolist() == [0, 1, 2, 0, 1, 2]
 
 
-@pytest.mark.parametrize("keys", [{"preferences": True}, {"pack": "apart"}])
+@pytest.mark.parametrize("keys", [{"preferences": True}, {"pack": "apart"}, {"pack": True}])
 def test_an_example_batch_has_the_real_shapes(keys):
     line = {"prompt": "a", "completion": "b", "chosen": "b", "rejected": "c"}
     real = torch.utils.data.default_collate([load([line], **keys).train[0]] * 3)
-    recipe = recipe_for("absent", **keys)
+    recipe = recipe_for("a.jsonl" if keys.get("pack") is True else "absent", **keys)
     made = example_batch(recipe.data, recipe.model, 3)
     assert {n: t.shape for n, t in made.items()} == {n: t.shape for n, t in real.items()}
 

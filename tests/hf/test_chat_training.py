@@ -51,7 +51,7 @@ def packed_recipe(**keys):
     write_lines("val.jsonl", [{"messages": messages} for messages in CHATS[:16]])
     return {
         "model": {"name": "hf_causal_lm", "pretrained": "base"},
-        "data": {"name": "text", "root": ".", "max_length": 68, "pack": "apart"},
+        "data": {"name": "text", "root": ".", "max_length": 68, "pack": True},
         "optimizer": {"name": "sgd", "lr": 0.1},
         "eval": {"prompts": PROMPTS, "max_new_tokens": 4},
         "global_batch_size": 16,

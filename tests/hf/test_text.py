@@ -176,8 +176,11 @@ def test_numbered_labels_keep_their_numbers():
 
 def test_a_name_among_numbered_labels_is_pointed_out():
     notices = []
-    load(BERT, write_jsonl("a.jsonl", text=["w3"] * 3, label=[0, "n/a", 1]), notices.append)
-    assert "mix numbers with names, such as 'n/a'" in notices[0]
+    load(BERT, write_jsonl("a.jsonl", text=["w3"] * 3, label=[0, "2+", 1]), notices.append)
+    assert "mix numbers with names, such as '2+'" in notices[0]
+    for odd in ("n/a", "1.0"):
+        with pytest.raises(InputError, match=f"'{odd}' would be a class of its own"):
+            load(BERT, write_jsonl("a.jsonl", text=["w3"] * 3, label=[0, odd, 1]))
 
 
 def test_a_pair_of_texts_has_segment_ids():

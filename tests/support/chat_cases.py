@@ -8,6 +8,9 @@ import hf_cases
 import tokenizers
 import transformers
 
+from xlatrain.data.sources import load_data
+from xlatrain.recipe.loading import make_recipe
+
 
 def _template(turn, prompt="", start=""):
     loop = "{% for m in messages %}" + turn + "{% endfor %}"
@@ -54,6 +57,7 @@ _SPECIAL = "<pad> </s> <unk> <s> <|im_start|> <|im_end|> <|head|> <|/head|> <|eo
 SPECIAL = [*_SPECIAL.split(), "<turn>", "</turn>", "[INST]", "[/INST]"]
 IDS = {token: number for number, token in enumerate([*SPECIAL, *string.printable, "é"])}
 LLAMA = hf_cases.LLAMA | {"vocab_size": len(IDS), "initializer_range": 0.2}
+LLAMA_MODEL = {"name": "hf_causal_lm", "args": LLAMA}
 
 
 def tokenizer(family="chatml"):
@@ -91,3 +95,33 @@ def chat(*texts, system=None):
 def write_lines(path, lines):
     Path(path).write_text("".join(json.dumps(line) + "\n" for line in lines))
     return str(path)
+
+
+def recipe_for(root, family="chatml", model=LLAMA_MODEL, **keys):
+    data = {"name": "text", "root": root, "tokenizer": tokenizer(family)} | keys
+    objective = (lambda model, batch: 0) if keys.get("preferences") else None
+    return make_recipe(model=model, data=data, objective=objective)
+
+
+def load(lines, family="chatml", notices=None, **keys):
+    root = lines if isinstance(lines, str) else write_lines("a.jsonl", lines)
+    recipe = recipe_for(root, family, **keys)
+    notice = [].append if notices is None else notices.append
+    return load_data(recipe.data, 0, notice=notice, model=recipe.model)
+
+
+def shown(example):
+    """The example's text, with what is trained on between « and »."""
+    tokens, text, was_trained = list(IDS), "", False
+    length = int(example["attention_mask"].sum())
+    assert (example["labels"][length:] == -100).all()
+    for token, label in zip(example["input_ids"][:length], example["labels"], strict=False):
+        assert label in (token, -100)
+        if (label == token) != was_trained:
+            text, was_trained = text + "«»"[was_trained], not was_trained
+        text += tokens[token]
+    return text + "»" * was_trained
+
+
+def sides(pair):
+    return [shown({name: rows[side] for name, rows in pair.items()}) for side in (0, 1)]

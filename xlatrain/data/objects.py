@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -40,7 +40,16 @@ from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Data
 
 
-def load_objects(section: Data, notice: Report) -> Splits:
+class Given(NamedTuple):
+    """The objects that `data.name` is or makes: one for training, and any for validation."""
+
+    parts: list[Any]
+    # For a function that takes shards: what makes each part again.
+    makers: list[Maker | None]
+    test_split: str | None
+
+
+def resolve_objects(section: Data) -> Given:
     source = resolve(section.name)
     makers: list[Maker | None] = [None, None]
     if callable(source) and (isinstance(source, type) or not _is_dataset(source)):
@@ -51,7 +60,11 @@ def load_objects(section: Data, notice: Report) -> Splits:
         source = function()
     elif section.args:
         raise InputError("data.args is passed to a function, but data.name is not one.")
-    parts = _train_and_val(source, section)
+    return Given(_train_and_val(source, section), makers, scored_test_split(source, section))
+
+
+def load_objects(section: Data, notice: Report, given: Given | None = None) -> Splits:
+    parts, makers, test_split = given or resolve_objects(section)
     if any(isinstance(part, DataLoader) for part in parts):
         notice("Only a DataLoader's data set and collate_fn are used. The recipe sets batch_size.")
     collate = _collate(section, parts)
@@ -82,7 +95,7 @@ def load_objects(section: Data, notice: Report) -> Splits:
         val=datasets[1] if len(datasets) == 2 else None,
         classes=classes,
         row_formats=formats,
-        test_split=scored_test_split(source, section),
+        test_split=test_split,
         sample_weights=weights,
         input_shape=None if collate else _input_shape(datasets[0]),
         num_classes=max(len(classes or ()), *map(_label_count, datasets)) or None,

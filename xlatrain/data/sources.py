@@ -3,24 +3,28 @@
 import math
 import time
 from dataclasses import replace
+from typing import NoReturn
 
 from torch.utils.data import IterableDataset
 
 from xlatrain.data.collating import warn_of_random_draws
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.objects import load_objects
+from xlatrain.data.objects import load_objects, resolve_objects
 from xlatrain.data.splits import Splits, refuse_keys
 from xlatrain.data.text.corruption import Corrupted
-from xlatrain.data.text.loading import load_text
+from xlatrain.data.text.loading import load_text, text_among
 from xlatrain.data.vision.loading import load_images, with_explicit_options, with_models_statistics
 from xlatrain.data.vision.shards import load_shards
 from xlatrain.data.weighting import with_sample_weights
+from xlatrain.errors import InputError
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.recipe.lookup import is_builtin
-from xlatrain.recipe.schema import Data, LabelType, Model
+from xlatrain.recipe.schema import WHOLE, Data, LabelType, Model
 
 HEARTBEAT_SECONDS = 0.2
+_FOR_TEXT = ("fields", "max_length", "pack", "chat", "preferences")
+_FOR_IMAGES = ("image_size", "crop", "resized_crop", "erase", "flip", "mixup", "cutmix")
 
 
 def load_data(
@@ -30,25 +34,24 @@ def load_data(
     notice: Report = lambda text: None,
     model: Model | None = None,
     label_type: LabelType = "class",
+    is_new: bool = True,
 ) -> Splits:
     """Read the data, after downloading, unpacking and caching whatever is missing.
 
     `progress` is a heartbeat during long work. `notice` gets what a user should be told once.
-    `model` tells how text is to be tokenised, and images normalized.
+    `model` tells how text is to be tokenised, and images normalized. Text whose tokens would not be
+    what it means is refused if the run `is_new`. A stored run must still open, and is told.
     """
+    object_to = _refuse if is_new else notice
     if is_builtin(section.name) and section.name == "text":
         assert model is not None
-        splits = load_text(section, model, seed, _throttled(progress), notice)
+        splits = load_text(section, model, seed, _throttled(progress), notice, object_to)
     elif is_builtin(section.name) and section.name == "webdataset":
         splits = load_shards(section, seed)
     elif is_builtin(section.name):
         splits = load_images(section, seed, _throttled(progress), notice, label_type)
     else:
-        refuse_keys(section, ("url", "transform", "cache"), "is for built-in data sets")
-        splits = hold_out(load_objects(section, notice), section, seed)
-        splits = with_explicit_options(splits, section)
-        if section.tokenizer is not None:
-            splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
+        splits = _load_own(section, model, seed, _throttled(progress), notice, object_to)
     if splits.val is None and section.val_fraction is None:
         remedy = " Set data.val_fraction to hold one out."
         notice(
@@ -58,6 +61,35 @@ def load_data(
     if not isinstance(splits.val, Corrupted):
         warn_of_random_draws(splits.val, splits.collate, "validation", notice)
     return with_sample_weights(with_models_statistics(splits, section, model), section)
+
+
+def _load_own(
+    section: Data,
+    model: Model | None,
+    seed: int,
+    progress: Report,
+    notice: Report,
+    object_to: Report,
+) -> Splits:
+    refuse_keys(section, ("url", "transform", "cache"), "is for built-in data sets")
+    given = resolve_objects(section)
+    if model and (tables := text_among(given.parts, section, model)):
+        refuse_keys(section, _FOR_IMAGES, "has no effect with text")
+        test_split = None if section.val_split else given.test_split
+        if test_split and (section.folds or section.val_fraction not in (None, 0, WHOLE)):
+            tables, test_split = tables[:1], None  # What is held out takes its place.
+        splits = load_text(section, model, seed, progress, notice, object_to, tables)
+        return replace(splits, test_split=test_split)
+    refuse_keys(section, _FOR_TEXT, "is for text that a causal model is to be given as tokens")
+    splits = hold_out(load_objects(section, notice, given), section, seed)
+    splits = with_explicit_options(splits, section)
+    if section.tokenizer is not None:
+        splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
+    return splits
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise InputError(problem)
 
 
 def _throttled(progress: Report) -> Report:

@@ -89,6 +89,8 @@ class Splits:
     sample_weights: torch.Tensor | None = None
     # Hugging Face's, to be saved with the model.
     tokenizer: Any = None
+    # If the text has tokens that were added to it: the size that the embeddings must grow to.
+    vocab_size: int | None = None
     # For built-in text: tokenises `eval.prompts` as the examples' own prompts were.
     encode_prompts: Callable[[list[Any]], list[list[int]]] | None = None
 
@@ -117,5 +119,5 @@ def takes_training(function: Callable[..., Any]) -> bool:
 def refuse_keys(section: Data, keys: tuple[str, ...], reason: str) -> None:
     """Raises InputError if the recipe sets a key that this source of data would ignore."""
     for key in keys:
-        if getattr(section, key) not in (None, False, {}):
+        if getattr(section, key) not in (None, False, {}, []):
             raise InputError(f"data.{key} {reason}. Remove it.")

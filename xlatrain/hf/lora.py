@@ -23,6 +23,7 @@ from xlatrain.hf.models import (
     new_modules,
     task_of,
 )
+from xlatrain.hf.vocabulary import new_tokens, token_layers
 from xlatrain.hf.wrappers import adapters_in, hf_model_in
 from xlatrain.patterns import matching
 from xlatrain.recipe.schema import Lora
@@ -65,11 +66,13 @@ def with_lora(model: nn.Module, section: Lora) -> nn.Module:
 def _adapted(model: Any, section: Lora) -> nn.Module:
     library, task = peft(), task_of(model) if is_hf_model(model) else None
     whole = _trained_whole(model, task)
+    targets = _targets(model, section.targets, whole)
     config = library.LoraConfig(
         r=section.r,
         lora_alpha=section.alpha or 2 * section.r,
         lora_dropout=section.dropout,
-        target_modules=_targets(model, section.targets, whole),
+        target_modules=targets,
+        trainable_token_indices=_trained_tokens(model, [*targets, *whole]),
         modules_to_save=whole or None,
         task_type=_TASK_TYPES.get(task or ""),
     )
@@ -94,6 +97,19 @@ def _trained_whole(model: Any, task: str | None) -> list[str]:
         classifier = [m for m in model.modules() if isinstance(m, nn.Linear)][-1:]
     layers = classifier if isinstance(classifier, list | tuple) else [classifier]
     return [name for name, module in model.named_modules() if module in layers]
+
+
+def _trained_tokens(model: Any, adapted: list[str]) -> dict[str, list[int]] | None:
+    """The rows of added tokens, which the base's files lack, in each layer that has them."""
+    if not (tokens := new_tokens(model)):
+        return None
+    layers = token_layers(model)
+    if both := [name for name in layers if name in adapted]:
+        raise InputError(
+            f"model.lora.targets: the adapter trains the added tokens' rows of {both[0]}, and "
+            "cannot also adapt that layer. Leave it out."
+        )
+    return dict.fromkeys(layers, tokens)
 
 
 def _targets(model: Any, patterns: Sequence[str], whole: list[str]) -> list[str]:

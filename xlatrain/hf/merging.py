@@ -25,9 +25,12 @@ def merged(adapted: Any, dtype: torch.dtype) -> Any:
         if (layer := outer.get_base_layer()) in done:
             continue
         done.add(layer)
-        # New parameters, as a layer that is tied to this one must not get its adapter.
         for name, weight in list(layer.named_parameters(recurse=False)):
-            setattr(layer, name, nn.Parameter(loaded(weight.detach()).clone(), False))
+            values = loaded(weight.detach()).clone()
+            if isinstance(outer, peft().tuners.trainable_tokens.TrainableTokensLayer):
+                replace_values(weight, values.float())  # Tied layers share these tokens' rows.
+            else:  # A new parameter, as a layer that is tied to this one must not get its adapter.
+                setattr(layer, name, nn.Parameter(values, False))
         # peft nests a wrapper for each adapted parameter of a layer of experts.
         for wrapper in [module for module in outer.modules() if isinstance(module, layer_type)]:
             wrapper.merge()

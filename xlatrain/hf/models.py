@@ -9,6 +9,7 @@ from torch import nn
 
 from xlatrain.errors import InputError
 from xlatrain.hf.library import loading, transformers
+from xlatrain.hf.vocabulary import grow_vocabulary
 from xlatrain.hf.weights import load_deferred
 from xlatrain.hf.wrappers import hf_model_in, is_plain
 from xlatrain.recipe.lookup import suggest
@@ -143,6 +144,11 @@ def _pretrained(auto: Any, section: Model, config: Any, deferred: bool) -> nn.Mo
     source = str(section.pretrained)
     options = {"dtype": torch.float32, "use_kernels": False}
     options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
+    size = config.get_text_config().vocab_size if "vocab_size" in section.args else None
+    if size:  # The weights load at their own size, and then grow.
+        args = {key: value for key, value in section.args.items() if key != "vocab_size"}
+        saved = read_config(section.model_copy(update={"args": args})).get_text_config().vocab_size
+        config.get_text_config().vocab_size = min(size, saved)
     with loading("model.pretrained", source):
         found = load_deferred(auto, source, config, **options) if deferred else None
         model, report = found or auto.from_pretrained(source, config=config, **options)
@@ -156,4 +162,6 @@ def _pretrained(auto: Any, section: Model, config: Any, deferred: bool) -> nn.Mo
             f"{f' and {len(lost) - 1} more' if lost[1:] else ''}. Check model.name and "
             "model.args, or use model.config for random weights."
         )
+    if size:
+        grow_vocabulary(model, size)
     return model

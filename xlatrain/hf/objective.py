@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from xlatrain.errors import InputError
-from xlatrain.hf.wrappers import call_with, hf_model_in, is_plain, loss_in
+from xlatrain.hf.wrappers import call_with, hf_model_in, is_plain, loss_in, with_masked_labels
 from xlatrain.recipe.schema import Loss, Recipe
 
 
@@ -24,7 +24,7 @@ class OwnLoss:
 
     def __call__(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         """A module that holds such a model may compute no loss. Its `output` is then given."""
-        inner = hf_model_in(model)
+        inner, batch = hf_model_in(model), with_masked_labels(model, batch)
         with _Quirks(inner.config), _CrossEntropy(self.smoothing) as seen:
             loss = loss_in(output := call_with(model, batch))
         if loss is None and not is_plain(model):

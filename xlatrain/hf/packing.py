@@ -17,17 +17,20 @@ _WIDTHS = (
 )
 
 
-def require_documents_apart(config: Any) -> None:
-    """Try it on a narrow model of the same architecture: many ignore `position_ids` in silence."""
+def why_not_apart(config: Any) -> str | None:
+    """What keeps this model from having examples packed apart, if anything.
+
+    It is tried on a narrow model of the same architecture: many ignore `position_ids` in silence.
+    """
     try:
         with torch.random.fork_rng([]), torch.no_grad(), torch.device("cpu"):
             torch.default_generator.manual_seed(0)
             if _keeps_apart(_narrow_model(config)):
-                return
+                return None
         problem = "lets a row's examples see each other"
     except Exception as error:
         problem = f"could not be shown to keep a row's examples apart ({str(error)[:200]})"
-    raise InputError(
+    return (
         f"data.pack: a {config.model_type} model {problem}. Remove data.pack, and give "
         "data.max_length a few buckets."
     )
@@ -47,7 +50,7 @@ def _without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     mask = given.get("attention_mask")
     if given.get("position_ids") is None or getattr(mask, "ndim", None) == 2:
         raise InputError(
-            "With data.pack: apart, give the model the batch's position_ids and no "
+            "With examples packed apart, give the model the batch's position_ids and no "
             "attention_mask, as model(**batch) does. Else a row's examples see each other."
         )
     return args, kwargs | {"use_cache": False}

@@ -12,6 +12,8 @@ from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model
 
 LABELS = ("labels", "label")
+# Columns in which TRL and others mark, with 0, the tokens that are not to be learned.
+LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 def is_peft_model(model: object) -> bool:
@@ -72,6 +74,19 @@ def call_with(model: Any, batch: Mapping[str, Any]) -> Any:
                 f"but is {error}. Name its parameters so, or set `objective`."
             ) from None
         return model(**given)
+
+
+def with_masked_labels(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """The batch with its loss masks folded into `labels`, but for any that `forward` names."""
+    batch, named = dict(batch), inspect.signature(without_peft(model).forward).parameters
+    for name in [name for name in LOSS_MASKS if name in batch and name not in named]:
+        mask, labels = batch.pop(name), batch.get("labels", batch.get("input_ids"))
+        if getattr(labels, "shape", None) != getattr(mask, "shape", ()):
+            raise InputError(
+                f"data: {name} must have a 0 or a 1 for each label. Pad it as they are."
+            )
+        batch["labels"] = labels.masked_fill(mask == 0, -100)
+    return batch
 
 
 def loss_in(output: Any) -> Any:

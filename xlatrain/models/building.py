@@ -12,6 +12,7 @@ from torch import nn
 from xlatrain.errors import InputError
 from xlatrain.hf import models as hf
 from xlatrain.hf.lora import with_lora
+from xlatrain.hf.vocabulary import grow_vocabulary
 from xlatrain.hf.wrappers import adapters_in, hf_models_in
 from xlatrain.models import small, timm_models
 from xlatrain.models.copying import copy_model
@@ -30,8 +31,9 @@ def build_model(
     input_shape: tuple[int, ...] | None,
     num_classes: int | None,
     deferred: bool = False,
+    vocab_size: int | None = None,
 ) -> nn.Module:
-    """Build the model. `input_shape` and `num_classes` are what the data tells, if anything.
+    """Build the model. `input_shape`, `num_classes` and `vocab_size` are what the data tells.
 
     With `deferred`, a Hugging Face model's pretrained weights stay in their files.
     """
@@ -63,6 +65,8 @@ def build_model(
             hint = suggest(section.name, [*SMALL, *vision.names()])
             raise InputError(f"model.name: there is no model '{section.name}'.{hint}")
         model = vision.build(section, input_shape, _class_count(section, num_classes))
+    if vocab_size:
+        grow_vocabulary(model, vocab_size)
     if section.lora:
         model = with_lora(model, section.lora)
     parameters = dict(model.named_parameters(remove_duplicate=False))

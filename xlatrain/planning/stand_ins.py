@@ -53,7 +53,7 @@ def stand_in(recipe: Recipe, note: Report) -> StandIn:
         )
         splits, size_is_known = hold_out(splits, section, recipe.seed), True
     else:
-        return StandIn(load_data(section, recipe.seed))
+        return StandIn(load_data(section, recipe.seed, model=recipe.model))
     return StandIn(with_image_options(splits, section), size_is_known)
 
 

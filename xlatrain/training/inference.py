@@ -153,6 +153,8 @@ def _argument_count(setup: Setup) -> int | None:
 class _TrainedSource(Source):
     """Leaves out what only training needed: published weights, and if it can, the data."""
 
+    is_new = False
+
     def __init__(self, worker: Worker, job: Job) -> None:
         super().__init__(worker, job.recipe)
         self._job = job

@@ -30,6 +30,7 @@ class Run:
         checkpoint = find_checkpoint(worker, job)
         source = Source(worker, job.recipe)
         source.resumes_whole = checkpoint is not None and not checkpoint.meta.get("base")
+        source.is_new = checkpoint is None
         weights_from = None if checkpoint else job.recipe.init_from
         self.setup = setup = build(worker, job, weights_from, source)
         assert setup.timetable is not None

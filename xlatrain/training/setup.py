@@ -20,6 +20,7 @@ from xlatrain.data.sources import load_data
 from xlatrain.data.splits import Splits
 from xlatrain.data.streams.huggingface import drop_unused_columns
 from xlatrain.data.streams.stream import Stream
+from xlatrain.data.text.packing import PackedApart
 from xlatrain.hf.experts import use_dense_experts
 from xlatrain.hf.packing import guard_calls
 from xlatrain.models.building import build_model
@@ -51,6 +52,8 @@ class Source:
     compiled_function: Callable[..., CompiledFunction] = CompiledFunction
     # The run resumes from a checkpoint that holds every weight, an adapter's base too.
     resumes_whole = False
+    # The job starts a run, and does not resume or use a stored one.
+    is_new = True
 
     def __init__(self, worker: Worker, recipe: Recipe) -> None:
         self.worker, self.recipe = worker, recipe
@@ -64,6 +67,7 @@ class Source:
             worker.notice,
             recipe.model,
             recipe.label_type(),
+            self.is_new,
         )
 
     def model(self, facts: dict[str, Any]) -> nn.Module:
@@ -228,12 +232,13 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
     facts = job.model_facts or {
         "input_shape": _input_shape(recipe, data),
         "num_classes": data.num_classes,
+        **({"vocab_size": data.vocab_size} if data.vocab_size else {}),
     }
     with seeded(recipe.seed):
         model = source.model(facts)
     if recipe.loss is not None:
         drop_unused_columns(data, model)
-    if recipe.data.pack == "apart":
+    if isinstance(data.train, PackedApart):
         guard_calls(model)
     widen_weights(model, notice)
     if is_builtin(recipe.model.name):

@@ -19,6 +19,7 @@ from xlatrain.data.streams.stream import InPieces, Shard, Source
 from xlatrain.data.vision.images import pixels
 from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model
+from xlatrain.hf.wrappers import LOSS_MASKS
 from xlatrain.recipe.schema import Data
 
 # As many as `shuffle` itself mixes at a time.
@@ -105,7 +106,7 @@ def drop_unused_columns(splits: Splits, model: Any) -> None:
     for row_format in splits.row_formats:
         collate_fn = row_format.collate_fn
         if collate_fn is None or collate_fn.__module__.startswith("transformers."):
-            row_format.columns = frozenset((*parameters, *_LABELS))
+            row_format.columns = frozenset((*parameters, *_LABELS, *LOSS_MASKS))
 
 
 class HuggingFaceSource(Source):

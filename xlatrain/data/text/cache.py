@@ -16,7 +16,7 @@ import numpy as np
 from xlatrain.data.fetch.files import Report, ensure, users_cache
 
 # Raise this when tokenising changes, so that older caches are not used.
-ENCODER_VERSION = 4
+ENCODER_VERSION = 5
 _FACTS = "facts.json"
 
 # For each of the model's inputs, each example's token ids.

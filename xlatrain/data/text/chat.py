@@ -7,15 +7,29 @@ found by writing the whole chat again with a marker in its place, and seeing wha
 import copy
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from xlatrain.data.text.cache import Columns
-from xlatrain.data.text.messages import ASSISTANT, Chat, Message, read_chat, read_messages
+from xlatrain.data.text.marks import unusable_mark
+from xlatrain.data.text.messages import (
+    ASSISTANT,
+    CALL_TEXT,
+    Chat,
+    Message,
+    read_chat,
+    read_messages,
+)
+from xlatrain.data.text.omissions import omitted_key, omitted_tool
+from xlatrain.data.text.special_tokens import SpecialTokens
 from xlatrain.data.text.textfiles import Record
 from xlatrain.data.text.tokens import IGNORED, Bucket
 from xlatrain.errors import InputError
+from xlatrain.recipe.values import shown
 
 _MARKER = "xlatrain7c1f09answer"
 # Some templates write today's date. A run that resumes tomorrow must find the same data.
@@ -26,7 +40,10 @@ Span = tuple[int, int]
 
 
 class ChatEncoder:
-    """Turns records into a causal model's inputs. It cuts them to `longest`, and counts those."""
+    """Turns records into a causal model's inputs. It cuts them to `longest`, and counts those.
+
+    A chat whose answers are all marked as not to be learned gives no example.
+    """
 
     def __init__(self, tokenizer: Any, fields: list[str], longest: Bucket) -> None:
         if not getattr(tokenizer, "chat_template", None):
@@ -38,17 +55,19 @@ class ChatEncoder:
             raise InputError("Chats need a tokenizer that has a tokenizer.json, to find the turns.")
         self._tokenizer = copy.deepcopy(tokenizer)  # It would forget its own truncation.
         self._fields, self._longest = fields, longest.get("input_ids")
-        self._special = set(tokenizer.added_tokens_decoder)
+        self._added = set(tokenizer.added_tokens_decoder)
+        self._special = SpecialTokens(self._tokenizer)
         self._closing = ""
         with suppress(Exception):  # A template may insist on more, such as a system message.
             turns = [{"role": "user", "content": "?"}, {"role": ASSISTANT, "content": _MARKER}]
             self._closing = self._render(turns).partition(_MARKER)[2].rstrip()
         self.cut = 0
-        # The chats whose system message the template left out.
-        self.lost_systems = 0
+        # What is wrong with the first chat whose tokens are not what it means.
+        self.objection: str | None = None
 
     def __call__(self, records: list[Record]) -> Columns:
-        columns = self.encode([read_chat(record, self._fields) for record in records])
+        chats = [chat for record in records if (chat := read_chat(record, self._fields)).answers]
+        columns = self.encode(chats) if chats else {"input_ids": [], "labels": []}
         if most := self._longest:
             self.cut += sum(len(ids) > most for ids in columns["input_ids"])
         return {name: [row[:most] for row in rows] for name, rows in columns.items()}
@@ -64,6 +83,8 @@ class ChatEncoder:
     def prompt(self, record: Record) -> list[int]:
         """The ids that the model is to go on from, to answer the record's `prompt`."""
         messages = read_messages(record, "prompt", "user")
+        if len(messages) == 1 and self._special.is_chat(text := messages[0]["content"]):
+            return self._tokenize(text)["input_ids"]
         try:
             return self._tokenize(self._render(messages, is_prompt=True))["input_ids"]
         except Exception as error:
@@ -85,20 +106,85 @@ class ChatEncoder:
         )
 
     def _written(self, chat: Chat) -> tuple[str, list[Span]]:
+        if not chat.answers:
+            chat.record.refuse("an answer of this pair is marked as not to be learned. Remove it.")
+        chat = replace(chat, messages=list(map(self._for_template, chat.messages)))
         try:
             text = self._render(chat.messages, chat.tools)
             text.encode()
-            spans = [span for number in chat.answers if (span := self._span(chat, number, text))]
+            spans = {number: self._span(chat, number, text) for number in chat.answers}
+            if not any(spans.values()):
+                chat.record.refuse("the chat template leaves out the assistant's messages.")
+            if not self.objection and (problem := next(self._problems(chat, text, spans), None)):
+                self.objection = chat.record.located(problem)
         except InputError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
             chat.record.refuse(f"the chat template does not take this: {error}")
-        if not spans:
-            chat.record.refuse("the chat template leaves out the assistant's messages.")
-        first = chat.messages[0]
-        if first["role"] == "system":
-            self.lost_systems += first["content"].strip().partition("\n")[0].strip() not in text
-        return text, spans
+        return text, list(filter(None, spans.values()))
+
+    def _for_template(self, message: Message) -> Message:
+        if isinstance(message.get(CALL_TEXT), str) and not self._writes_calls:
+            rest = {key: value for key, value in message.items() if key != "tool_calls"}
+            return rest | {"content": message[CALL_TEXT]}
+        if message["role"] == ASSISTANT:  # The template ends the turn.
+            return message | {"content": self._special.unended(message["content"])}
+        return message
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        call = {"type": "function", "function": {"name": _MARKER, "arguments": {"a": _MARKER}}}
+        answer = {"role": ASSISTANT, "content": "", "tool_calls": [call]}
+        with suppress(Exception):  # Such as for want of the call's id, which ShareGPT lacks too.
+            return _MARKER in self._render([{"role": "user", "content": "?"}, answer])
+        return True
+
+    def _problems(self, chat: Chat, text: str, spans: dict[int, Span | None]) -> Iterator[str]:
+        """What the template did not write, of the answers and of all that leads up to them."""
+        other_template = "use a model or a data.tokenizer whose template writes"
+        for number, span in spans.items():
+            message = chat.messages[number]
+            if problem := unusable_mark(message):
+                yield f"message {number + 1} {problem}"
+            if key := omitted_key(message, text[slice(*span)]) if span else "content":
+                remedy = (
+                    "Some write only the last answer whole: give each answer a line of its own, "
+                    'with "weight": 0 on those before it. Or '
+                    if number < len(chat.messages) - 1
+                    else "Write it into the answer's text, or "
+                )
+                yield (
+                    f"the chat template leaves out all or part of the '{key}' of message "
+                    f"{number + 1}, which is to be trained on. {remedy}{other_template} it."
+                )
+        # An answer may quote what came before it, so a marker tells whether that was written.
+        context = {n: m for n, m in enumerate(chat.messages[: max(spans)]) if n not in spans}
+        marked = {
+            n: m | {"content": f"{m['content']}{_MARKER}{n}x"}
+            for n, m in context.items()
+            if m["content"].strip() and not m.get("tool_calls")
+        }
+        written = self._render([marked.get(n, m) for n, m in enumerate(chat.messages)], chat.tools)
+        for number, message in context.items():
+            if self._special.is_chat(message["content"]) and not number:
+                yield (
+                    "this is already in the model's format, and the chat template would format it "
+                    "again. Remove its special tokens, or give it as 'text' or a 'prompt'."
+                )
+            key = omitted_key(message, text, ("tool_calls",))
+            if key or (number in marked and f"{_MARKER}{number}x" not in written):
+                yield (
+                    f"the chat template leaves out the {message['role']}'s '{key or 'content'}' in "
+                    f"message {number + 1}, on which the answer rests. Write it into the text of a "
+                    f"user's message, or {other_template} it."
+                )
+        edges = [0, *(edge for span in filter(None, spans.values()) for edge in span), len(text)]
+        prompts = " ".join(text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
+        if name := omitted_tool(chat.tools, prompts):
+            yield (
+                f"the chat template leaves out the tool {shown(name)} of 'tools'. Describe it in "
+                f"the system message, or {other_template} tools."
+            )
 
     def _span(self, chat: Chat, number: int, text: str) -> Span | None:
         """Where a message lies in `text`, without its end token. None if it was left out."""
@@ -129,12 +215,12 @@ class ChatEncoder:
             stop = following = bisect_left(starts, end)
             while following < len(ids) and not text[slice(*offsets[following])].strip():
                 following += 1
-            if following < len(ids) and ids[following] in self._special:
+            if following < len(ids) and ids[following] in self._added:
                 stop = following + 1
             else:  # The template ends a turn with plain text, or with nothing.
                 end += len(self._closing) * text.startswith(self._closing, end)
                 stop = bisect_left(starts, end)
-                is_open = not (text[end:].strip() or ids[stop - 1] in self._special)
+                is_open = not (text[end:].strip() or ids[stop - 1] in self._added)
                 if is_open and self._tokenizer.eos_token_id is not None:
                     ids, labels = [*ids, self._tokenizer.eos_token_id], [*labels, IGNORED]
                     stop = len(ids)

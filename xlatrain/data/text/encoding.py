@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from xlatrain.data.text.cache import Columns
+from xlatrain.data.text.special_tokens import SpecialTokens
 from xlatrain.data.text.textfiles import Record
 from xlatrain.data.text.tokens import IGNORED, Bucket
 from xlatrain.hf.models import CAUSAL_LM, CLASSIFIER, SEQ2SEQ
@@ -24,21 +25,21 @@ class Encoder:
     text for a model that generates or fills in is given no labels: they follow from its ids.
     """
 
-    lost_systems = 0
+    objection = None
 
     def __init__(self, task: str, tokenizer: Any, fields: list[str], longest: Bucket) -> None:
         # A tokenizer remembers its last truncation, and would be saved with it.
         self._tokenizer = copy.deepcopy(tokenizer)
         self._task, self._fields, self._longest = task, fields, longest
-        self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._special = SpecialTokens(self._tokenizer)
+        self._of_targets = SpecialTokens(self._tokenizer, is_target=task == SEQ2SEQ)
         self.cut = 0
 
     def prompt(self, record: Record) -> list[int]:
         """The ids that the model is given, to answer the record's `prompt`."""
         is_causal = self._task == CAUSAL_LM
         text = record.text("prompt") + "\n\n" * (is_causal and len(self._fields) == 3)
-        ids = self._tokenizer(text, verbose=False)["input_ids"]
-        return self._unended(ids) if is_causal else ids
+        return self._inputs([text], None)[0]
 
     def __call__(self, records: list[Record]) -> Columns:
         """The records' token ids. A classifier's labels are left to the caller."""
@@ -70,39 +71,53 @@ class Encoder:
         return [prompts, [record.text(fields[2]) for record in records]]
 
     def _encode(self, texts: list[list[str]], longest: Bucket) -> Columns:
-        def tokenize(name: str, *texts: list[str], **options: Any) -> Any:
-            limit = {"truncation": name in longest, "max_length": longest.get(name)}
-            options |= {"verbose": False, "return_attention_mask": False}
-            return self._tokenizer(*texts, **limit, **options)
-
-        if self._task == CLASSIFIER:
-            found = tokenize("input_ids", *texts)
+        special, most = self._special, longest.get("input_ids")
+        if self._task == CLASSIFIER and len(texts) == 2:
+            found = self._tokenize(most, *([*map(special.bare, part)] for part in texts))
             # Segment ids tell the two texts of a pair apart.
-            names = ["input_ids", "token_type_ids"][: len(texts)]
-            return {name: found[name] for name in names if name in found}
-        if len(texts) == 1 and self._task != CAUSAL_LM:  # Raw text, to be corrupted.
-            rows = tokenize("input_ids", texts[0], add_special_tokens=False)["input_ids"]
-            separator = self._end or [self._tokenizer.sep_token_id]
-            return {"input_ids": [ids + separator * (separator != [None]) for ids in rows]}
-        inputs = tokenize("input_ids", texts[0])["input_ids"]
+            return {name: found[name] for name in ("input_ids", "token_type_ids") if name in found}
+        if len(texts) == 1 and self._task not in (CAUSAL_LM, CLASSIFIER):  # To be corrupted.
+            rows = self._plain([*map(special.bare, texts[0])], most)
+            ends = self._tokenizer.eos_token_id, self._tokenizer.sep_token_id
+            separator = [i for i in ends if i is not None][:1]
+            return {"input_ids": [ids + separator * (ids[-1:] != separator) for ids in rows]}
+        inputs = self._inputs(texts[0], most)
+        if self._task == CLASSIFIER:
+            return {"input_ids": inputs}
         if len(texts) == 1:
-            return {"input_ids": list(map(self._ended, inputs))}
+            return {"input_ids": list(map(special.ended, texts[0], inputs))}
         if self._task == SEQ2SEQ:
-            targets = tokenize("labels", text_target=texts[1])["input_ids"]
-            return {"input_ids": inputs, "labels": list(map(self._ended, targets))}
-        targets = tokenize("labels", texts[1], add_special_tokens=False)["input_ids"]
-        pairs = list(zip(map(self._unended, inputs), map(self._ended, targets), strict=True))
+            answers = list(map(self._of_targets.bare, texts[1]))
+            targets = self._tokenize(longest.get("labels"), text_target=answers)["input_ids"]
+            return {"input_ids": inputs, "labels": list(map(special.ended, answers, targets))}
+        targets = self._plain([*map(special.unstarted, texts[1])], longest.get("labels"))
+        pairs = list(zip(inputs, map(special.ended, texts[1], targets), strict=True))
         return {
             "input_ids": [prompt + answer for prompt, answer in pairs],
             "labels": [[IGNORED] * len(prompt) + answer for prompt, answer in pairs],
         }
 
-    def _ended(self, ids: list[int]) -> list[int]:
-        """The ids with an end token: a model must learn to stop, and not all tokenizers mark it."""
-        return self._unended(ids) + self._end
+    def _inputs(self, texts: list[str], most: int | None) -> list[list[int]]:
+        """Each text with the tokenizer's special tokens. A causal model's is left open."""
+        special = self._special
+        if special.suffix and self._task != CAUSAL_LM:
+            return self._tokenize(most, [*map(special.bare, texts)])["input_ids"]
+        # A formatted text is tokenised as it stands: the word after a special token may be split
+        # otherwise than a text's first.
+        started = self._plain([text.lstrip() for text in texts if special.is_started(text)], most)
+        others = [text for text in texts if not special.is_started(text)]
+        rows = self._tokenize(most, others)["input_ids"] if others else []
+        if special.suffix[-1:] == [self._tokenizer.eos_token_id]:
+            rows = [ids[:-1] for ids in rows]
+        groups = iter(rows), iter(started)
+        return [next(groups[special.is_started(text)]) for text in texts]
 
-    def _unended(self, ids: list[int]) -> list[int]:
-        return ids[:-1] if ids[-1:] == self._end else ids
+    def _plain(self, texts: list[str], most: int | None) -> list[list[int]]:
+        return self._tokenize(most, texts, add_special_tokens=False)["input_ids"] if texts else []
+
+    def _tokenize(self, most: int | None, *texts: list[str], **options: Any) -> Any:
+        options |= {"verbose": False, "return_attention_mask": False}
+        return self._tokenizer(*texts, truncation=most is not None, max_length=most, **options)
 
 
 def tokenizer_digest(tokenizer: Any) -> str:

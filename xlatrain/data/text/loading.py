@@ -1,9 +1,11 @@
-"""The `text` data set: a user's files, tokenised for the recipe's model."""
+"""The `text` data set: a user's files or rows, tokenised for the recipe's model."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,21 +13,23 @@ import torch
 
 from xlatrain.data.fetch import stores
 from xlatrain.data.fetch.files import Report
-from xlatrain.data.fetch.stores import Files
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.splits import Arrays, Splits
-from xlatrain.data.text import corruption, preferences, samples, tagging
-from xlatrain.data.text.cache import Columns, Corpus, cached
+from xlatrain.data.text import corruption, samples
+from xlatrain.data.text.cache import Corpus, cached
 from xlatrain.data.text.chat import ChatEncoder
 from xlatrain.data.text.corruption import Corrupted, Masking, SpanCorruption, SpanSizes
 from xlatrain.data.text.encoding import Encoder, tokenizer_digest
-from xlatrain.data.text.messages import history_of, holds_messages
+from xlatrain.data.text.fields import FIELDS, fields_of, holds_chats, is_corrupted, is_formatted
+from xlatrain.data.text.in_memory import Table, holds_text, tables
 from xlatrain.data.text.packing import PackedApart
-from xlatrain.data.text.preferences import PairEncoder, Pairs
+from xlatrain.data.text.preferences import Pairs
 from xlatrain.data.text.tagging import TagEncoder
-from xlatrain.data.text.textfiles import Record, find_files, is_plain, read_records
-from xlatrain.data.text.tokens import IGNORED, Bucket, Packed, Rows, Selected, Tokens
+from xlatrain.data.text.textfiles import Record, find_files, is_plain
+from xlatrain.data.text.tokenising import AnyEncoder, Form, Source, records_in, tokenise
+from xlatrain.data.text.tokens import Bucket, Packed, Rows, Selected, Tokens
 from xlatrain.errors import InputError
+from xlatrain.hf import wrappers
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.hf.models import (
     CAUSAL_LM,
@@ -37,33 +41,36 @@ from xlatrain.hf.models import (
     read_config,
     task_of,
 )
-from xlatrain.hf.packing import require_documents_apart
-from xlatrain.hf.wrappers import hf_model_in
+from xlatrain.hf.packing import why_not_apart
+from xlatrain.hf.vocabulary import size_needed
 from xlatrain.models.building import users_model
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Data, Model
 from xlatrain.recipe.values import shown
 
 DEFAULT_LENGTH = 128
-_RECORDS_AT_ONCE = 2000
-_ALPACA = ["instruction", "input", "output"]
-_COMPLETIONS = ["prompt", "completion"]
-_CHATS = ("messages", "conversations")
-_FIELDS = {
-    SEQ2SEQ: ((2, 3), "a text and a target"),
-    CAUSAL_LM: ((1, 2, 3), "a text, or a prompt and a target"),
-    CLASSIFIER: ((2, 3), "one or two texts and a label"),
-    MASKED_LM: ((1,), "one text"),
-    TOKEN_CLASSIFIER: ((2,), "words and their tags"),
-}
-AnyEncoder = Encoder | ChatEncoder | PairEncoder | TagEncoder
+# Among numbered labels: one that is missing, or a number in another spelling.
+_NO_CLASS = re.compile(r"(?i)#?n/?a|nan|null|[0-9]+[.,]0+")
 
 
-def load_text(section: Data, model: Model, seed: int, progress: Report, notice: Report) -> Splits:
-    root = samples.located(section.root)
-    files = find_files(root)
+def load_text(
+    section: Data,
+    model: Model,
+    seed: int,
+    progress: Report,
+    notice: Report,
+    object_to: Report,
+    given: list[Table] | None = None,
+) -> Splits:
+    """Read `data.root`, or else the `given` splits.
+
+    `object_to` is told where the tokens would not be what the data means.
+    """
+    sources, place, contents = _sources(section, given)
     task, config = _task_and_config(model)
-    fields = _fields(section, task, [name for split in files for name in split])
+    first = next(records_in(sources[0][0]))
+    fields = fields_of(section, task, first)
+    _refuse_plain_files(sources, task, fields)
     buckets = _buckets(section, task, config)
     if (source := section.tokenizer or config.name_or_path) == "":
         raise InputError("The model comes with no tokenizer. Set data.tokenizer.")
@@ -71,21 +78,27 @@ def load_text(section: Data, model: Model, seed: int, progress: Report, notice: 
     buckets = _with_segments(buckets, task, fields, tokenizer)
     corrupt = _corruption(section, task, buckets[-1], tokenizer)
 
-    is_chat = task == CAUSAL_LM and _is_chat(section, fields, next(iter(files[0])))
-    if section.pack == "apart":
-        require_documents_apart(config)
-
-    # Packed apart, an answer must stay in the row of its prompt. A lone text may be split.
+    is_chat = task == CAUSAL_LM and holds_chats(section, fields, first)
     has_prompts = is_chat or len(fields) > 1
-    is_uncut = corrupt or section.pack is True or (section.pack and not has_prompts)
-    longest = {} if is_uncut else buckets[-1]
-    encoder = partial(_encoder, section, task, tokenizer, fields, longest, is_chat)
-    settings = [stores.absolute(root), task, fields, longest, tokenizer_digest(tokenizer)]
-    template = [tokenizer.chat_template, tokenizer.special_tokens_map] if is_chat else None
-    tokenise = partial(_tokenise, files, task, encoder, fields, progress)
-    corpus, facts = cached([*settings, section.preferences, template], files, tokenise, progress)
-    _tell_and_check(facts, section, task, config, corrupt.highest_id if corrupt else 0, notice)
-    if task == CAUSAL_LM and has_prompts and not is_chat and tokenizer.chat_template:
+    is_in_format = task == CAUSAL_LM and is_formatted(fields, first, tokenizer)
+    is_chat = is_chat and not is_in_format
+    pack = "apart" if section.pack and (has_prompts or is_in_format) else section.pack
+    if pack == "apart" and (problem := why_not_apart(config)):
+        object_to(problem)
+        pack = False
+
+    # Packed, an answer must stay in the row of its prompt. A lone text may be split.
+    longest = {} if corrupt or (pack and not has_prompts) else buckets[-1]
+    form = Form(task, fields, bool(section.fields), is_chat, section.preferences, longest)
+    encoder = partial(form.encoder, tokenizer)
+    rules = [tokenizer_digest(tokenizer), tokenizer.chat_template, tokenizer.special_tokens_map]
+    read = partial(tokenise, sources, form, encoder, progress)
+    corpus, facts = cached([place, asdict(form), rules], contents, read, progress)
+    _tell_and_check(facts, section, task, notice, object_to)
+    highest_id = max(facts["highest_id"], corrupt.highest_id if corrupt else 0)
+    vocab_size = size_needed(config, tokenizer, highest_id)
+    is_untemplated = task == CAUSAL_LM and has_prompts and not (is_chat or is_in_format)
+    if is_untemplated and tokenizer.chat_template:
         notice("The tokenizer's chat template is not used. To use it, set data.chat: true.")
     if task == CAUSAL_LM:
         corpus.setdefault("labels", corpus["input_ids"])
@@ -97,9 +110,9 @@ def load_text(section: Data, model: Model, seed: int, progress: Report, notice: 
         if section.preferences:
             both = Selected(corpus, range(2 * sum(facts["counts"])))
             return Pairs(Tokens(both, buckets, padding_id(config)), rows)
-        if section.pack == "apart":
+        if pack == "apart":
             return PackedApart(corpus, rows, buckets[-1]["input_ids"], padding_id(config))
-        if section.pack:
+        if pack:
             return Tokens(
                 Packed(corpus, rows, buckets[-1]["input_ids"]), buckets, padding_id(config)
             )
@@ -109,16 +122,31 @@ def load_text(section: Data, model: Model, seed: int, progress: Report, notice: 
     rows, is_held = _rows(corpus, facts, section, seed, is_stratified=task == CLASSIFIER)
     train, *val = map(dataset, rows)
     count = numbers and (len(classes) if classes else max(numbers) + 1)
+    are_records = not (pack or corrupt or facts["left_out"])
     return Splits(
         train,
         val[0] if val else None,
         classes,
         num_classes=count or None,
         is_held_out=is_held,
-        val_ids=None if is_held is None or section.pack or corrupt else np.flatnonzero(is_held),
+        val_ids=np.flatnonzero(is_held) if is_held is not None and are_records else None,
         tokenizer=tokenizer,
+        vocab_size=vocab_size,
         encode_prompts=partial(_encode_prompts, encoder),
     )
+
+
+def text_among(splits: list[Any], section: Data, model: Model) -> list[Table] | None:
+    """A user's own splits, if they are text that nothing else would tokenise for a causal model."""
+    if section.collate_fn is not None or not holds_text(splits[0], section.fields):
+        return None
+    if is_builtin(model.name):
+        return tables(splits) if model.name == CAUSAL_LM else None
+    module = users_model(model, classes_in_data=2)
+    # A module of the user's own may tokenise for itself.
+    is_ours = wrappers.is_plain(module) or section.tokenizer is not None
+    is_text_model = getattr(wrappers.hf_model_in(module), "main_input_name", "") == "input_ids"
+    return tables(splits) if is_ours and is_text_model and task_of(module) == CAUSAL_LM else None
 
 
 def encode_prompts(tokenizer: Any, task: str, prompts: list[Any]) -> list[list[int]]:
@@ -136,7 +164,8 @@ def load_texts(texts: Sequence[Any], section: Data, model: Model) -> Tokens:
             "predict reads text only for a classifier of whole texts. To generate or to tag, load "
             "the run's folder with transformers' from_pretrained."
         )
-    fields = section.fields or ["text", "label"]
+    first = texts[0] if isinstance(texts[0], Record) else Record("The inputs", 0, {})
+    fields = fields_of(section, task, first)
     tokenizer = load_tokenizer(section.tokenizer or config.name_or_path)
     buckets = _with_segments(_buckets(section, task, config), task, fields, tokenizer)
 
@@ -164,26 +193,40 @@ def example_batch(section: Data, model: Model, batch_size: int) -> dict[str, tor
     shapes = {"labels": (batch_size,)} | {name: (batch_size, n) for name, n in lengths.items()}
     if section.preferences:
         shapes = {name: (batch_size, 2, *shape[1:]) for name, shape in shapes.items()}
-    if section.pack == "apart":
+    if section.pack == "apart" or (section.pack and _has_prompts_on_disk(section, task)):
         shapes["position_ids"] = shapes.pop("attention_mask")
     return {name: torch.ones(shape, dtype=torch.int64) for name, shape in shapes.items()}
 
 
 def is_packed(section: Data, model: Model) -> bool:
     """Whether the rows are text end to end, and not one for each record."""
-    return bool(section.pack) or _is_corrupted(section, _task_and_config(model)[0])
+    return bool(section.pack) or is_corrupted(section, _task_and_config(model)[0])
 
 
-def _encoder(
-    section: Data, task: str, tokenizer: Any, fields: list[str], longest: Bucket, is_chat: bool
-) -> AnyEncoder:
-    if section.preferences:
-        return PairEncoder(tokenizer, fields, longest, is_chat)
-    if task == TOKEN_CLASSIFIER:
-        return TagEncoder(tokenizer, fields, longest)
-    if is_chat:
-        return ChatEncoder(tokenizer, fields, longest)
-    return Encoder(task, tokenizer, fields, longest)
+def _sources(section: Data, given: list[Table] | None) -> tuple[list[list[Source]], Any, Any]:
+    """Each split's sources; and for the cache, where they are and what they hold."""
+    if given:
+        return [[table] for table in given], [table.digest() for table in given], None
+    files = find_files(root := samples.located(section.root))
+    return [list(split) for split in files], stores.absolute(root), files
+
+
+def _refuse_plain_files(sources: list[list[Source]], task: str, fields: list[str]) -> None:
+    for file in itertools.chain(*sources):
+        if isinstance(file, str) and is_plain(file) and fields != ["text"]:
+            remedy = ", or set data.corruption to pre-train on it" * (task == SEQ2SEQ)
+            raise InputError(
+                f"{stores.shown(file)} is plain text, but a line needs {fields}. Use a .jsonl "
+                f"file{remedy}."
+            )
+
+
+def _has_prompts_on_disk(section: Data, task: str) -> bool:
+    if not Path(samples.located(section.root)).exists():
+        return section.chat or len(section.fields) > 1
+    first = next(records_in(_sources(section, None)[0][0][0]))
+    fields = fields_of(section, task, first)
+    return len(fields) > 1 or holds_chats(section, fields, first)
 
 
 def _encode_prompts(encoder: Callable[[], AnyEncoder], prompts: list[Any]) -> list[list[int]]:
@@ -191,40 +234,6 @@ def _encode_prompts(encoder: Callable[[], AnyEncoder], prompts: list[Any]) -> li
     encode = encoder()
     assert not isinstance(encode, TagEncoder)
     return list(map(encode.prompt, records))
-
-
-def _tokenise(
-    files: list[Files],
-    task: str,
-    encoder: Callable[[], AnyEncoder],
-    fields: list[str],
-    progress: Report,
-    facts: dict[str, Any],
-) -> Iterator[Columns]:
-    """Yields the tokens, and notes in `facts` all that a later run must know without them."""
-    encode = encoder()
-    labels = encode.labels if isinstance(encode, TagEncoder) else {}
-    facts |= {"counts": [], "highest_id": 0, "unlabelled": 0, "lost_histories": 0}
-    for split in files:
-        facts["counts"].append(0)
-        for file in split:
-            records = read_records(file)
-            while group := list(itertools.islice(records, _RECORDS_AT_ONCE)):
-                columns = encode(group)
-                rows = itertools.chain(*columns.values())
-                facts["highest_id"] = max(facts["highest_id"], *(max(r, default=0) for r in rows))
-                targets = columns.get("labels", columns["input_ids"])
-                bare = sum(all(i == IGNORED for i in ids[1:]) for ids in targets)
-                facts["unlabelled"] += bare * len(group) // len(targets)  # A pair is two rows.
-                if isinstance(encode, Encoder):
-                    facts["lost_histories"] += sum(bool(history_of(r, fields)) for r in group)
-                if task == CLASSIFIER:
-                    found = (record.label(fields[-1]) for record in group)
-                    columns["labels"] = [[labels.setdefault(label, len(labels))] for label in found]
-                yield columns
-                facts["counts"][-1] += len(group)
-                progress(f"Tokenising {stores.shown(file)}: {facts['counts'][-1]:,} examples")
-    facts |= {"cut": encode.cut, "lost_systems": encode.lost_systems, "labels": list(labels)}
 
 
 def _rows(
@@ -241,10 +250,6 @@ def _rows(
         numbered[0] = Arrays((*numbered[0].columns, torch.from_numpy(labels)))
     held: Any = hold_out(Splits(*numbered), section, seed)
     return [split.columns[0].numpy() for split in (held.train, held.val)], held.is_held_out
-
-
-def _is_corrupted(section: Data, task: str) -> bool:
-    return task == MASKED_LM or section.corruption is not None
 
 
 def _span_sizes(section: Data) -> SpanSizes:
@@ -276,75 +281,13 @@ def _task_and_config(section: Model) -> tuple[str, Any]:
     if not is_builtin(section.name):
         model = users_model(section)
         if task := task_of(model):
-            return task, hf_model_in(model).config
-    elif section.name in _FIELDS:
+            return task, wrappers.hf_model_in(model).config
+    elif section.name in FIELDS:
         return section.name, read_config(section)
     raise InputError(
         "data: text is for Hugging Face's seq2seq, causal, masked and classification "
         "models. For another model, give a data set of your own."
     )
-
-
-def _fields(section: Data, task: str, files: list[str]) -> list[str]:
-    for key in ("chat", "preferences"):
-        if getattr(section, key) and task != CAUSAL_LM:
-            raise InputError(f"data.{key} is for causal models. Remove it.")
-    fields = section.fields or _usual_fields(section, task, files[0])
-    counts, wanted = _FIELDS[MASKED_LM if _is_corrupted(section, task) else task]
-    if len(fields) not in counts:
-        raise InputError(f"data.fields: this model needs {wanted}, not {fields}.")
-    for file in filter(is_plain, files):
-        if fields != ["text"]:
-            remedy = ", or set data.corruption to pre-train on it" * (task == SEQ2SEQ)
-            raise InputError(
-                f"{stores.shown(file)} is plain text, but a line needs {fields}. Use a .jsonl "
-                f"file{remedy}."
-            )
-    return fields
-
-
-def _usual_fields(section: Data, task: str, file: str) -> list[str]:
-    if task == CLASSIFIER:
-        return ["text", "label"]
-    if task == TOKEN_CLASSIFIER:
-        return tagging.usual_fields(next(read_records(file)))
-    if _is_corrupted(section, task):
-        return ["text"]
-    record = next(read_records(file))
-    first = record.fields
-    # A spreadsheet's header often has capitals.
-    names = {name.lower(): name for name in first} | {name: name for name in first}
-    chats = [name for name in _CHATS if name in names]
-    if section.preferences:
-        usual = preferences.FIELDS
-    elif "text" in first and not section.chat:
-        usual = []
-    elif names.keys() >= {"instruction", "output"} and not (section.chat and chats):
-        usual = _ALPACA
-    elif chats and task == CAUSAL_LM:
-        usual = chats[:1]
-    elif names.keys() >= set(_COMPLETIONS):
-        usual = _COMPLETIONS
-    elif names.keys() >= {"chosen", "rejected"}:
-        record.refuse("this is a preference pair. Train on it with the dpo recipe.")
-    else:
-        usual = []
-    plain = ["text", "target"] if task == SEQ2SEQ or "target" in first else ["text"]
-    return [names.get(name, name) for name in usual] or plain
-
-
-def _is_chat(section: Data, fields: list[str], file: str) -> bool:
-    if fields == ["text"] and not section.chat:
-        return False
-    first = next(read_records(file))
-    has_messages = any(holds_messages(first.fields.get(field)) for field in fields)
-    if section.chat and fields == ["text"] and not has_messages:
-        first.refuse(
-            "data.chat needs 'messages', or a prompt and its answer, but this has "
-            f"{', '.join(map(shown, list(first.fields)[:10])) or 'no field'}. Name theirs in "
-            "data.fields, or for plain text set data.chat to false."
-        )
-    return section.chat or has_messages or (not section.fields and fields[0].lower() in _CHATS)
 
 
 def _buckets(section: Data, task: str, config: Any) -> list[Bucket]:
@@ -360,7 +303,7 @@ def _buckets(section: Data, task: str, config: Any) -> list[Bucket]:
         raise InputError("data.span_length is for a seq2seq model with data.corruption. Remove it.")
     inputs = section.max_length or [DEFAULT_LENGTH]
     targets = section.max_target_length or inputs
-    if _is_corrupted(section, task) and (inputs[1:] or targets[1:]):
+    if is_corrupted(section, task) and (inputs[1:] or targets[1:]):
         raise InputError("Corrupted rows are full, and need no buckets. Give one data.max_length.")
     if task == SEQ2SEQ and section.corruption:
         needed = _span_sizes(section).targets
@@ -391,38 +334,33 @@ def _with_segments(
     return buckets
 
 
-def _other_remedy(section: Data, task: str) -> str:
-    if section.pack or section.preferences:
-        return ""
-    return {SEQ2SEQ: " or data.max_target_length", CAUSAL_LM: ", or set data.pack"}.get(task, "")
-
-
 def _tell_and_check(
-    facts: dict[str, Any], section: Data, task: str, config: Any, highest_id: int, notice: Report
+    facts: dict[str, Any], section: Data, task: str, notice: Report, object_to: Report
 ) -> None:
     total = sum(facts["counts"])
+    if not all(facts["counts"]):
+        raise InputError("Every example of a split is marked as not to be learned. Check the data.")
+    if facts["objection"]:
+        object_to(facts["objection"])
+    if facts["left_out"]:
+        notice(
+            f"{facts['left_out']:,} of {total + facts['left_out']:,} examples are marked as not to "
+            "be learned, and are left out."
+        )
     if facts["cut"]:
-        notice(
-            f"{facts['cut']:,} of {total:,} examples were too long, and were cut. "
-            f"To keep them whole, raise data.max_length{_other_remedy(section, task)}."
-        )
-    if facts["lost_systems"]:
-        notice(
-            f"The chat template leaves out the system message of {facts['lost_systems']:,} of "
-            f"{total:,} examples. To train with it, put it in the user's first message."
-        )
-    if facts["lost_histories"]:
-        remedy = "set data.chat: true" if task == CAUSAL_LM else "put it in the instruction"
-        notice(
-            f"The history of {facts['lost_histories']:,} of {total:,} examples is left out. To "
-            f"train with it, {remedy}."
-        )
-    highest = max(highest_id, facts["highest_id"])
-    if highest >= (size := config.get_text_config().vocab_size):
-        raise InputError(
-            f"The tokenizer gave the id {highest}, but the model has {size} tokens. Use the "
-            "model's own tokenizer, or raise model.args.vocab_size."
-        )
+        other = " or data.max_target_length" * (task == SEQ2SEQ)
+        # A classifier keeps its label. Any other model loses some.
+        if not section.max_length and task != CLASSIFIER:
+            object_to(
+                f"{facts['cut']:,} of {total:,} examples are longer than the default of "
+                f"{DEFAULT_LENGTH} tokens, and would lose their end. Set data.max_length: to "
+                f"more, to keep them whole, or to {DEFAULT_LENGTH}, to cut them."
+            )
+        else:
+            notice(
+                f"{facts['cut']:,} of {total:,} examples were too long, and were cut. "
+                f"To keep them whole, raise data.max_length{other}."
+            )
     if task == CAUSAL_LM and facts["unlabelled"] == total:
         raise InputError("No example has a token left to predict. Raise data.max_length.")
     if task == CAUSAL_LM and facts["unlabelled"]:
@@ -432,8 +370,14 @@ def _tell_and_check(
             "and teach nothing."
         )
     if len(set(map(type, facts["labels"]))) > 1:
-        name = next(label for label in facts["labels"] if isinstance(label, str))
-        notice(f"Labels mix numbers with names, such as {shown(name)}. Each is taken as a class.")
+        names = [label for label in facts["labels"] if isinstance(label, str)]
+        if odd := next(filter(_NO_CLASS.fullmatch, names), None):
+            object_to(
+                f"Among numbered labels, {shown(odd)} would be a class of its own. Write a class's "
+                "number there, or remove those examples."
+            )
+        else:
+            notice(f"Labels mix numbers with names, such as {shown(names[0])}. Each is a class.")
 
 
 def _number_labels(labels: list[Any], config: Any) -> tuple[list[str] | None, list[int]]:

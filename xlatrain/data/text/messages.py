@@ -4,8 +4,11 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from xlatrain.data.text.arrow import as_before_arrow
+from xlatrain.data.text.marks import is_learned
 from xlatrain.data.text.textfiles import Record
 from xlatrain.recipe.lookup import suggest
 from xlatrain.recipe.values import shown
@@ -15,6 +18,13 @@ Message = dict[str, Any]
 ASSISTANT = "assistant"
 _ROLES = ("system", "user", ASSISTANT, "tool", "developer", "ipython")
 _OTHER_NAMES = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "bot": ASSISTANT}
+# ShareGPT's turn that holds a call as JSON text, and its and OpenAI's words for the result.
+_CALL = "function_call"
+_OTHER_NAMES |= {_CALL: ASSISTANT} | dict.fromkeys(
+    ("observation", "function_response", "function"), "tool"
+)
+# The key under which a message keeps that text, for a template that writes no calls.
+CALL_TEXT = "xlatrain_call_text"
 # ShareGPT's words for the two parts of a message.
 _OTHER_KEYS = {"from": "role", "value": "content"}
 _EXAMPLE = '{"role": "user", "content": "..."}'
@@ -36,16 +46,22 @@ class Chat:
 
     @property
     def answers(self) -> list[int]:
-        """The numbers of the messages to train on. OpenAI's files give the others a weight of 0."""
+        """The numbers of the messages to train on."""
         return [
             number
             for number, message in enumerate(self.messages)
-            if number >= self.first and message["role"] == ASSISTANT and message.get("weight", 1)
+            if number >= self.first and message["role"] == ASSISTANT and is_learned(message)
         ]
 
-    @property
+    @cached_property
     def tools(self) -> Any:
-        return _parsed(self.record.fields.get(_spelled(self.record, "tools"))) or None
+        record = self.record
+        tools = _parsed(record.fields.get(record.spelled("tools")))
+        if not isinstance(tools, list):
+            return tools or None
+        if record.spelled("conversations") in record.fields:  # ShareGPT lists bare functions.
+            tools = [_as_function(tool) for tool in tools]
+        return tools or None
 
 
 def holds_messages(value: Any) -> bool:
@@ -54,6 +70,7 @@ def holds_messages(value: Any) -> bool:
 
 def read_chat(record: Record, fields: list[str]) -> Chat:
     """From messages; from a prompt and its answer; or from an instruction, input and output."""
+    record = replace(record, fields=as_before_arrow(record.fields))
     if len(fields) == 1:
         return _answered(record, [], read_messages(record, fields[0]))
     if len(fields) == 2:
@@ -67,13 +84,14 @@ def read_chat(record: Record, fields: list[str]) -> Chat:
 
 def history_of(record: Record, fields: list[str]) -> Any:
     """Alpaca's `history`, if the record is an instruction that has one."""
-    name = _spelled(record, "history")
+    name = record.spelled("history")
     is_alpacas = fields[0].lower() == "instruction" and name not in fields
     return (_parsed(record.fields.get(name)) or None) if is_alpacas else None
 
 
 def read_pair(record: Record, fields: list[str]) -> list[Chat]:
     """The chosen chat and the rejected one. Where both hold the prompt, its field is not read."""
+    record = replace(record, fields=as_before_arrow(record.fields))
     sides = [read_messages(record, field, ASSISTANT) for field in fields[1:]]
     if all(side[0]["role"] == ASSISTANT for side in sides):
         prompt = read_messages(record, fields[0], "user")
@@ -114,25 +132,17 @@ def _earlier_turns(record: Record, fields: list[str]) -> list[Message]:
 
 
 def _answered(record: Record, prompt: list[Message], rest: list[Message]) -> Chat:
-    system = record.optional_text(_spelled(record, "system"))
+    system = record.optional_text(record.spelled("system"))
     if system and (prompt + rest)[0]["role"] != "system":
         prompt = [{"role": "system", "content": system}, *prompt]
-    chat = Chat(record, prompt + rest, len(prompt))
-    if not chat.answers:
+    if not any(message["role"] == ASSISTANT for message in rest):
         record.refuse("there is no message of the assistant's to train on. Add one.")
-    return chat
-
-
-def _spelled(record: Record, field: str) -> str:
-    """The record's own name for `field`. A spreadsheet's header often has capitals."""
-    others = (name for name in record.fields if name.lower() == field)
-    return field if field in record.fields else next(others, field)
+    return Chat(record, prompt + rest, len(prompt))
 
 
 def _message(record: Record, place: str, item: Any) -> Message:
     if not isinstance(item, dict):
         record.refuse(f"{place} is {shown(item)}, and not an object such as {_EXAMPLE}.")
-    # A file that was once Parquet gives every message all the keys that any has.
     message = {_OTHER_KEYS.get(key) or key: v for key, v in item.items() if v is not None}
     if not isinstance(given := message.get("role"), str):
         record.refuse(f"{place} has no role. Write it as {_EXAMPLE}.")
@@ -140,20 +150,46 @@ def _message(record: Record, place: str, item: Any) -> Message:
     if role not in _ROLES:  # A template would leave it out, or take it for the user.
         hint = suggest(role, _ROLES) or " Use system, user, assistant or tool."
         record.refuse(f"{place} has the role {shown(given)}.{hint}")
-    if message.get("weight", 1) not in (0, 1):
-        record.refuse(f"{place} has the weight {shown(message['weight'])}. Use 0 or 1.")
-    if calls := message.pop("tool_calls", None):
+    if name == _CALL and not message.get("tool_calls"):
+        message |= {CALL_TEXT: message.get("content"), "content": ""}
+        message["tool_calls"] = _calls_in(record, place, message[CALL_TEXT])
+    elif _CALL in message and not message.get("tool_calls"):  # OpenAI's older form.
+        message["tool_calls"] = _calls_in(record, place, message.pop(_CALL))
+    if calls := _parsed(message.pop("tool_calls", None)):
         message = {"content": ""} | message | {"tool_calls": _with_parsed_arguments(calls)}
     content = message.get("content")
     if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        parts = list(map(_text_of, content))
         if not all(isinstance(part, str) for part in parts):
             record.refuse(f"{place} has a part that is not text, and only text is read.")
-        content = "".join(map(str, parts))
+        message.setdefault("train_detail", content)  # Each part may have a mark of its own.
+        content = "".join(parts)
     if not isinstance(content, str):
         record.refuse(f"{place} needs text in quotes as its content, not {shown(content)}.")
     content = replace(record, fields={"content": content}).text("content")
     return message | {"role": role, "content": content}
+
+
+def _text_of(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return None
+    # torchtune and LLaMA-Factory have their own words for it.
+    keys = ("text", "content", "value") if part.get("type") == "text" else ("text",)
+    return next((part[key] for key in keys if part.get(key) is not None), None)
+
+
+def _calls_in(record: Record, place: str, value: Any) -> list[Any]:
+    calls = found if isinstance(found := _parsed(value), list) else [found]
+    if not (calls and all(isinstance(call, dict) and "name" in call for call in calls)):
+        example = '{"name": "...", "arguments": {}}'
+        record.refuse(f"{place} must hold a call such as {example}, not {shown(value)}.")
+    return list(map(_as_function, calls))
+
+
+def _as_function(value: Any) -> Any:
+    """A tool or a call in the form that templates take."""
+    is_bare = isinstance(value, dict) and "name" in value and "function" not in value
+    return {"type": "function", "function": value} if is_bare else value
 
 
 def _with_parsed_arguments(value: Any) -> Any:

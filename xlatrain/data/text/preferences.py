@@ -28,8 +28,8 @@ class PairEncoder:
         self.cut = 0
 
     @property
-    def lost_systems(self) -> int:
-        return self._chats.lost_systems // 2 if self._chats else 0
+    def objection(self) -> str | None:
+        return (self._chats or self._plain).objection
 
     def __call__(self, records: list[Record]) -> Columns:
         if self._chats:
@@ -51,7 +51,7 @@ class PairEncoder:
         examples = []
         for record in records:
             answers = [record.text(side) for side in sides]
-            if field in record.fields or not (shared := _shared_words(*answers)):
+            if record.fields.get(field) is not None or not (shared := _shared_words(*answers)):
                 prompt = record.text(field)
             else:
                 prompt, answers = shared, [answer.removeprefix(shared) for answer in answers]

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from xlatrain.data.text.cache import Columns
+from xlatrain.data.text.special_tokens import SpecialTokens
 from xlatrain.data.text.textfiles import Record
 from xlatrain.data.text.tokens import IGNORED, Bucket
 from xlatrain.errors import InputError
@@ -16,19 +17,21 @@ _TAGS = ("labels", "tags", "ner_tags")
 
 
 def usual_fields(first: Record) -> list[str]:
-    return [next((n for n in names if n in first.fields), names[0]) for names in (_WORDS, _TAGS)]
+    spellings = ([*map(first.spelled, names)] for names in (_WORDS, _TAGS))
+    return [next((n for n in names if n in first.fields), names[0]) for names in spellings]
 
 
 class TagEncoder:
     """Gives each word's tag to its first token. The words are tokenised as the text they make."""
 
-    lost_systems = 0
+    objection = None
 
     def __init__(self, tokenizer: Any, fields: list[str], longest: Bucket) -> None:
         if not tokenizer.is_fast:
             raise InputError("data.tokenizer: tagging words needs one with a tokenizer.json.")
         # A tokenizer remembers its last truncation, and would be saved with it.
         self._tokenizer = copy.deepcopy(tokenizer)
+        self._special = SpecialTokens(self._tokenizer)
         self._fields, self._longest = fields, longest["input_ids"]
         # Each tag's number in the columns, by the order in which they were met.
         self.labels: dict[int | str, int] = {}
@@ -51,6 +54,9 @@ class TagEncoder:
         if len(words) != len(tags):
             record.refuse(f"there are {len(words)} words, but {len(tags)} tags. Give one a word.")
         for_words, for_tags = self._fields
+        for end in (0, -1):  # Such as [CLS] and [SEP], which the tokenizer adds by itself.
+            if words[1:] and (word := words[end].text(for_words)) and not self._special.bare(word):
+                del words[end], tags[end]
         numbers = [
             IGNORED
             if tag.fields[for_tags] in (IGNORED, str(IGNORED))

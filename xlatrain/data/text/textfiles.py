@@ -14,6 +14,8 @@ from typing import IO, Any, NoReturn
 
 from xlatrain.data.fetch import stores
 from xlatrain.data.fetch.stores import VALIDATION_NAMES, Files, open_file, suffix_of
+from xlatrain.data.text.arrow import without_added_nulls
+from xlatrain.data.text.headers import LINES_NEEDED, find_header
 from xlatrain.errors import InputError
 from xlatrain.recipe.values import shown
 
@@ -57,8 +59,16 @@ class Record:
             self.refuse(f"'{field}' must be a class's name or number from 0, not {shown(value)}.")
         return int(value)
 
+    def located(self, problem: str) -> str:
+        return f"{stores.shown(self.path)}, {self.unit} {self.number}: {problem}"
+
     def refuse(self, problem: str) -> NoReturn:
-        raise InputError(f"{stores.shown(self.path)}, {self.unit} {self.number}: {problem}")
+        raise InputError(self.located(problem))
+
+    def spelled(self, field: str) -> str:
+        """The record's own name for `field`. A spreadsheet's header often has capitals."""
+        others = (name for name in self.fields if name.lower() == field)
+        return field if field in self.fields else next(others, field)
 
     def value(self, field: str) -> Any:
         if field not in self.fields:
@@ -170,29 +180,27 @@ def _array_or_lines(path: str, content: IO[bytes]) -> Iterator[Record]:
 
 
 def _table(path: str, content: IO[bytes]) -> Iterator[Record]:
-    """Every cell stays text. The header's line tells the separator."""
-    lines, blanks = _checked_lines(path, _decoded(content)), 0
-    while not (header := next(lines, "?")).strip(",; \t\n"):
-        blanks += 1
-    if re.fullmatch(r"sep=.\s*", header):  # A hint for Excel.
-        header, blanks = next(lines, "?"), blanks + 1
-    is_tabs = suffix_of(path) == ".tsv"
-    separator = "\t" if is_tabs else max(",;\t", key=header.count)
+    """Every cell stays text."""
+    lines = _checked_lines(path, _decoded(content))
+    first = list(itertools.islice(lines, LINES_NEEDED))
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    rows = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True)
+    above, separator = find_header(first, "\t" if suffix_of(path) == ".tsv" else ",;\t")
+    rows = csv.reader(itertools.chain(first[above:], lines), delimiter=separator, strict=True)
     try:
-        names = [name.strip() for name in next(rows)]
+        names = [name.strip() for name in next(rows, [])]
         for cells in rows:
-            record = Record(path, blanks + rows.line_num, dict(zip(names, cells, strict=False)))
+            record = Record(path, above + rows.line_num, dict(zip(names, cells, strict=False)))
             if any(cells[len(names) :]):
                 record.refuse(
                     f"there are {len(cells)} cells under {len(names)} names. Put text that holds "
-                    f"a {separator!r} in double quotes, and remove any title above the header."
+                    f"a {separator!r} in double quotes."
                 )
-            if any(map(str.strip, cells)):
+            # Files that were joined repeat their header.
+            is_header = len(names) > 1 and [cell.strip() for cell in cells] == names
+            if any(map(str.strip, cells)) and not is_header:
                 yield record
     except csv.Error as error:
-        Record(path, blanks + rows.line_num, {}).refuse(
+        Record(path, above + rows.line_num, {}).refuse(
             f'{error}. Put text with quotes in it in quotes, and write each " twice.'
         )
 
@@ -203,19 +211,15 @@ def _parquet(path: str, content: IO[bytes]) -> Iterator[Record]:
     except ImportError:
         raise InputError("Parquet files need pyarrow: pip install 'xlatrain[data]'") from None
     file = pyarrow.parquet.ParquetFile(content, pre_buffer=False)
-    with_objects = [column.name for column in file.schema_arrow if "struct<" in str(column.type)]
+    nested = {c.name: c.type for c in file.schema_arrow if re.search("struct<|json", str(c.type))}
     batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
     rows = (row for batch in batches for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
-        row |= {name: _without_absent_keys(row[name]) for name in with_objects}
+        row |= {
+            name: without_added_nulls(row[name], kind, is_decoded=False)
+            for name, kind in nested.items()
+        }
         yield Record(path, number, row, "row")
-
-
-def _without_absent_keys(value: Any) -> Any:
-    """Parquet gives each object of a column all the keys that any has, with null for the rest."""
-    if isinstance(value, dict):
-        return {key: _without_absent_keys(item) for key, item in value.items() if item is not None}
-    return list(map(_without_absent_keys, value)) if isinstance(value, list) else value
 
 
 def _parse(path: str, number: int, line: str) -> dict[str, Any]:

@@ -1,0 +1,73 @@
+"""Gives a text its start and end tokens once, also if it is already in the model's format."""
+
+from contextlib import suppress
+from typing import Any
+
+_MARKER = "xlatrain7c1f09text"
+
+
+class SpecialTokens:
+    """What a tokenizer puts around a text, and its template around a chat, found by trial.
+
+    With `is_target`, they are those around a seq2seq model's target.
+    """
+
+    def __init__(self, tokenizer: Any, is_target: bool = False) -> None:
+        self._tokenizer, self._key = tokenizer, "text_target" if is_target else "text"
+        found = tokenizer(**{self._key: "a"}, return_special_tokens_mask=True)
+        ids, is_added = found["input_ids"], [*found["special_tokens_mask"], 0]
+        first = is_added.index(0)
+        self.suffix = [i for i, added in zip(ids[first:], is_added[first:], strict=False) if added]
+        self._first, self._last = self._spelled(ids[:first]), self._spelled(self.suffix)
+        self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        opening, closing = _around_a_chat(tokenizer)
+        self._openers, self._enders = self._spelled(opening), self._spelled(self._end + closing)
+
+    def is_started(self, text: str) -> bool:
+        """Whether the text holds the token that the tokenizer would put before it."""
+        return text.lstrip().startswith(self._first[:1])
+
+    def is_chat(self, text: str) -> bool:
+        """Whether the text starts as the chat template's own output does."""
+        return text.lstrip().startswith(self._openers)
+
+    def unstarted(self, text: str) -> str:
+        for token in self._first:
+            if text.lstrip().startswith(token):
+                text = text.lstrip().removeprefix(token)
+        return text
+
+    def unended(self, text: str) -> str:
+        """Without the tokens at its end that end a text or a turn."""
+        while token := next(filter(text.rstrip().endswith, self._enders), None):
+            text = text.rstrip().removesuffix(token)
+        return text
+
+    def bare(self, text: str) -> str:
+        """Without those of its first and last tokens that the tokenizer adds by itself."""
+        for token in self._last[::-1]:
+            if text.rstrip().endswith(token):
+                text = text.rstrip().removesuffix(token).rstrip()
+        return self.unstarted(text)
+
+    def ended(self, text: str, ids: list[int]) -> list[int]:
+        """The text's ids with one end token: a model must learn to stop."""
+        has_end = ids[-1:] == self._end or text.rstrip().endswith(self._enders)
+        return ids if has_end else ids + self._end
+
+    def _spelled(self, ids: list[int]) -> tuple[str, ...]:
+        if self._tokenizer.split_special_tokens:  # No text can then hold one.
+            return ()
+        return tuple(filter(str.strip, self._tokenizer.convert_ids_to_tokens(ids)))
+
+
+def _around_a_chat(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that the template writes before a question, and after an answer."""
+    turns = [{"role": role, "content": _MARKER} for role in ("user", "assistant")]
+    with suppress(Exception):  # There may be no template, or one that insists on more.
+        parts = tokenizer.apply_chat_template(turns, tokenize=False).split(_MARKER)
+        rows = tokenizer([parts[0], parts[2]], add_special_tokens=False)["input_ids"]
+        special = tokenizer.added_tokens_decoder.keys() - {tokenizer.unk_token_id}
+        opening, closing = ([i for i in row if i in special] for row in rows)
+        return opening, closing
+    return [], []

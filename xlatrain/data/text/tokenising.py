@@ -1,0 +1,101 @@
+"""One pass over the records: their tokens, and all that a run must know about them."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xlatrain.data.fetch import stores
+from xlatrain.data.fetch.files import Report
+from xlatrain.data.text.cache import Columns
+from xlatrain.data.text.chat import ChatEncoder
+from xlatrain.data.text.encoding import Encoder
+from xlatrain.data.text.fields import passed_over
+from xlatrain.data.text.in_memory import Table
+from xlatrain.data.text.marks import is_left_out
+from xlatrain.data.text.preferences import PairEncoder
+from xlatrain.data.text.tagging import TagEncoder
+from xlatrain.data.text.textfiles import Record, read_records
+from xlatrain.data.text.tokens import IGNORED, Bucket
+from xlatrain.hf.models import CAUSAL_LM, CLASSIFIER, SEQ2SEQ, TOKEN_CLASSIFIER
+
+_RECORDS_AT_ONCE = 2000
+AnyEncoder = Encoder | ChatEncoder | PairEncoder | TagEncoder
+# A file, or rows from Python.
+Source = str | Table
+
+
+@dataclass(frozen=True)
+class Form:
+    """How records are read. Along with the tokenizer, it decides their tokens."""
+
+    task: str
+    fields: list[str]
+    # The recipe names the fields, so what they leave out is left out on purpose.
+    are_named: bool
+    is_chat: bool
+    are_pairs: bool
+    longest: Bucket
+
+    def encoder(self, tokenizer: Any) -> AnyEncoder:
+        if self.are_pairs:
+            return PairEncoder(tokenizer, self.fields, self.longest, self.is_chat)
+        if self.task == TOKEN_CLASSIFIER:
+            return TagEncoder(tokenizer, self.fields, self.longest)
+        if self.is_chat:
+            return ChatEncoder(tokenizer, self.fields, self.longest)
+        return Encoder(self.task, tokenizer, self.fields, self.longest)
+
+
+def records_in(source: Source) -> Iterator[Record]:
+    return source.records() if isinstance(source, Table) else read_records(source)
+
+
+def tokenise(
+    splits: Sequence[Sequence[Source]],
+    form: Form,
+    encoder: Callable[[], AnyEncoder],
+    progress: Report,
+    facts: dict[str, Any],
+) -> Iterator[Columns]:
+    """Yields the tokens, and notes in `facts` all that a later run must know without them."""
+    encode, rows_each = encoder(), 2 if form.are_pairs else 1
+    labels = encode.labels if isinstance(encode, TagEncoder) else {}
+    facts |= {"counts": [], "highest_id": 0, "unlabelled": 0, "left_out": 0, "objection": None}
+    for split in splits:
+        facts["counts"].append(0)
+        for source in split:
+            records = records_in(source)
+            while group := list(itertools.islice(records, _RECORDS_AT_ONCE)):
+                kept = _to_learn(group, form, facts)
+                columns = encode(kept) if kept else {"input_ids": []}
+                count = len(columns["input_ids"]) // rows_each
+                facts["counts"][-1] += count
+                facts["left_out"] += len(group) - count
+                if not count:
+                    continue
+                rows = itertools.chain(*columns.values())
+                facts["highest_id"] = max(facts["highest_id"], *(max(r, default=0) for r in rows))
+                targets = columns.get("labels", columns["input_ids"])
+                bare = sum(all(i == IGNORED for i in ids[1:]) for ids in targets)
+                facts["unlabelled"] += bare // rows_each
+                if form.task == CLASSIFIER:
+                    found = (record.label(form.fields[-1]) for record in kept)
+                    columns["labels"] = [[labels.setdefault(label, len(labels))] for label in found]
+                yield columns
+                name = stores.shown(group[0].path)
+                progress(f"Tokenising {name}: {facts['counts'][-1]:,} examples")
+    facts["objection"] = facts["objection"] or encode.objection
+    facts |= {"cut": encode.cut, "labels": list(labels)}
+
+
+def _to_learn(records: list[Record], form: Form, facts: dict[str, Any]) -> list[Record]:
+    has_answers = form.task in (CAUSAL_LM, SEQ2SEQ) and (form.is_chat or len(form.fields) > 1)
+    if has_answers:
+        records = [record for record in records if not is_left_out(record, form.fields)]
+    if (has_answers or form.task == CAUSAL_LM) and not form.are_named:
+        for record in () if facts["objection"] else records:
+            if problem := passed_over(record, form.fields, form.task, form.is_chat):
+                facts["objection"] = record.located(problem)
+                break
+    return records
