@@ -80,7 +80,9 @@ def _load_own(
             tables, test_split = tables[:1], None  # What is held out takes its place.
         splits = load_text(section, model, seed, progress, notice, object_to, tables)
         return replace(splits, test_split=test_split)
-    refuse_keys(section, _FOR_TEXT, "is for text that a causal model is to be given as tokens")
+    # Not an error: they stay in a recipe for text whose data.name alone is overridden.
+    if unused := [f"data.{key}" for key in _FOR_TEXT if getattr(section, key)]:
+        notice(f"This data is used as it is, and not tokenised. Unused: {', '.join(unused)}.")
     splits = hold_out(load_objects(section, notice, given), section, seed)
     splits = with_explicit_options(splits, section)
     if section.tokenizer is not None:

@@ -119,5 +119,5 @@ def takes_training(function: Callable[..., Any]) -> bool:
 def refuse_keys(section: Data, keys: tuple[str, ...], reason: str) -> None:
     """Raises InputError if the recipe sets a key that this source of data would ignore."""
     for key in keys:
-        if getattr(section, key) not in (None, False, {}, []):
+        if getattr(section, key) not in (None, False, {}):
             raise InputError(f"data.{key} {reason}. Remove it.")

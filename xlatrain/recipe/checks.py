@@ -61,7 +61,13 @@ SCOPES = (
         wording="built-in images, but not webdataset",
     ),
     Scope("data.shard", "data", ["webdataset"], own=True, wording="webdataset and your own data"),
-    Scope("data.fields", "data", ["text", "webdataset", "image_folder"]),
+    Scope(
+        "data.fields",
+        "data",
+        ["text", "webdataset", "image_folder"],
+        own=True,
+        wording="text, webdataset, image_folder and your own data",
+    ),
     *(
         Scope(f"data.{key}", "data", names.IMAGES, own=True, wording="images and your own data")
         for key in (
@@ -76,18 +82,13 @@ SCOPES = (
     ),
     Scope("data.labels", "data", ["image_folder"]),
     Scope("data.label_type", "data", ["image_folder"]),
-    Scope("data.tokenizer", "data", ["text"], own=True, wording="text and your own data"),
+    *(
+        Scope(f"data.{key}", "data", ["text"], own=True, wording="text and your own data")
+        for key in ("tokenizer", "max_length", "pack", "chat", "preferences")
+    ),
     *(
         Scope(f"data.{key}", "data", ["text"])
-        for key in (
-            "max_length",
-            "max_target_length",
-            "pack",
-            "chat",
-            "preferences",
-            "corruption",
-            "span_length",
-        )
+        for key in ("max_target_length", "corruption", "span_length")
     ),
     *(
         Scope(f"data.{key}", "data", _UNSPLIT, own=True, wording="data with no validation split")

@@ -203,7 +203,8 @@ class Data(Named):
         None, "The same for a seq2seq model's target; null is `max_length`."
     )
     pack: Packing = key(
-        False, "Join a causal model's examples into rows; `apart` lets none see another."
+        False,
+        "Join a causal model's examples into rows; `apart`, as for chats, lets none see another.",
     )
     chat: Flag = key(False, "Put prompts and answers through the chat template, as messages are.")
     preferences: Flag = key(False, "Read a prompt with a chosen and a rejected answer.")
