@@ -1,5 +1,6 @@
 """Reaching transformers, and what it loads from a hub or a folder."""
 
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,23 +8,51 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from packaging.specifiers import SpecifierSet
+
 from xlatrain.errors import InputError, first_line
 
 
-def transformers() -> ModuleType:
+# As in the `hf` extra.
+RELEASES = {"transformers": ">=5,<6", "peft": ">=0.18,<1"}
+
+
+def unsupported_release(package: str, version: str) -> str | None:
+    """Says so, with the command to run, if xlatrain does not work with this `version`."""
+    if SpecifierSet(releases := RELEASES[package]).contains(version, prereleases=True):
+        return None
+    return (
+        f"xlatrain needs {package}{releases}, but {version} is installed. "
+        f'Run: pip install "{package}{releases}"'
+    )
+
+
+def import_supported(package: str, needed_by: str) -> ModuleType:
+    """One of the `RELEASES`. Another release may compute something else without an error."""
     try:
-        import transformers
-    except ImportError:
+        module = importlib.import_module(package)
+    except ImportError as error:
         raise InputError(
-            "Hugging Face models and text need transformers: pip install 'xlatrain[hf]'"
+            f"{needed_by} {package}, which cannot be imported ({first_line(error)}). "
+            "Run: pip install 'xlatrain[hf]'"
         ) from None
-    return transformers
+    if fault := unsupported_release(package, module.__version__):
+        raise InputError(f"{fault}\nIn a notebook, restart the kernel afterwards.")
+    return module
+
+
+def transformers() -> ModuleType:
+    return import_supported("transformers", "Hugging Face models and text need")
 
 
 def is_hf_model(model: object) -> bool:
-    """Without the import, which takes seconds: whoever made such a model has done it."""
+    """Raises for one of an unsupported release, as each caller goes on to rely on that."""
+    # The import takes seconds, and whoever made such a model has done it.
     modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+    if modeling is None or not isinstance(model, modeling.PreTrainedModel):
+        return False
+    transformers()
+    return True
 
 
 @contextmanager

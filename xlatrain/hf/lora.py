@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from xlatrain.errors import InputError
-from xlatrain.hf.library import is_hf_model
+from xlatrain.hf.library import import_supported, is_hf_model
 from xlatrain.hf.models import (
     CAUSAL_LM,
     CLASSIFIER,
@@ -40,11 +40,7 @@ _ALL_LINEAR = "all-linear"
 
 
 def peft() -> ModuleType:
-    try:
-        import peft
-    except ImportError:
-        raise InputError("model.lora needs peft: pip install 'xlatrain[hf]'") from None
-    return peft
+    return import_supported("peft", "model.lora needs")
 
 
 def with_lora(model: nn.Module, section: Lora) -> nn.Module:
