@@ -9,6 +9,7 @@ from torch import nn
 
 from xlatrain.compiled.operations.devices import DeviceGuard
 from xlatrain.models.building import build_model
+from xlatrain.models.lightning.modules import defines
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.names import HF_MODELS
 from xlatrain.recipe.schema import Recipe
@@ -26,7 +27,7 @@ def build_weightless(recipe: Recipe, **facts: Any) -> nn.Module:
         # A constructor may need values. If it has a real fault, it will raise that again.
         with suppress(Exception), torch.device("meta"), _StayOnMeta(tracing=False):
             model = build_model(section, **facts)
-            if not _has_loose_tensors(model):
+            if not (_has_loose_tensors(model) or defines(model, "configure_optimizers")):
                 return model
     with DeviceGuard(tracing=False):
         return build_model(section, **facts)

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.objects import stand_in
 from xlatrain.recipe.reading import MAX_DEPTH, MAX_VALUES, TUPLE_TAG
 from xlatrain.recipe.scalars import meaning
@@ -23,6 +24,10 @@ def to_plain(recipe: Recipe) -> dict[str, Any]:
 
 def to_yaml(recipe: Recipe) -> str:
     keys = _plain(recipe, keep_tuples=True)
+    if not is_builtin(recipe.model.name):  # It may have its own, which a name would override.
+        for key, section in (("loss", recipe.loss), ("optimizer", recipe.optimizer)):
+            if section and "name" not in section.model_fields_set:
+                del keys[key]["name"]
     return yaml.dump(keys, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=math.inf)
 
 

@@ -26,6 +26,8 @@ from xlatrain.hf.packing import guard_calls
 from xlatrain.models.building import build_model
 from xlatrain.models.files import start_from
 from xlatrain.models.frozen import Base, base_of, frozen_names, narrow
+from xlatrain.models.lightning.adapting import keys_from_model
+from xlatrain.models.lightning.modules import set_device
 from xlatrain.models.memory import load_all, spill
 from xlatrain.models.modes import set_training_modes
 from xlatrain.recipe.lookup import extend_import_path, is_builtin, resolve
@@ -189,13 +191,16 @@ def build(
             mesh = Mesh.of(recipe.mesh, source.cores_by_host(), worker.ordinal)
         placement = _place(worker, recipe, cpu_model, mesh)
         model = DeviceModel(cpu_model, placement, recipe.precision == "bf16")
+        set_device(model.module, worker.backend.device())
         examples = len(train) if hasattr(train, "__len__") else None
+        batch_size = job.batch_size * worker.hardware.cores * recipe.accumulate
+        timetable = Timetable(recipe, examples, batch_size) if job.takes_steps else None
+        job = _with_models_methods(job, cpu_model, timetable, worker)
+        recipe = job.recipe
         with seeded(recipe.seed):  # A loss that is a class may draw weights of its own.
             forward = Forward(recipe, model, inputs.data, examples, worker)
-        state, timetable, update = state_of(cpu_model, inputs.frozen), None, None
-        if job.takes_steps:
-            batch_size = job.batch_size * worker.hardware.cores * recipe.accumulate
-            timetable = Timetable(recipe, examples, batch_size)
+        state, update = state_of(cpu_model, inputs.frozen), None
+        if timetable:
             update = Update(recipe, cpu_model, model, timetable, worker)
             state = state._replace(optimizer=update.initial_state)
         packing = Packing(state, placement)
@@ -254,19 +259,20 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
     narrow(model, frozen, recipe, base)
     if not is_fsdp:
         load_all(model)
-    if job.takes_steps and not recipe.step:
-        _tell_of_lightning(model, notice)
     return Inputs(data, model, facts, modes, frozen, base)
 
 
-def _tell_of_lightning(model: nn.Module, notice: Callable[[str], None]) -> None:
-    hooks = [name for name in ("training_step", "configure_optimizers") if hasattr(model, name)]
-    if hooks:
-        notice(
-            f"The model's {' and '.join(hooks)} will not be called: it is trained as a plain "
-            "module, with the recipe's loss or objective and its optimizer. To use its own loss, "
-            "set objective=lambda model, batch: model.training_step(batch, 0)."
-        )
+def _with_models_methods(
+    job: Job, cpu_model: nn.Module, timetable: Timetable | None, worker: Worker
+) -> Job:
+    """The job with a LightningModule's own loss and optimizer, where its recipe gives none."""
+    steps = timetable.total_steps if timetable else None
+    with seeded(job.recipe.seed):
+        keys = keys_from_model(job.recipe, cpu_model, job.takes_steps, steps, worker.notice)
+    # So that a run with the recipe's defaults is not resumed as this one, or the reverse.
+    plain = {key: section and {"name": "the model's own"} for key, section in keys.items()}
+    recipe = job.recipe.model_copy(update=keys)
+    return replace(job, recipe=recipe, plain_recipe=job.plain_recipe | plain)
 
 
 def _input_shape(recipe: Recipe, data: Splits) -> tuple[int, ...] | None:

@@ -1,0 +1,1 @@
+"""Training a LightningModule by its own methods. Lightning itself is never imported."""
