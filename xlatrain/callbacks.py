@@ -25,7 +25,7 @@ class _WatchedRecord(dict[str, Any]):
         self.is_score_read |= name in self._scores
         return super().__getitem__(name)
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
 

@@ -1,11 +1,12 @@
 """Telling users' code from libraries', to point at the line that matters."""
 
 import linecache
+import sys
 import sysconfig
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, ModuleType
 
 _OURS = str(Path(__file__).parent) + "/"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
@@ -31,6 +32,23 @@ def is_users(frame: FrameType) -> bool:
 
 def is_installed(filename: str) -> bool:
     return is_framework(filename) or "-packages/" in filename
+
+
+def is_users_own(thing: type | ModuleType) -> bool:
+    """Whether a class or a module is the user's, and no library's."""
+    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    if name == "__main__" or name not in sys.modules:  # Sent from a script or a notebook.
+        return True
+    filename = getattr(sys.modules[name], "__file__", None)
+    return filename is not None and not is_installed(filename)
+
+
+def is_users_code(value: object) -> bool:
+    """Whether it is a function, a method or a callable object of the user's, or a partial one."""
+    function = getattr(value, "__func__", None) or getattr(value, "func", value)
+    if isinstance(function, FunctionType):
+        return not is_installed(function.__code__.co_filename)
+    return callable(function) and is_users_own(type(function))
 
 
 def quote(filename: str, line: int) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+import torch.nn.functional as F
 import yaml
 from datafiles import write_image_folder
 from harness import records, summary, weights, xlatrain
@@ -233,6 +234,45 @@ def test_the_next_fold_or_another_model_or_schedule_is_refused_by_name():
         with pytest.raises(InputError, match=named):
             fit(**change)
     assert_same_weights(fit().model, first.model, tolerance=0)
+
+
+def test_an_edited_loss_resumes_only_on_purpose():
+    x, y = blobs(32)
+
+    def fit(loss, epochs, edited_code="refuse"):
+        loss.__qualname__ = "loss"
+        return Trainer(
+            model=small_net(),
+            data=((x, y), (x, y)),
+            loss=loss,
+            optimizer={"name": "sgd", "lr": 0.01},
+            schedule={"name": "plateau", "patience": 0},
+            early_stopping={"patience": 1},
+            checkpoint={"edited_code": edited_code},
+            epochs=epochs,
+            batch_size=32,
+            output_dir="run",
+        ).fit()
+
+    def larger(output, target):
+        return 5 * F.cross_entropy(output, target)
+
+    fit(lambda output, target: F.cross_entropy(output, target), 1)
+    with pytest.raises(InputError, match=r"other code:\n  the code of loss\n.*edited_code"):
+        fit(larger, 1)
+    with pytest.raises(InputError, match="no step left"):
+        fit(larger, 1, "new")
+    before = fit(lambda a, b: F.cross_entropy(a, b), 2).model
+
+    # Its larger scores neither stop the run, nor lower the rate, nor lose to the earlier best.
+    result = fit(larger, 4, "new")
+    optimizer = torch.optim.SGD(before.parameters(), 0.01)
+    for _ in range(2):
+        optimizer.zero_grad()
+        larger(before(x), y).backward()
+        optimizer.step()
+    assert_same_weights(result.model, before, 1e-6)
+    assert result.best_step == 4
 
 
 def test_a_run_moves_between_back_ends(backend):

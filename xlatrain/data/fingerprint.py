@@ -2,7 +2,7 @@
 
 It must survive what a true resume may change: random augmentation, moved files, and the last
 bits that another version of a decoder gives. A stream is known only by its files' names and
-sizes, and by what it takes of them, as reading it could use it up.
+sizes, by what it takes of them and by its code, as reading it could use it up.
 """
 
 import hashlib
@@ -23,9 +23,13 @@ from torch.utils.data import IterableDataset
 
 from xlatrain.data.columns import are_labels
 from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.streams.adapting import takes_shards
 from xlatrain.data.streams.stream import Source, Stream, file_name
 from xlatrain.data.vision.images import ImageFiles
 from xlatrain.data.vision.transformed import Transformed
+from xlatrain.origins import is_users_code, is_users_own
+from xlatrain.recipe.lookup import is_builtin, resolve
+from xlatrain.recipe.schema import Data
 from xlatrain.runs.fingerprints import Fact, Fingerprint, versions_of
 from xlatrain.seeding import GENERATORS, generator_states, keeping_generators, seeded
 
@@ -55,6 +59,22 @@ def data_fingerprint(splits: Splits) -> Fingerprint:
     if splits.sample_weights is not None:
         facts["a sample weight"] = Fact(_digest(splits.sample_weights.float().numpy().tobytes()))
     return facts
+
+
+def data_code(splits: Splits, section: Data) -> dict[str, Any]:
+    """The user's code that sampled examples do not show, such as the filter of a stream's fold."""
+    code = {"data.transform": resolve(section.transform)}
+    for name, data in (("training", splits.train), ("validation", splits.val)):
+        if isinstance(data, Stream):
+            code[f"the {name} stream"] = data.source.code()
+        elif isinstance(data, IterableDataset) and is_users_own(type(data)):
+            code[f"the {name} stream"] = data
+    if splits.collate and (section.collate_fn or is_users_code(splits.collate.train)):
+        code["data.collate_fn"] = splits.collate.train, splits.collate.val
+    source = None if is_builtin(section.name) else resolve(section.name)
+    if callable(source) and takes_shards(source, section.args):
+        code["data"] = source
+    return code
 
 
 def _of_stream(source: Source, split: str) -> Fingerprint:

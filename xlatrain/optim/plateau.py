@@ -29,6 +29,10 @@ class Plateau(dict[Setting, Callable[[np.ndarray], np.ndarray]]):
             self._stretches = [*self._stretches, (step, self._rates())]
         return drops
 
+    def forget_scores(self) -> None:
+        """Keep the rates, and take the next score as the best so far."""
+        self._scheduler.best, self._scheduler.num_bad_epochs = self._scheduler.mode_worse, 0
+
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self._scheduler.optimizer.param_groups]
 

@@ -15,7 +15,7 @@ import numpy as np
 from torch import nn
 
 from xlatrain.errors import InputError
-from xlatrain.origins import is_installed, names_in
+from xlatrain.origins import is_installed, is_users_own, names_in
 
 
 class Fact(NamedTuple):
@@ -46,16 +46,20 @@ _NOT_STRUCTURE = re.compile(
 )
 
 
+def listed(heading: str, changes: list[str]) -> str:
+    """The heading, and under it the first few changes."""
+    more = len(changes) - _MOST_NAMED
+    return "\n  ".join([heading, *changes[:_MOST_NAMED], *[f"and {more} more"] * (more > 0)])
+
+
 def require_same(saved: Mapping[str, Mapping[str, Any]], given: Mapping[str, Fingerprint]) -> None:
     """Raises InputError if a fingerprint differs. Each is under what it is of, such as "data"."""
     for subject, fingerprint in given.items():
         if changes := list(differences(saved.get(subject, {}), fingerprint)):
-            more = len(changes) - _MOST_NAMED
-            listed = changes[:_MOST_NAMED] + [f"and {more} more"] * (more > 0)
             hint = " If the data is split or drawn at random, seed that." * (subject == "data")
             other = "other data" if subject == "data" else f"another {subject}"
             raise InputError(
-                "\n  ".join([f"output_dir holds a run with {other}:", *listed]) + "\n"
+                listed(f"output_dir holds a run with {other}:", changes) + "\n"
                 f"Change it back to resume the run.{hint} For a new experiment, such as the next "
                 "fold, choose another output_dir; init_from starts it from this one's weights."
             )
@@ -91,14 +95,14 @@ def model_fingerprint(model: nn.Module) -> Fingerprint:
         seen.add(id(module))
         kind = type(module)
         facts[path] = Fact(kind.__name__, versions=versions)
-        is_users = _is_users(kind)
+        is_own = is_users_own(kind)
         # What a library puts inside its modules may change with its version.
         is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-        if not (is_users or is_container):
+        if not (is_own or is_container):
             versions = versions_of("torch", kind.__module__.partition(".")[0])
-        for key, value in _settings(module, is_users):
+        for key, value in _settings(module, is_own):
             facts[f"{path}.{key}"] = Fact(value, versions=versions)
-        if is_users:
+        if is_own:
             facts[f"{path}'s code"] = Fact(_layers_in(_methods(kind)), versions=versions)
         children = {name: child for name, child in module._modules.items() if child is not None}
         if children or is_container:
@@ -122,26 +126,20 @@ def schedule_fingerprint(
     }
 
 
-def _settings(module: nn.Module, is_users: bool) -> Iterator[tuple[str, str]]:
+def _settings(module: nn.Module, is_own: bool) -> Iterator[tuple[str, str]]:
     declared = (*getattr(module, "__constants__", ()), "activation", "norm_first", "batch_first")
     for key, value in vars(module).items():
-        if _NOT_STRUCTURE.search(key) or not (is_users or key in declared):
+        if _NOT_STRUCTURE.search(key) or not (is_own or key in declared):
             continue
         numbers = value if isinstance(value, tuple) else [value]
         if all(type(number) in (bool, int, float) for number in numbers):
             yield key, repr(value)
-        elif isinstance(value, str) and (not is_users or _LAYERS.fullmatch(value.lower())):
+        elif isinstance(value, str) and (not is_own or _LAYERS.fullmatch(value.lower())):
             yield key, value  # Other text may be a path, or a device.
         elif _LAYERS.fullmatch(name := str(getattr(value, "__name__", ""))):
             yield key, name
         elif name == "<lambda>":
             yield key, _layers_in([value.__code__])
-
-
-def _is_users(kind: type) -> bool:
-    """A class from a script or a notebook has been sent here, and has no file."""
-    filename = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or filename is None or not is_installed(filename)
 
 
 def _methods(kind: type) -> list[CodeType]:

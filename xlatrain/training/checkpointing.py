@@ -14,6 +14,7 @@ from xlatrain.data.feed.streaming import StreamPosition, StreamReading
 from xlatrain.errors import InputError
 from xlatrain.models.files import write_adapter_files, write_extras
 from xlatrain.runs.checkpoints import BackgroundSaver, Checkpoint, CheckpointStore
+from xlatrain.runs.fingerprints import listed
 from xlatrain.runs.folder import TRAINED, WEIGHTS
 from xlatrain.runs.stored import Team
 from xlatrain.runs.tensor_files import in_file_order
@@ -213,7 +214,7 @@ class Checkpoints:
         if checkpoint is None:
             return Start(fresh, Position(), History(self._worker, log_every))
         meta = checkpoint.meta
-        notes = require_same_run(meta, self._identity)
+        notes, edits = require_same_run(meta, self._identity)
         state = self._state(fresh, checkpoint)
         owner = self._worker.replica if meta["cores"] == self._worker.replicas else 0
         for changes, index in (
@@ -228,6 +229,8 @@ class Checkpoints:
         assert self._setup.timetable
         if notes and not self._setup.timetable.has_stopped_early(position):
             self._worker.print(" ".join(notes))
+        if edits:
+            self._go_on_after(edits, position)
         if self._stream:
             self._stream.resume(StreamPosition.from_plain(meta.get("stream")))
         self._saved = position.step, position.evaluated_step
@@ -235,6 +238,19 @@ class Checkpoints:
         self._evaluator.details = meta.get("details", {})
         self._worker.clock.seconds.update(meta["seconds"])
         return Start(state, position, history)
+
+    def _go_on_after(self, edits: list[str], at: Position) -> None:
+        note = listed(f"The code was edited, and the run goes on from step {at.step}:", edits)
+        if self._setup.recipe.checkpoint.edited_code == "new":
+            assert self._setup.timetable
+            at.forget_scores()
+            if self._setup.timetable.is_finished(at):
+                raise InputError(
+                    "The run has no step left for the edited code to train. Give it more epochs "
+                    "or max_steps, or choose another output_dir."
+                )
+            note += "\nEarlier scores are set aside, so the next evaluation is the best so far."
+        self._worker.notice(note)
 
     def _state(self, fresh: NamedState, checkpoint: Checkpoint) -> NamedState:
         tensors, cores = checkpoint.tensors, checkpoint.meta["cores"]

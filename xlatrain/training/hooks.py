@@ -20,6 +20,7 @@ from xlatrain.training.answers import Answerer
 from xlatrain.training.history import Diverged, UnreadResult
 from xlatrain.training.passes import Stopped
 from xlatrain.training.programs import Execution
+from xlatrain.training.progress import RESTART
 from xlatrain.training.run import Run
 from xlatrain.training.step import StepResult
 from xlatrain.worker.events import Answered, Evaluated, Record
@@ -194,7 +195,11 @@ class FollowingPlateaus(Hook):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         for step, score in run.position.scores:
-            self._follow(step, math.nan if score is None else score)
+            if step == RESTART:
+                for plateau in run.step.update.plateaus:
+                    plateau.forget_scores()
+            else:
+                self._follow(step, math.nan if score is None else score)
 
     def do_what_is_due(self) -> None:
         run, step = self.run, self.run.position.step

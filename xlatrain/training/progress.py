@@ -9,6 +9,9 @@ from xlatrain.recipe.lookup import suggest
 from xlatrain.recipe.schema import Recipe
 from xlatrain.training.metrics import is_higher_better
 
+# In place of a step among `Position.scores`: a plateau schedule forgets those before it.
+RESTART = 0
+
 
 @dataclass
 class Position:
@@ -31,6 +34,11 @@ class Position:
         self.step += steps
         self.step_in_epoch += steps
         self.epoch_is_over = ends_epoch
+
+    def forget_scores(self) -> None:
+        """Compare later scores only with each other, as other code computes them."""
+        self.best_score, self.score_to_beat, self.stale = None, None, 0
+        self.scores.append((RESTART, None))
 
     def begin_epoch(self) -> None:
         if self.epoch_is_over:

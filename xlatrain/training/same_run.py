@@ -1,13 +1,18 @@
 """What makes a run this run and no other. Checkpoints store it, and resuming compares it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from xlatrain.data.fingerprint import data_fingerprint
+from torch import nn
+
+from xlatrain.data.fingerprint import data_code, data_fingerprint
 from xlatrain.errors import InputError
 from xlatrain.models.frozen import require_same_base
-from xlatrain.recipe.lookup import is_builtin
+from xlatrain.recipe.lookup import is_builtin, resolve
+from xlatrain.runs.code.fingerprint import CodeFingerprint, code_fingerprint, edits
 from xlatrain.runs.fingerprints import (
     Fingerprint,
+    differences,
+    listed,
     model_fingerprint,
     require_same,
     schedule_fingerprint,
@@ -16,6 +21,19 @@ from xlatrain.runs.resuming import compare, require_same_classes
 from xlatrain.training.setup import Setup
 
 _PATHS = ("output_dir", "import_paths")
+_ON_PURPOSE = (
+    "To go on with this run, set checkpoint.edited_code to `same` if the edit computes the same, "
+    "or else to `new`."
+)
+
+
+class Resumed(NamedTuple):
+    """How a run continues the stored one."""
+
+    # On how it extends it.
+    notes: list[str]
+    # The edits to its code that `checkpoint.edited_code` has let pass.
+    edits: list[str]
 
 
 def run_identity(setup: Setup, settings: dict[str, Any]) -> dict[str, Any]:
@@ -34,11 +52,14 @@ def run_identity(setup: Setup, settings: dict[str, Any]) -> dict[str, Any]:
         "classes": setup.data.classes,
         "settings": {path: value for path, value in settings.items() if path.startswith(roots)},
         "fingerprints": setup.worker.once(lambda: _fingerprints(setup)),
+        # The master's, as each process may hold its own ordinal in a variable.
+        "code": setup.worker.exchange(_code(setup) if setup.worker.is_master else None)[0],
+        "layout": [setup.worker.hardware.cores, job.batch_size],
     }
 
 
-def require_same_run(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Raises InputError unless `now` continues `saved`. Gives notes on how it extends it."""
+def require_same_run(saved: dict[str, Any], now: dict[str, Any]) -> Resumed:
+    """Raises InputError unless `now` continues `saved`."""
     recipe = now["recipe"]
     if saved.get("base"):  # It is known by its checksum, so it may have moved.
         moved = {"pretrained": saved["recipe"]["model"]["pretrained"]}
@@ -46,15 +67,19 @@ def require_same_run(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     notes = compare(saved["recipe"], recipe, saved["total_steps"], now["total_steps"])
     if saved.get("base"):
         require_same_base(saved["base"], now["base"], "output_dir")
+    # A variable that holds the number of cores, or each one's batch size, may follow them.
+    excused = list(zip(saved.get("layout", ()), now["layout"], strict=False))
     changed = [
         f"{path}: {old} -> {now['settings'][path]}"
         for path, old in saved["settings"].items()
         if repr(now["settings"].get(path, old)) != repr(old)
+        if (old, now["settings"][path]) not in excused
     ]
-    if changed:
+    refuses_edits = recipe["checkpoint"]["edited_code"] == "refuse"
+    if changed and refuses_edits:
         raise InputError(
             f"output_dir holds a run with other settings: {'; '.join(changed[:5])}. Change "
-            "them back, or choose another output_dir."
+            f"them back, or choose another output_dir. {_ON_PURPOSE}"
         )
     require_same_classes(saved.get("classes"), now["classes"])
     if saved["train_examples"] != now["train_examples"]:
@@ -63,8 +88,32 @@ def require_same_run(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
             f"data now has {now['train_examples']}. Choose another output_dir, and set "
             "init_from to start from its weights."
         )
-    require_same(saved.get("fingerprints", {}), now["fingerprints"])  # Format 1 has none.
-    return notes
+    stored, given = saved.get("fingerprints", {}), now["fingerprints"]  # Format 1 has none.
+    require_same(stored, {subject: given[subject] for subject in ("data", "schedule")})
+    changed += differences(stored.get("model", {}), given["model"])
+    subject = "another model" if changed else "other code"
+    changed += edits(saved.get("code", {}), now["code"], excused)
+    if changed and refuses_edits:
+        raise InputError(
+            listed(f"output_dir holds a run with {subject}:", changed) + "\nChange it back to "
+            "resume the run. For a new experiment, choose another output_dir; init_from starts it "
+            f"from this one's weights. {_ON_PURPOSE}"
+        )
+    return Resumed(notes, changed)
+
+
+def _code(setup: Setup) -> CodeFingerprint:
+    recipe = setup.recipe
+    sections = {"loss": recipe.loss, "objective": recipe.objective, "step": recipe.step}
+    sections |= {o.key: o.section for o in setup.update.optimizers} if setup.update else {}
+    given = {key: section.name for key, section in sections.items() if section}
+    given["data.device_transform"] = recipe.data.device_transform
+    given |= {f"eval.metrics.{name}": metric for name, metric in recipe.eval.metrics.items()}
+    roots = {key: resolve(value) for key, value in given.items() if not is_builtin(value)}
+    if not is_builtin(recipe.model.name):
+        roots["model"] = setup.cpu_model
+    models = [m for m in (setup.cpu_model, recipe.model.name) if isinstance(m, nn.Module)]
+    return code_fingerprint(roots | data_code(setup.data, recipe.data), models)
 
 
 def _fingerprints(setup: Setup) -> dict[str, Fingerprint]:

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from xlatrain.backends.interface import Backend, is_on_device
 from xlatrain.compiled.safety.generators import GENERATOR_TYPES, generator_state
-from xlatrain.origins import is_installed, names_in
+from xlatrain.origins import is_installed, is_users_own, names_in
 from xlatrain.trees import Unusable
 
 # Larger things are data, not state: only their length or identity is watched.
@@ -180,13 +179,13 @@ def _object_parts(path: str, value: Any) -> Iterator[Slot | tuple[str, Any]]:
             yield from (Slot(f"{path}.{key}", value._modules, key) for key in value._modules)
         else:
             yield Slot(f"{path}.{name}", attributes, name, path)
-    if _is_users(type(value)):
+    if is_users_own(type(value)):
         yield from (Slot(f"{path}.{n}", value, n) for n in getattr(value, "__slots__", ()))
         yield path, type(value)
 
 
 def _class_parts(cls: type) -> Iterator[Slot | tuple[str, Any]]:
-    for base in filter(_is_users, cls.__mro__):
+    for base in filter(is_users_own, cls.__mro__):
         for name, member in vars(base).items():
             path = f"{base.__name__}.{name}"
             function = getattr(member, "__func__", None) or getattr(member, "fget", member)
@@ -209,17 +208,9 @@ def _function_parts(function: FunctionType) -> Iterator[Slot | tuple[str, Any]]:
     for variable in filter(function.__globals__.__contains__, used):
         yield Slot(f"{function.__module__}.{variable}", function.__globals__, variable)
         module = function.__globals__[variable]
-        if isinstance(module, ModuleType) and _is_users(module):
+        if isinstance(module, ModuleType) and is_users_own(module):
             for attribute in filter(vars(module).__contains__, used):
                 yield Slot(f"{module.__name__}.{attribute}", vars(module), attribute)
-
-
-def _is_users(thing: type | ModuleType) -> bool:
-    name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
-    if name == "__main__" or name not in sys.modules:  # Sent from a script or a notebook.
-        return True
-    filename = getattr(sys.modules[name], "__file__", None)
-    return filename is not None and not is_installed(filename)
 
 
 def mark(value: Any) -> object:

@@ -20,6 +20,7 @@ from xlatrain.data.vision.images import pixels
 from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model
 from xlatrain.hf.wrappers import LOSS_MASKS
+from xlatrain.origins import is_users_code
 from xlatrain.recipe.schema import Data
 
 # As many as `shuffle` itself mixes at a time.
@@ -152,6 +153,11 @@ class HuggingFaceSource(Source):
         arguments = [vars(stage).get("kwargs") for stage in _stages(self._dataset._ex_iterable)]
         files = [given[key] for given in filter(None, arguments) for key in given if "files" in key]
         return [name for name in tree_leaves(files) if isinstance(name, str)]
+
+    def code(self) -> Any:
+        stages = map(vars, _stages(self._dataset._ex_iterable))
+        given = ((s.get("mask_function") or s.get("function"), s.get("fn_kwargs")) for s in stages)
+        return [partial(f, **kwargs or {}) for f, kwargs in given if f and is_users_code(f)]
 
     def shuffles(self) -> list[Any]:
         return _states(_stages(self._dataset._ex_iterable))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from xlatrain.data.streams.stream import Shard, Source
+from xlatrain.origins import is_users_code
 from xlatrain.seeding import derive
 
 
@@ -46,6 +47,11 @@ class PipelineSource(Source):
 
     def names(self) -> list[str]:
         return self._pipeline.pipeline[0].urls
+
+    def code(self) -> Any:
+        stages = self._pipeline.pipeline
+        parts = ([s, *getattr(s, "args", ()), *getattr(s, "kw", {}).values()] for s in stages)
+        return [part for stage in parts for part in stage if is_users_code(part)]
 
     def open(self, shard: Shard) -> Iterable[Any]:
         import webdataset

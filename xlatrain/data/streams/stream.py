@@ -51,6 +51,10 @@ class Source(ABC):
         """The paths or URLs that it reads, as far as it tells them, for the run's fingerprint."""
         return []
 
+    def code(self) -> Any:
+        """The functions that pick and make its examples, for the run's fingerprint."""
+        return None
+
     def shuffles(self) -> list[Any]:
         """The states of its own generators, which the run's seed does not replace."""
         return []
