@@ -125,6 +125,22 @@ def test_a_grad_scaler_skips_and_scales_as_in_pytorch(case, both_ways):
     assert both_ways(scenario)[0] == [2.0**n for n in (16, 17, 16, 16, 17)]
 
 
+def test_a_disabled_grad_scaler_is_replayed(both_ways):
+    def scenario(device, wrap):
+        model, scaler = small_net().to(device), torch.amp.GradScaler(enabled=False)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        def step(x, y):
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        wrap(step, capture=True)(X.to(device), Y.to(device))
+        return model.state_dict()
+
+    both_ways(scenario)
+
+
 def test_an_optimizer_may_take_a_closure(both_ways):
     def scenario(device, wrap):
         model = small_net().to(device)

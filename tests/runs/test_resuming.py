@@ -27,6 +27,14 @@ def test_how_and_where_may_change():
     assert compare(recipe(max_steps=30), given, 30, 30) == []
 
 
+def test_only_a_run_from_before_data_invariant_may_gain_it():
+    saved, given = recipe(), recipe(data={"name": "digits", "invariant": "1"})
+    with pytest.raises(InputError, match=r"data\.invariant"):
+        compare(saved, given, 30, 30)
+    del saved["data"]["invariant"]
+    assert compare(saved, given, 30, 30) == []
+
+
 def test_every_other_change_is_named():
     given = recipe(
         model={"name": "mlp", "args": {"cores": None}},

@@ -64,6 +64,8 @@ def compare(
     A key that one recipe lacks counts as today's default. So a new key's default must keep the
     behaviour that runs had before the key existed.
     """
+    # A run from before this key may need it to go on at all.
+    saved = saved | {"data": {"invariant": given["data"].get("invariant", [])} | saved["data"]}
     saved, given = _with_defaults(saved, Recipe), _with_defaults(given, Recipe)
     changes = list(_changes(saved, given, key=""))
     if given_steps < saved_steps:
