@@ -12,7 +12,7 @@ from reference import assert_same_weights, blobs, global_batches, small_net, tra
 from torch import nn, optim
 from torch.optim import lr_scheduler
 
-from xlatrain import Trainer
+from xlatrain import InputError, Trainer
 from xlatrain.compiled.alarms import SUMMED_LOSS, UNEVEN_LOSS
 from xlatrain.compiled.settings import Setting
 from xlatrain.optim.schedules import build_schedule
@@ -184,9 +184,9 @@ def test_modes_buffers_rates_and_the_metrics_direction(capsys):
     trainer = Trainer(
         model={"name": model, "keep_eval": "norm"},
         data=((X, Y), (X, Y)),
-        loss=Tempered(),
+        loss=Tempered().requires_grad_(False),
         optimizer=lambda params: optim.SGD(params, lr=np.logspace(-0.5, -3, 3)[0]),
-        schedule=schedule,
+        schedule={"name": schedule, "interval": "step"},
         eval={"metric": "val_f1"},
         cores=2,
         batch_size=8,
@@ -212,11 +212,22 @@ def test_modes_buffers_rates_and_the_metrics_direction(capsys):
         "Kept in evaluation mode: teacher, norm.",
         "Switched from evaluation to training mode: the whole model.",
         "The best checkpoint has the highest val_f1.",
-        "The loss has parameters (temperature) that are not trained",
         "The model's training_step will not be called",
-        "seems sized for its 2 epochs",
     ):
         assert line in printed
+
+
+DOUBTFUL = {
+    r"parameters \(temperature\) that would not be trained": {"loss": Tempered},
+    "seems sized for its 2 epochs": {"schedule": partial(lr_scheduler.CosineAnnealingLR, T_max=2)},
+    "val_score does not tell which way": {"eval": {"metric": "val_score"}},
+}
+
+
+@pytest.mark.parametrize("cause", DOUBTFUL)
+def test_a_run_does_not_start_on_a_guess(cause):
+    with pytest.raises(InputError, match=cause):
+        Trainer(model=small_net(), data=(X, Y), batch_size=8, epochs=2, **DOUBTFUL[cause]).fit()
 
 
 def rates(scheduler, lr=0.1, **keys):
@@ -241,7 +252,7 @@ def test_a_rate_of_any_type_follows_its_scheduler(lr):
         partial(lr_scheduler.LambdaLR, lr_lambda=lambda epoch: max(1 - epoch / 10, 0)),
     ],
 )
-def test_a_scheduler_sized_in_epochs_gets_a_note_and_can_be_stepped_by_epoch(scheduler):
+def test_a_scheduler_sized_in_epochs_is_doubted_and_can_be_stepped_by_epoch(scheduler):
     by_step, notes = rates(scheduler)
     assert "schedule.interval" in notes[0]
 

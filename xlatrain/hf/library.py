@@ -12,7 +12,6 @@ from packaging.specifiers import SpecifierSet
 
 from xlatrain.errors import InputError, first_line
 
-
 # As in the `hf` extra.
 RELEASES = {"transformers": ">=5,<6", "peft": ">=0.18,<1"}
 

@@ -91,11 +91,6 @@ class Forward:
         others = [m for m in (loss, *self.transforms) if isinstance(m, nn.Module)]
         self.modules = [model.module, *others]
         self._training_modes = modes_of(*self.modules)
-        if isinstance(loss, nn.Module) and (held := self.objective and self.objective.untrained):
-            worker.notice(
-                f"The loss has parameters ({', '.join(held[:3])}) that are not trained, as only "
-                "the model's are. To train them, move them into the model."
-            )
 
     def gradients(
         self, state: NamedState, batch: Batch, table: Table | None, step: torch.Tensor

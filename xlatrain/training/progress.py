@@ -1,7 +1,6 @@
 """Where a run stands, and what is due there."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from xlatrain.errors import InputError
@@ -75,14 +74,9 @@ class Timetable:
         every = self._recipe.eval.every_steps
         return at.epoch_is_over if every is None else at.step % every == 0
 
-    def describe_metric(self, notice: Callable[[str], None]) -> str:
-        """Say which way the metric must go, and warn if that is a guess."""
+    def describe_metric(self) -> str:
+        """Say which way the metric must go."""
         metric = self._recipe.eval.metric
-        if self.metric_rises is None:
-            notice(
-                f"The name {metric} does not tell which way is better, so lower is assumed. Set "
-                "eval.mode to min or max."
-            )
         return (
             f"The best checkpoint has the {'highest' if self.metric_rises else 'lowest'} {metric}."
         )

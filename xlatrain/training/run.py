@@ -131,7 +131,7 @@ class Run:
                 f"checkpoint and stop nothing. {TO_VALIDATE}"
             )
             return
-        worker.print(self.timetable.describe_metric(worker.notice))
+        worker.print(self.timetable.describe_metric())
         if test_split:
             worker.notice(
                 f"The val_ metrics score {test_split}. This run began with that as its validation "

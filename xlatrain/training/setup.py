@@ -21,6 +21,7 @@ from xlatrain.data.splits import Splits
 from xlatrain.data.streams.huggingface import drop_unused_columns
 from xlatrain.data.streams.stream import Stream
 from xlatrain.data.text.packing import PackedApart
+from xlatrain.errors import InputError
 from xlatrain.hf.experts import use_dense_experts
 from xlatrain.hf.packing import guard_calls
 from xlatrain.models.building import build_model
@@ -39,6 +40,7 @@ from xlatrain.training.consistency import (
     require_same_recipe,
     take_masters_weights,
 )
+from xlatrain.training.doubts import doubts
 from xlatrain.training.executions import ExecutionPolicy
 from xlatrain.training.forward import Forward
 from xlatrain.training.model import DeviceModel, state_of, widen_weights
@@ -203,6 +205,10 @@ def build(
         if timetable:
             update = Update(recipe, cpu_model, model, timetable, worker)
             state = state._replace(optimizer=update.initial_state)
+            for doubt in doubts(recipe, forward, update, timetable):
+                if source.is_new:
+                    raise InputError(doubt)
+                worker.notice(doubt)
         packing = Packing(state, placement)
     return Setup(
         worker, job, source, inputs, placement, model, forward, state, packing, timetable, update

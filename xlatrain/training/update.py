@@ -59,12 +59,13 @@ class ScheduledOptimizer:
             self.optimizer = build_optimizer(section, self.weights)
         groups, total = self.optimizer.param_groups, timetable.total_steps
         assert section.schedule is not None
+        self.doubts: list[str] = []
         self.curves = build_schedule(
             section.schedule,
             groups,
             total,
             timetable.steps_per_epoch,
-            worker.notice,
+            self.doubts.append,
             timetable.metric_rises,
         )
         for flag, value in traceable_flags(groups).items():
