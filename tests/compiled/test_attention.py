@@ -7,13 +7,16 @@ from contextlib import ExitStack
 from functools import partial
 
 import pytest
+import reference
 import torch
 import torch.nn.functional as F
 from devices import on_device
+from harness import summary
 from running import running
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from xlatrain import Trainer
 from xlatrain.backends import load_backend
 from xlatrain.compiled.alarms import MISREAD_MASK, sound
 from xlatrain.compiled.attention.choosing import Attention
@@ -289,13 +292,12 @@ def lower_for(platform):
 FAULTS = {
     "jax cannot be imported": "raise ImportError",
     "jax ended with status 3": "import os; os._exit(3)",
-    "is newer than": REAL_JAX + "jax.__version_info__ = (0, 8, 0)",
     "does not compile": REAL_JAX + "lower_for('tpu')",
     "differs from plain attention": (
         REAL_JAX + "library.CausalMask = lambda shape, mask=library.CausalMask: mask(shape, 1)"
     ),
 }
-SLOW_FAULTS = ("is newer than", "differs from plain attention")
+SLOW_FAULTS = ("differs from plain attention",)
 # XLA:CPU corrupts its heap if it refuses a program while other threads still compile its fusions.
 SAFE_TO_REFUSE = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
 
@@ -308,6 +310,58 @@ def test_a_kernel_that_cannot_be_had_or_trusted_gives_way_with_a_note(tmp_path, 
     error, (note,), _ = on_device(*case, environment=SAFE_TO_REFUSE)
     assert reason in note
     assert error < 1e-5
+
+
+@pytest.mark.slow
+def test_the_trial_and_not_jaxs_version_decides(tmp_path):
+    error, notes, _ = on_device(
+        with_another_jax, tmp_path, REAL_JAX + "jax.__version_info__ = (9, 0)"
+    )
+    assert notes == [] and error < 1e-5
+
+
+# The kernel passes its trial, but what a step calls holds an operation that no compiler knows.
+REFUSED_IN_A_STEP = """
+def jit(function, real=jax.jit, **options):
+    def spoiled(*inputs):
+        output, *kept = function(*inputs)
+        return jax.ffi.ffi_call("absent", jax.typeof(output))(output), *kept
+
+    is_ours = getattr(function, "__qualname__", "") == "_lower.<locals>.forward"
+    return real(spoiled if is_ours else function, **options)
+
+jax.jit = jit
+"""
+
+
+class Attending(nn.Linear):
+    def __init__(self, in_training):
+        super().__init__(3, 8)
+        self.in_training = in_training
+
+    def forward(self, x):
+        x = super().forward(x)[:, None]
+        return (causal(x, x, x) if self.in_training or not self.training else x).mean((1, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_training", [True, False], ids=["training", "evaluation"])
+def test_a_run_goes_on_when_the_kernel_is_refused_in_a_step(in_training, tmp_path, monkeypatch):
+    (folder := tmp_path / "site").mkdir()
+    (folder / "jax.py").write_text(REAL_JAX + REFUSED_IN_A_STEP)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setenv("XLA_FLAGS", SAFE_TO_REFUSE["XLA_FLAGS"])
+    torch.manual_seed(0)
+    model, data = Attending(in_training), (torch.randn(16, 5, 3), torch.arange(16) % 8)
+    keys = {"optimizer": {"name": "sgd", "lr": 0.5}, "max_steps": 2, "batch_size": 4, "cores": 2}
+    result = Trainer(model=model, data=(data, data), attention="splash", capture=True, **keys).fit()
+
+    expected, _ = reference.train(model, data, 2, 8, partial(torch.optim.SGD, lr=0.5))
+    reference.assert_same_weights(result.model, expected)
+    loss = reference.cross_entropy(expected.eval(), data).item()
+    assert result.metrics["val_loss"] == pytest.approx(loss, abs=1e-5)
+    (note,) = summary(result.run_dir)["notes"]
+    assert "the step does not compile with it" in note
 
 
 POD_SCRIPT = """
@@ -331,18 +385,26 @@ reference.assert_same_weights(result.model, expected)
 
 
 @pytest.mark.slow
-def test_a_kernel_that_one_host_lacks_is_given_up_by_all(played_tpu, tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("raise ImportError", "jax cannot be imported"),
+        (REAL_JAX + "lower_for('cpu')" + REFUSED_IN_A_STEP, "the step does not compile"),
+    ],
+    ids=["absent", "refused"],
+)
+def test_a_kernel_that_one_host_lacks_is_given_up_by_all(played_tpu, tmp_path, fault, reason):
     environments = played_tpu.pod(hosts=2, chips=1)
     with ExitStack() as stack:
         runs = []
-        for host, text in enumerate([REAL_JAX + "lower_for('cpu')", "raise ImportError"]):
+        for host, text in enumerate([REAL_JAX + "lower_for('cpu')", fault]):
             (folder := tmp_path / str(host)).mkdir()
             (folder / "jax.py").write_text(text)
-            environment = environments[host]
+            environment = environments[host] | SAFE_TO_REFUSE
             environment["PYTHONPATH"] += f"{os.pathsep}{folder}"
             command = [sys.executable, "-c", POD_SCRIPT]
             runs.append(stack.enter_context(running(command=command, environment=environment)))
         with_kernel, without = (run.ends(0) for run in runs)
-    assert "jax cannot be imported" in without
+    assert reason in without
     assert "another core has refused it" in with_kernel
     assert "trace different steps" not in with_kernel + without

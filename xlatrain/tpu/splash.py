@@ -113,7 +113,7 @@ def _serve() -> None:
 def _lower(splash: Splash) -> Lowered:
     import jax
     from jax._src import cloud_tpu_init
-    from jax.sharding import AbstractMesh, PartitionSpec
+    from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
     # On a TPU host it would ask its device, the CPU, for libtpu's age, and refuse it as too old.
     cloud_tpu_init.running_in_cloud_tpu_vm = False
@@ -123,7 +123,7 @@ def _lower(splash: Splash) -> Lowered:
         tensor, ids = PartitionSpec("rows", "heads"), PartitionSpec("rows")
         on_all_cores = jax.shard_map(
             on_one_core,
-            mesh=AbstractMesh(splash.parts, ("rows", "heads")),
+            mesh=AbstractMesh(splash.parts, ("rows", "heads"), axis_types=(AxisType.Auto,) * 2),
             in_specs=(tensor, tensor, tensor, ids, ids),
             out_specs=tensor,
             check_vma=False,

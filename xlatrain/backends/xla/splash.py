@@ -41,12 +41,19 @@ def _load(splash: Splash) -> Loaded | str:
     if isinstance(lowered := lower(splash), str):
         return lowered
     try:
+        from xlatrain.backends.xla.rolling import hlo
+
+        # Written anew, as a later jax numbers instructions past the 32 bits that torch_xla keeps.
         forward, backward, trial = (
-            xb.computation_from_module_proto(f"splash_{name}", hlo)
-            for name, hlo in lowered._asdict().items()
+            xb.computation_from_module_proto(f"splash_{name}", hlo.write(hlo.read(module)))
+            for name, module in lowered._asdict().items()
         )
         error = 0.0 if is_planning() else _run(trial)
-    except (RuntimeError, ValueError) as failure:  # The compiler's refusal is a ValueError.
+    except (
+        ImportError,
+        RuntimeError,
+        ValueError,
+    ) as failure:  # The compiler's refusal is a ValueError.
         return f"it does not compile ({first_line(failure)})"
     if error > TOLERANCE:
         return f"in its trial it differs from plain attention by {error:.0%}"
