@@ -93,6 +93,39 @@ def test_torch_compile_alone_trains_the_same_model(monkeypatch):
     assert_same_weights(fit(), whole, 1e-5)
 
 
+def remove_a_binding():
+    from torch_tpu._internal.compile import tpu_torch_compile
+
+    del tpu_torch_compile.create_scan_op
+
+
+def change_a_signature():
+    from torch_tpu._internal.compile.compiler import StaticCompiler
+
+    call = StaticCompiler.__call__
+
+    def without_donation(*args, **kwargs):
+        if kwargs.get("module_name") == "xlatrain":
+            raise TypeError("unexpected keyword argument 'donated_inputs'")
+        return call(*args, **kwargs)
+
+    StaticCompiler.__call__ = without_donation
+
+
+@needs_torch_tpu
+@pytest.mark.parametrize(
+    ("move", "error"), [(remove_a_binding, "ImportError"), (change_a_signature, "TypeError")]
+)
+def test_internals_that_have_moved_give_way_to_torch_compile_with_a_note(move, error, capfd):
+    def doubled():
+        device = load_backend("torch_tpu").device()
+        move()
+        return compile_step(lambda x: 2 * x, capture=True)(torch.arange(3.0).to(device)).tolist()
+
+    assert on_device(doubled) == [0, 2, 4]
+    assert f"internals are not those that xlatrain knows ({error}" in capfd.readouterr().out
+
+
 @needs_torch_tpu
 def test_tpu_dist_reduces_inside_a_loop():
     """With one member, as the CPU plugin joins no processes. It is the chips' own lowering."""

@@ -19,6 +19,7 @@ TITLES: dict[BackendName, str] = {
     "torch_tpu": "TorchTPU",
     "torch": "PyTorch",
 }
+INTERNALS_MOVED = "TorchTPU's internals are not those that xlatrain knows"
 # What TorchTPU 0.2.0 asks for. An installed release is asked for its own range.
 _TORCH_FOR_TORCH_TPU = Requirement("torch>=2.11,<=2.15")
 _BEFORE_TORCH_TPU = "v2 or v3"

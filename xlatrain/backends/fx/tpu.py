@@ -23,10 +23,11 @@ from xlatrain.backends.fx import cpu_plugin
 from xlatrain.backends.fx.backend import Executable, TorchBackend
 from xlatrain.backends.fx.graph import Graph, call, recorder
 from xlatrain.backends.fx.recorder import as_buffer
-from xlatrain.backends.interface import Place
-from xlatrain.errors import InputError
+from xlatrain.backends.interface import Place, Untraceable
+from xlatrain.errors import InputError, first_line
 from xlatrain.tpu.chips import find_chips
 from xlatrain.tpu.environment import AUTOLOAD
+from xlatrain.tpu.runtimes import INTERNALS_MOVED
 from xlatrain.trees import Tensors, shapes
 
 T = TypeVar("T")
@@ -34,6 +35,10 @@ T = TypeVar("T")
 # Set it to compile through `torch.compile` alone, as with a TorchTPU whose internals have moved.
 PUBLIC_ONLY = "XLATRAIN_TORCH_TPU_PUBLIC_API"
 
+_PUBLIC_ROUTE = (
+    "Each part of a step is compiled with torch.compile, which is right, but is slower and needs "
+    'more memory. To avoid that, upgrade xlatrain, or run: pip install "torch-tpu==0.2.0"'
+)
 _PRINT_LAUNCH_ENVIRONMENT = (
     "import json, os, torch; torch.tpu.distributed.set_tpu_launch_env(); "
     "print(json.dumps(dict(os.environ)))"
@@ -104,13 +109,21 @@ class TorchTpuBackend(TorchBackend):
 
     @cached_property
     def _lowering(self) -> ModuleType | None:
+        """The module that uses TorchTPU's internals, if they work as it expects."""
         self.device()
         try:
             from xlatrain.backends.fx import lowering
-        except ImportError:
+
+            lowering.prepare_eager_mode()
+            if os.getenv(PUBLIC_ONLY):
+                return None
+            outside_any_trace(partial(_try_internals, lowering))
+        except (Exception, Untraceable) as error:
+            reason = f"{type(error).__name__}: {first_line(error)}"
+            if os.getenv("RANK", "0") == "0" and not os.getenv(PUBLIC_ONLY):
+                print(f"Note: {INTERNALS_MOVED} ({reason}). {_PUBLIC_ROUTE}", flush=True)
             return None
-        lowering.prepare_eager_mode()
-        return None if os.getenv(PUBLIC_ONLY) else lowering
+        return lowering
 
     @property
     def compiles_whole_programs(self) -> bool:
@@ -179,6 +192,22 @@ def outside_any_trace(function: Callable[[], T]) -> T:
     """Call `function` on a new thread, as PyTorch keeps its modes for each thread."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(Context().run, function).result()
+
+
+def _try_internals(lowering: ModuleType) -> None:
+    """Run a small program with a loop, a seed, a barrier and a donated input. Raise if it errs."""
+    backend = TorchTpuBackend()  # Of its own, so that the run's count of compiles leaves it out.
+    backend._lowering = lowering
+    rows = torch.tensor([[1.0], [2.0], [4.0]]), torch.arange(3)
+    given = backend.upload((torch.zeros(1), rows, torch.tensor([1, 3], dtype=torch.int32)))
+    same = backend.trace(lambda x: backend.barrier([x + torch.rand_like(x).floor()])[0], given[0])
+
+    def add(total: torch.Tensor, row: Tensors) -> tuple[torch.Tensor, None]:
+        return same(total + row[0], seed=row[1]), None
+
+    program = backend.compile(partial(backend.while_loop, add), *given, donate=True)
+    if (total := program(*given)[0].item()) != 6:
+        raise RuntimeError(f"a loop added 2 and 4 up to {total}")
 
 
 @cache
