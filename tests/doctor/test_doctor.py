@@ -81,6 +81,14 @@ def test_libtpu_must_be_the_release_that_torch_xla_asks_for(libtpu, warns, monke
     )
 
 
+@pytest.mark.cold
+def test_an_old_transformers_is_a_warning_with_the_command_to_run(monkeypatch):
+    monkeypatch.syspath_prepend(pretend_installed("transformers", "4.57.1"))
+    monkeypatch.setenv("PYTHONPATH", break_imports("no need to wait for the import"))
+    (warning,) = (check.text for check in examine_packages([]) if check.status == "warning")
+    assert '4.57.1 is installed. Run: pip install "transformers>=5,<6"' in warning
+
+
 @pytest.mark.parametrize("weights", [[1.0, 0.0], [2.0, 2.0], [1.0, float("nan")]])
 def test_a_core_left_out_or_a_sum_not_averaged_is_an_error(weights):
     assert judge(weights, "2 TPU cores").status == "error"

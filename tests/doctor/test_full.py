@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from xlatrain import RunError
 from xlatrain.cli import main
-from xlatrain.doctor.agreement import try_agreement
+from xlatrain.doctor.agreement import try_agreement, try_attention
 from xlatrain.doctor.resuming import try_resuming
 from xlatrain.doctor.running import Rig
 
@@ -23,7 +23,7 @@ def test_a_sound_machine_passes():
     checks = {check["topic"]: check for check in report["checks"]}
     backend = installed_backends()[0]
     assert f"backend: {backend}" in checks["backend"]["text"]
-    for topic in ["all-reduce", "agreement", "resume", "speed"] + ["fsdp"] * (
+    for topic in ["all-reduce", "agreement", "attention", "resume", "speed"] + ["fsdp"] * (
         backend == "torch_xla"
     ):
         assert checks[topic]["status"] == "ok"
@@ -39,6 +39,31 @@ class OneCoreShort(Rig):
         return super().train(name, recipe | {"optimizer": optimizer})
 
 
+class SeesPadding(Rig):
+    """Trains as a kernel would that hides the padding from the first query alone."""
+
+    def train(self, name, recipe):
+        (self.folder / "misreading.py").write_text(MISREADING)
+        return super().train(name, recipe | {"model": "misreading:model"})
+
+
+MISREADING = """
+import torch
+from xlatrain.doctor.samples import PaddedEncoder
+
+def misread(layer, args, kwargs):
+    padding = kwargs.pop("src_key_padding_mask")
+    is_first = torch.arange(padding.shape[1], device=padding.device)[:, None] == 0
+    mask = (padding[:, None] & is_first).repeat_interleave(layer.self_attn.num_heads, 0)
+    return args, kwargs | {"src_mask": mask}
+
+def model():
+    net = PaddedEncoder()
+    net.layer.register_forward_pre_hook(misread, with_kwargs=True)
+    return net
+"""
+
+
 class OneBitOff(Rig):
     def train(self, name, recipe):
         summary = super().train(name, recipe)
@@ -52,6 +77,13 @@ class OneBitOff(Rig):
 @pytest.mark.slow
 def test_slightly_wrong_training_does_not_agree(tmp_path):
     status, text = try_agreement(OneCoreShort("auto", "cpu", 1, tmp_path))
+    assert status == "error"
+    assert "do NOT match" in text
+
+
+@pytest.mark.slow
+def test_attention_that_sees_the_padding_does_not_agree(tmp_path):
+    status, text = try_attention(SeesPadding("torch", "cpu", 1, tmp_path))
     assert status == "error"
     assert "do NOT match" in text
 

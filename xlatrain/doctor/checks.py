@@ -11,6 +11,10 @@ class Verdict(NamedTuple):
     status: Status
     text: str
 
+    def with_warnings(self, lines: list[str]) -> "Verdict":
+        status = "warning" if lines and self.status == "ok" else self.status
+        return Verdict(status, "\n".join([self.text, *lines]))
+
 
 @dataclass(frozen=True)
 class Check:

@@ -56,13 +56,14 @@ def examine_host(chips: list[Chip], full: bool) -> Iterator[Check]:
 
 def _longer_trials() -> dict[str, Trial]:
     # They import torch, which is known to work only by now.
-    from xlatrain.doctor.agreement import try_agreement
+    from xlatrain.doctor.agreement import try_agreement, try_attention
     from xlatrain.doctor.resuming import try_resuming
     from xlatrain.doctor.speed import try_speed
 
     return {
         "agreement": try_agreement,
         "fsdp": partial(try_agreement, parallel="fsdp"),
+        "attention": try_attention,
         "resume": try_resuming,
         "speed": try_speed,
     }

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from xlatrain.doctor.checks import Check
 from xlatrain.errors import InputError
+from xlatrain.hf.library import RELEASES, unsupported_release
 from xlatrain.tpu.chips import Chip
 from xlatrain.tpu.environment import worker_environment
 from xlatrain.tpu.runtimes import (
@@ -23,12 +24,18 @@ _IMPORT_SECONDS = 300
 
 
 def versions() -> dict[str, str | None]:
-    return {"python": platform.python_version()} | {p: installed_version(p) for p in _PACKAGES}
+    found = {package: installed_version(package) for package in (*_PACKAGES, *RELEASES)}
+    return {"python": platform.python_version()} | found
 
 
 def examine_packages(chips: list[Chip]) -> Iterator[Check]:
     found = ", ".join(f"{name} {version}" for name, version in versions().items() if version)
     yield Check("versions", "ok", found)
+    for package in RELEASES:
+        if (version := installed_version(package)) and (
+            fault := unsupported_release(package, version)
+        ):
+            yield Check("versions", "warning", f"For Hugging Face's models, {fault}")
     try:
         backend = choose_backend("auto", chips)
     except InputError as error:

@@ -25,7 +25,7 @@ class Rig:
         return f"{self.cores} {self.device.upper()} core{'s' * (self.cores > 1)}"
 
     def train(self, name: str, recipe: dict[str, Any]) -> dict[str, Any]:
-        """Start or resume the run `name`, and give its summary."""
+        """Start or resume the run `name`. Gives its summary, and the lines that it `printed`."""
         where = {"backend": self.backend, "device": self.device, "cores": self.cores}
         keys = recipe | where | {"output_dir": name}
         (self.folder / f"{name}.yaml").write_text(json.dumps(keys))
@@ -40,7 +40,8 @@ class Rig:
         if done.returncode:
             last_words = done.stdout.splitlines()[-_LINES_SHOWN:]
             raise RunError("\n".join([f"A run on {self} failed.", *last_words]))
-        return json.loads((self.folder / name / "summary.json").read_text())
+        summary = json.loads((self.folder / name / "summary.json").read_text())
+        return summary | {"printed": done.stdout.splitlines()}
 
     def weights(self, name: str) -> dict[str, Any]:
         """As NumPy arrays, since the quick checks import no torch."""

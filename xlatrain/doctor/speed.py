@@ -31,7 +31,7 @@ def try_speed(rig: Rig) -> Verdict:
         f"Replayed: {_figures(replayed, batch)}",
         f"Traced: {_figures(traced, batch)}",
     ]
-    return Verdict("warning" if faults else "ok", "\n".join([*lines, *faults]))
+    return Verdict("ok", "\n".join(lines)).with_warnings(faults)
 
 
 def _figures(summary: dict[str, Any], batch: int) -> str:

@@ -2,6 +2,7 @@
 
 from xlatrain.doctor.checks import Verdict
 from xlatrain.doctor.running import Rig
+from xlatrain.tpu.runtimes import INTERNALS_MOVED
 
 # A run's own watchdog allows six times this for starting and compiling.
 _TIMEOUT_SECONDS = 30
@@ -17,8 +18,9 @@ def try_all_reduce(rig: Rig) -> Verdict:
         "max_steps": 1,
         "timeout": _TIMEOUT_SECONDS,
     }
-    rig.train("tally", recipe)
-    return judge(rig.weights("tally")["weight"].tolist(), str(rig))
+    printed = rig.train("tally", recipe)["printed"]
+    verdict = judge(rig.weights("tally")["weight"].tolist(), str(rig))
+    return verdict.with_warnings([line for line in printed if INTERNALS_MOVED in line])
 
 
 def judge(weights: list[float], where: str) -> Verdict:

@@ -26,10 +26,9 @@ Exchange = Callable[[Any], list[Any]]
 
 # Below two blocks, a kernel has no block to skip and little memory to save.
 _SHORTEST, _WIDEST = 1024, 256
-_FALLS_BACK = (
-    "Attention runs without its kernel, as {}. Only the rounding differs, but its memory grows "
-    "with the square of the length. {}"
-)
+FALLS_BACK = "Attention runs without its kernel"
+UNKNOWN_MASK = "it has a bias, or a mask whose structure is not known"
+_COST = "Only the rounding differs, but its memory grows with the square of the length."
 _INSTALL = "The splash kernel is made for the jax that `pip install 'torch-xla[pallas]'` brings."
 _SILENCE = "Set attention: lean to turn this note off."
 # Among the refused kernels, this stands for all of them.
@@ -195,7 +194,7 @@ class Attention:
         self, query: Tensor, value: Tensor, structure: Structure | None
     ) -> str | None:
         if structure is None:
-            return "it has a bias, or a mask whose structure is not known"
+            return UNKNOWN_MASK
         if any(part.ndim > 2 and part.shape[-3] > 1 for part in structure.tensors.values()):
             return "its mask differs between heads"
         if structure.is_causal and query.shape[2] != value.shape[2]:
@@ -230,7 +229,7 @@ class Attention:
     def _tell(self, reason: str, advice: str) -> None:
         if reason not in self._told:
             self._told.add(reason)
-            self._notice(_FALLS_BACK.format(reason, advice))
+            self._notice(f"{FALLS_BACK}, as {reason}. {_COST} {advice}")
 
 
 # While this thread traces a step: the choice, and where the step keeps its alarms.
