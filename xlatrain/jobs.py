@@ -134,8 +134,10 @@ def predict(model: SavedModel, inputs: Any, passes: int = 1) -> Any:
     if not isinstance(passes, int) or passes < 1:
         raise InputError(f"passes must be a whole number from 1, not {passes!r}.")
     recipe = model.recipe
-    # Of the loss, it only matters that there is one: an example then ends with a target.
-    keys: dict[str, Any] = {"loss": recipe.loss and Loss(), "objective": None, "step": None}
+    # A loss only tells that an example ends with a target, and a built-in one of what kind.
+    if (loss := recipe.loss) and loss != Loss():
+        loss = Loss(name=loss.name if is_builtin(loss.name) else "cross_entropy")
+    keys: dict[str, Any] = {"loss": loss, "objective": None, "step": None}
     keys["data"] = recipe.data.model_copy(update={"erase": 0.0})
     if recipe.parallel != "replicas":  # Every core gets all the outputs of an execution.
         keys["steps_per_execution"] = 1

@@ -64,12 +64,17 @@ def prepared(*parts, **keys):
     return splits.prepare(default_collate([splits.train[row] for row in range(16)]), True)
 
 
+UNMOVABLE = {
+    "box": torch.rand(16, 4),
+    "boxes": torch.randint(8, (16, 4, 4)),
+    "listed point": [[1.5, 2.5]] * 16,
+    "channels last": MASKS[..., None],
+    "flattened": MASKS.flatten(1),
+}
+
+
 @pytest.mark.parametrize("keys", [{"flip": True}, {"crop": 0.2}, {"image_size": 12}], ids=str)
-@pytest.mark.parametrize(
-    "target",
-    [torch.rand(16, 4), torch.randint(8, (16, 4, 4)), MASKS[..., None], [[1.5, 2.5]] * 16],
-    ids=["box", "boxes", "channels last", "listed point"],
-)
+@pytest.mark.parametrize("target", UNMOVABLE.values(), ids=UNMOVABLE)
 def test_what_may_be_coordinates_is_refused_unless_it_is_invariant(target, keys):
     with pytest.raises(InputError, match=r"cannot move part 1 .* data.invariant: \["):
         prepared(target, **keys)
@@ -121,14 +126,14 @@ def test_a_run_trains_on_true_labels_and_moves_its_outputs_back(backend):
 
 class Corners(Signs):
     def forward(self, images):
-        return images[:, 0, :3, :2] * self.gain
+        return images[:, 0, 0, :4] * self.gain
 
 
 @pytest.mark.slow
 def test_outputs_that_may_be_points_are_not_averaged_over_passes():
     keys = {"model": Corners(), "batch_size": 16}
-    result = Trainer(data=(IMAGES, torch.rand(16, 3, 2)), loss="mse", **keys).fit()
-    with pytest.raises(InputError, match=r"shape \[3, 2\] may hold boxes or key points"):
+    result = Trainer(data=(IMAGES, torch.rand(16, 4)), loss="mse", **keys).fit()
+    with pytest.raises(InputError, match=r"shape \[4\] may hold boxes or key points"):
         Trainer.load(result.run_dir, data={"flip": True}, **keys).predict(IMAGES, passes=2)
 
 

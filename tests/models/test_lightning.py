@@ -124,6 +124,15 @@ def test_its_run_is_loaded_and_resumed_by_the_same_methods():
         Trainer(**keys, epochs=2, loss="cross_entropy").fit()
 
 
+@pytest.mark.slow
+def test_with_a_loss_and_an_optimizer_it_is_a_plain_module():
+    model = changed(on_train_start=lambda self: None)
+    trainer = Trainer(model=model, data=(X, Y), loss="cross_entropy", optimizer="sgd")
+    result = trainer.fit()
+    assert result.metrics["train_loss"] == pytest.approx(F.cross_entropy(model(X), Y).item(), 1e-4)
+    torch.testing.assert_close(trainer.predict(X), result.model(X).detach())
+
+
 def replaced(model, **keys):
     recipe = make_recipe(model="nets:Net", data="digits", **keys)
     Path("recipe.yaml").write_text(to_yaml(recipe))

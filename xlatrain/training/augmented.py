@@ -38,16 +38,20 @@ def augmented_outputs(
     """
     run = partial(_run, setup, arguments, given)
     first = run(moves=True, transforms=True)
-    grids = [output for output in tensors_in(first.result.output) if output.ndim > 2]
-    if first.size is None or not grids:
+    # A row is taken for scores, unless the loss says that it holds measurements.
+    are_numbers = setup.recipe.label_type() == "number"
+    outputs = tensors_in(first.result.output)
+    spatial = [o for o in outputs if o.ndim > 2 or (are_numbers and o.shape[1:].numel() > 1)]
+    if first.size is None or not spatial:
         return first.changes, first.result
-    others = [list(grid.shape[1:]) for grid in grids if not is_map(grid, first.size)]
+    others = [list(output.shape[1:]) for output in spatial if not is_map(output, first.size)]
     if others and not setup.recipe.data.invariant:
         raise InputError(
             f"passes: an output of shape {others[0]} may hold boxes or key points, which cannot be "
-            "moved back from an augmented image. Use one pass."
+            "moved back from an augmented image. Use one pass, or if the target holds however its "
+            "image is moved, name it in data.invariant."
         )
-    if len(others) == len(grids):
+    if len(others) == len(spatial):
         return first.changes, first.result
     if is_moved_on_host:
         raise InputError(

@@ -1,5 +1,6 @@
 """Telling labels, which hold however an image is moved, from boxes and key points."""
 
+import math
 from dataclasses import astuple
 from typing import Any
 
@@ -40,7 +41,9 @@ def rows_of_classes(splits: Splits) -> list[str]:
             batch = (splits.collate or Collate(None, None))(examples, training=True)
         except Exception:  # A true fault is met in its turn, and told of better there.
             return []
-    return [name for name, part in named_parts(batch).items() if _is_row_of_classes(part)]
+    (_, images), *others = named_parts(batch).items()
+    pixels = math.prod(getattr(images, "shape", ())[2:])
+    return [name for name, part in others if _is_row_of_classes(part, pixels)]
 
 
 def refuse_coordinates(parts: dict[str, Any], view: View) -> None:
@@ -62,8 +65,10 @@ def refuse_coordinates(parts: dict[str, Any], view: View) -> None:
             )
 
 
-def _is_row_of_classes(part: Any) -> bool:
+def _is_row_of_classes(part: Any, pixels: int) -> bool:
     if not isinstance(part, torch.Tensor) or part.ndim > 2 or part.is_complex():
+        return False
+    if part.shape[1:] == (pixels,):  # A mask that was flattened.
         return False
     are_shares = part.ndim == 2 and (part >= 0).all() and ((part.sum(1) - 1).abs() < 1e-3).all()
     return bool(are_shares or ((part == 0) | (part == 1)).all())
