@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from xlatrain.backends.interface import Backend
 from xlatrain.compiled.attention.masks import copy_with_note, noted
 from xlatrain.compiled.layers import runs_of_layers
+from xlatrain.compiled.safety.rewinding import Moment
 from xlatrain.errors import InputError
 from xlatrain.patterns import matching
 from xlatrain.trees import Tensors, Tree, flatten, shapes, tensors_in
@@ -127,6 +128,7 @@ class _Call:
         self._needs_gradient = [tensor.requires_grad for tensor in self._first]
         self._kept = [copy_with_note(tensor) for tensor in self._first]
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._start = Moment(module)
         self._draws: _Draws | None = None
         self._products = _Products(self._barrier) if keeps_products else None
 
@@ -158,7 +160,7 @@ class _Call:
         try:
             self._put(copies)  # So BatchNorm's statistics are not moved twice.
             autocast, keeping = torch.autocast(*self._autocast), self._keeping(is_first=False)
-            with self._context(), autocast, self._draws.again(), keeping:
+            with self._start.again(), self._context(), autocast, self._draws.again(), keeping:
                 return self._forward(*args, **kwargs)
         finally:
             self._put(current)
