@@ -411,7 +411,7 @@ class Recipe(Section):
     )
     attention: Annotated[
         Literal["auto", "splash", "lean", "plain"], one_of("auto", "splash", "lean", "plain")
-    ] = key("auto", "The form of attention under PyTorch/XLA; auto chooses for each call.")
+    ] = key("auto", "The form of attention on either TPU runtime; auto chooses for each call.")
     scan_layers: Flag = key(False, "Compile layers that are alike once, as a loop.")
     log_every: Count = key(20, "Steps between records of the metrics.")
     log_grad_norm: AutoFlag = key("auto", "Log the gradients' norm; auto: if they are clipped.")

@@ -19,7 +19,7 @@ _DOES_NOT_FIT = re.compile(
     r"|Allocation \(size=\d+\) would exceed memory.*space=hbm).*"
 )
 _IN_KERNEL = re.compile("Mosaic|tpu_custom_call")
-_WITHOUT_KERNEL = "\nIf this is about the splash kernel, `attention: lean` trains without it."
+_WITHOUT_KERNEL = "\nIf this is about an attention kernel, `attention: lean` trains without it."
 _LESS_MEMORY = "Lower batch_size, num_workers or steps_per_execution."
 LOADER_DIED = (
     "A data loader process was killed or crashed, most often because the host ran out of memory. "
