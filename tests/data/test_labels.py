@@ -103,10 +103,16 @@ def test_a_list_that_ends_with_class_0_is_no_decimal_number():
     assert found == (["0", "1", "2"], {10: [1, 0, 1], 20: [0, 1, 0], 30: [1, 1, 0]})
 
 
-def test_labels_that_are_nearly_the_same_are_pointed_out():
-    notices = []
-    read(CLEAN.replace("300,cat", "300,Cat."), notice=notices.append)
-    assert "'Cat.' and 'cat' are taken as two classes" in notices[0]
+def test_labels_that_are_nearly_the_same_or_are_no_class_are_refused():
+    with pytest.raises(InputError, match=r"'Cat\.' and 'cat' would be two classes"):
+        read(CLEAN.replace("300,cat", "300,Cat."))
+    with pytest.raises(InputError, match="'#DIV/0!' would be a class of its own"):
+        read("id,label\n007,1\n020,#DIV/0!\n300,2\n")
+
+
+@pytest.mark.parametrize("title", ["Pets\n", "Pets,\n,\n", "Pets, March\n\n", "# From: a; b\n"])
+def test_a_title_above_the_header_changes_nothing(title):
+    assert read(title + CLEAN) == read(CLEAN)
 
 
 def test_an_id_never_takes_the_image_of_another_folder():

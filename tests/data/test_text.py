@@ -128,6 +128,7 @@ def test_a_title_above_the_header_is_passed_over(titles, names, delimiter, is_pa
     ("content", "expected"),
     [
         ("Reviews, 2024\ntext,label\na,b\n", [{"text": "a", "label": "b"}]),
+        ('q, r\na, "b, c"\n', [{"q": "a", "r": "b, c"}]),
         ("Reviews\ntext\na; b\nc; d\n", [{"text": "a; b"}, {"text": "c; d"}]),
         ("q,r\na,b\nq,r\nc,d\n", [{"q": "a", "r": "b"}, {"q": "c", "r": "d"}]),
     ],

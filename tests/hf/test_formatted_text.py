@@ -57,6 +57,11 @@ def test_marked_and_bare_texts_mix_and_are_cut_alike(parts):
     assert list(map(shown, load(lines, max_length=6).train)) == expected
 
 
+def test_a_formatted_call_of_a_tool_keeps_its_own_end():
+    text = "<s>2025<|head|>assistant<|/head|>{}<|eom_id|>"
+    assert shown(load([{"text": text}], "llama3").train[0]) == f"«{text}»"
+
+
 def test_a_prompt_keeps_the_end_token_that_it_spells_out():
     assert shown(load([{"prompt": "a</s>", "completion": "b"}]).train[0]) == "<s>a</s>«b</s>»"
 

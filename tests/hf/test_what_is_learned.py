@@ -101,6 +101,13 @@ def test_a_run_that_has_begun_is_told_and_not_refused():
     assert "'reasoning' of message 2" in notices[0]
 
 
+def test_a_call_is_found_by_a_template_that_takes_a_result_only_after_one():
+    check = "{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('') }}"
+    template = WITH_TOOLS.replace("<|im_start|>{{", check + "{% endif %}<|im_start|>{{")
+    example = load([{"messages": [*chat("a"), CALLING, RESULT, answer()]}], template).train[0]
+    assert trained(example) == [json.dumps(CALL["function"]) + "<|im_end|>", "b<|im_end|>"]
+
+
 def test_sharegpts_tool_turns_are_calls_and_results():
     call = json.dumps(CALL["function"])
     turns = {"human": "a", "function_call": call, "observation": "14:05", "gpt": "b"}

@@ -3,13 +3,13 @@
 import math
 import time
 from dataclasses import replace
-from typing import NoReturn
 
 from torch.utils.data import IterableDataset
 
 from xlatrain.data.collating import warn_of_random_draws
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
+from xlatrain.data.objections import refusing
 from xlatrain.data.objects import load_objects, resolve_objects
 from xlatrain.data.splits import Splits, refuse_keys
 from xlatrain.data.text.corruption import Corrupted
@@ -17,7 +17,6 @@ from xlatrain.data.text.loading import load_text, text_among
 from xlatrain.data.vision.loading import load_images, with_explicit_options, with_models_statistics
 from xlatrain.data.vision.shards import load_shards
 from xlatrain.data.weighting import with_sample_weights
-from xlatrain.errors import InputError
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import WHOLE, Data, LabelType, Model
@@ -39,19 +38,19 @@ def load_data(
     """Read the data, after downloading, unpacking and caching whatever is missing.
 
     `progress` is a heartbeat during long work. `notice` gets what a user should be told once.
-    `model` tells how text is to be tokenised, and images normalized. Text whose tokens would not be
-    what it means is refused if the run `is_new`. A stored run must still open, and is told.
+    `model` tells how text is to be tokenised, and images normalized. If the run `is_new`, an
+    `Objection` is raised as an error.
     """
-    object_to = _refuse if is_new else notice
+    notice = refusing(notice) if is_new else notice
     if is_builtin(section.name) and section.name == "text":
         assert model is not None
-        splits = load_text(section, model, seed, _throttled(progress), notice, object_to)
+        splits = load_text(section, model, seed, _throttled(progress), notice)
     elif is_builtin(section.name) and section.name == "webdataset":
         splits = load_shards(section, seed)
     elif is_builtin(section.name):
         splits = load_images(section, seed, _throttled(progress), notice, label_type)
     else:
-        splits = _load_own(section, model, seed, _throttled(progress), notice, object_to)
+        splits = _load_own(section, model, seed, _throttled(progress), notice)
     if splits.val is None and section.val_fraction is None:
         remedy = " Set data.val_fraction to hold one out."
         notice(
@@ -64,12 +63,7 @@ def load_data(
 
 
 def _load_own(
-    section: Data,
-    model: Model | None,
-    seed: int,
-    progress: Report,
-    notice: Report,
-    object_to: Report,
+    section: Data, model: Model | None, seed: int, progress: Report, notice: Report
 ) -> Splits:
     refuse_keys(section, ("url", "transform", "cache"), "is for built-in data sets")
     given = resolve_objects(section)
@@ -78,7 +72,7 @@ def _load_own(
         test_split = None if section.val_split else given.test_split
         if test_split and (section.folds or section.val_fraction not in (None, 0, WHOLE)):
             tables, test_split = tables[:1], None  # What is held out takes its place.
-        splits = load_text(section, model, seed, progress, notice, object_to, tables)
+        splits = load_text(section, model, seed, progress, notice, tables)
         return replace(splits, test_split=test_split)
     # Not an error: they stay in a recipe for text whose data.name alone is overridden.
     if unused := [f"data.{key}" for key in _FOR_TEXT if getattr(section, key)]:
@@ -88,10 +82,6 @@ def _load_own(
     if section.tokenizer is not None:
         splits = replace(splits, tokenizer=load_tokenizer(section.tokenizer))
     return splits
-
-
-def _refuse(problem: str) -> NoReturn:
-    raise InputError(problem)
 
 
 def _throttled(progress: Report) -> Report:

@@ -189,20 +189,25 @@ class ChatEncoder:
     def _span(self, chat: Chat, number: int, text: str) -> Span | None:
         """Where a message lies in `text`, without its end token. None if it was left out."""
         earlier, later, tools = chat.messages[:number], chat.messages[number + 1 :], chat.tools
-        marked = self._render([*earlier, {"role": ASSISTANT, "content": _MARKER}, *later], tools)
-        before, marker, after = marked.partition(_MARKER)
-        if not marker:
-            return None
+        before, after = None, None
+        with suppress(Exception):  # A tool's result may have to follow a call.
+            marked = [*earlier, {"role": ASSISTANT, "content": _MARKER}, *later]
+            before, marker, after = self._render(marked, tools).partition(_MARKER)
+            if not marker:
+                return None
         # The model must write all that follows the prompt, such as an empty block of thoughts.
         with suppress(Exception):  # There may be no earlier message, or none of the user's.
             if text.startswith(prompt := self._render(earlier, tools, is_prompt=True)):
                 before = prompt
-        if text.startswith(before) and text.endswith(after):
+        unknown = f"cannot tell where the chat template puts message {number + 1}."
+        if before is None:
+            chat.record.refuse(unknown)
+        if after is not None and text.startswith(before) and text.endswith(after):
             return len(before), max(len(before), len(text) - len(after))
         # A call of a tool may end in a token of its own, which the marked turn lacks.
         whole = self._render(chat.messages[: number + 1], tools).rstrip()
         if not (text.startswith(whole) and whole.startswith(before)):
-            chat.record.refuse(f"cannot tell where the chat template puts message {number + 1}.")
+            chat.record.refuse(unknown)
         ends = self._tokenize(whole, return_offsets_mapping=True)["offset_mapping"]
         return len(before), ends[-1][0]
 

@@ -1,7 +1,6 @@
 """The `text` data set: a user's files or rows, tokenised for the recipe's model."""
 
 import itertools
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,6 +13,7 @@ import torch
 from xlatrain.data.fetch import stores
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
+from xlatrain.data.objections import Objection, check_classes
 from xlatrain.data.splits import Arrays, Splits
 from xlatrain.data.text import corruption, samples
 from xlatrain.data.text.cache import Corpus, cached
@@ -46,11 +46,8 @@ from xlatrain.hf.vocabulary import size_needed
 from xlatrain.models.building import users_model
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Data, Model
-from xlatrain.recipe.values import shown
 
 DEFAULT_LENGTH = 128
-# Among numbered labels: one that is missing, or a number in another spelling.
-_NO_CLASS = re.compile(r"(?i)#?n/?a|nan|null|[0-9]+[.,]0+")
 
 
 def load_text(
@@ -59,13 +56,9 @@ def load_text(
     seed: int,
     progress: Report,
     notice: Report,
-    object_to: Report,
     given: list[Table] | None = None,
 ) -> Splits:
-    """Read `data.root`, or else the `given` splits.
-
-    `object_to` is told where the tokens would not be what the data means.
-    """
+    """Read `data.root`, or else the `given` splits."""
     sources, place, contents = _sources(section, given)
     task, config = _task_and_config(model)
     first = next(records_in(sources[0][0]))
@@ -84,7 +77,7 @@ def load_text(
     is_chat = is_chat and not is_in_format
     pack = "apart" if section.pack and (has_prompts or is_in_format) else section.pack
     if pack == "apart" and (problem := why_not_apart(config)):
-        object_to(problem)
+        notice(Objection(problem))
         pack = False
 
     # Packed, an answer must stay in the row of its prompt. A lone text may be split.
@@ -94,7 +87,7 @@ def load_text(
     rules = [tokenizer_digest(tokenizer), tokenizer.chat_template, tokenizer.special_tokens_map]
     read = partial(tokenise, sources, form, encoder, progress)
     corpus, facts = cached([place, asdict(form), rules], contents, read, progress)
-    _tell_and_check(facts, section, task, notice, object_to)
+    _tell_and_check(facts, section, task, notice)
     highest_id = max(facts["highest_id"], corrupt.highest_id if corrupt else 0)
     vocab_size = size_needed(config, tokenizer, highest_id)
     is_untemplated = task == CAUSAL_LM and has_prompts and not (is_chat or is_in_format)
@@ -334,14 +327,12 @@ def _with_segments(
     return buckets
 
 
-def _tell_and_check(
-    facts: dict[str, Any], section: Data, task: str, notice: Report, object_to: Report
-) -> None:
+def _tell_and_check(facts: dict[str, Any], section: Data, task: str, notice: Report) -> None:
     total = sum(facts["counts"])
     if not all(facts["counts"]):
         raise InputError("Every example of a split is marked as not to be learned. Check the data.")
     if facts["objection"]:
-        object_to(facts["objection"])
+        notice(Objection(facts["objection"]))
     if facts["left_out"]:
         notice(
             f"{facts['left_out']:,} of {total + facts['left_out']:,} examples are marked as not to "
@@ -351,10 +342,12 @@ def _tell_and_check(
         other = " or data.max_target_length" * (task == SEQ2SEQ)
         # A classifier keeps its label. Any other model loses some.
         if not section.max_length and task != CLASSIFIER:
-            object_to(
-                f"{facts['cut']:,} of {total:,} examples are longer than the default of "
-                f"{DEFAULT_LENGTH} tokens, and would lose their end. Set data.max_length: to "
-                f"more, to keep them whole, or to {DEFAULT_LENGTH}, to cut them."
+            notice(
+                Objection(
+                    f"{facts['cut']:,} of {total:,} examples are longer than the default of "
+                    f"{DEFAULT_LENGTH} tokens, and would lose their end. Set data.max_length: to "
+                    f"more, to keep them whole, or to {DEFAULT_LENGTH}, to cut them."
+                )
             )
         else:
             notice(
@@ -369,15 +362,7 @@ def _tell_and_check(
             f"{facts['unlabelled']:,} of {total:,} examples have {what} within data.max_length, "
             "and teach nothing."
         )
-    if len(set(map(type, facts["labels"]))) > 1:
-        names = [label for label in facts["labels"] if isinstance(label, str)]
-        if odd := next(filter(_NO_CLASS.fullmatch, names), None):
-            object_to(
-                f"Among numbered labels, {shown(odd)} would be a class of its own. Write a class's "
-                "number there, or remove those examples."
-            )
-        else:
-            notice(f"Labels mix numbers with names, such as {shown(names[0])}. Each is a class.")
+    check_classes([*map(str, facts["labels"])], notice)
 
 
 def _number_labels(labels: list[Any], config: Any) -> tuple[list[str] | None, list[int]]:

@@ -21,6 +21,8 @@ class SpecialTokens:
         self._first, self._last = self._spelled(ids[:first]), self._spelled(self.suffix)
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         opening, closing = _around_a_chat(tokenizer)
+        added = tokenizer.added_tokens_decoder
+        self._all = {i for i in added if added[i].special} - {tokenizer.unk_token_id}
         self._openers, self._enders = self._spelled(opening), self._spelled(self._end + closing)
 
     def is_started(self, text: str) -> bool:
@@ -53,7 +55,9 @@ class SpecialTokens:
     def ended(self, text: str, ids: list[int]) -> list[int]:
         """The text's ids with one end token: a model must learn to stop."""
         has_end = ids[-1:] == self._end or text.rstrip().endswith(self._enders)
-        return ids if has_end else ids + self._end
+        # A formatted chat may end otherwise than the usual answer, as after a call of a tool.
+        has_own_end = self.is_chat(text) and ids[-1] in self._all
+        return ids if has_end or has_own_end else ids + self._end
 
     def _spelled(self, ids: list[int]) -> tuple[str, ...]:
         if self._tokenizer.split_special_tokens:  # No text can then hold one.

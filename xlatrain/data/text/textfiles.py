@@ -185,7 +185,11 @@ def _table(path: str, content: IO[bytes]) -> Iterator[Record]:
     first = list(itertools.islice(lines, LINES_NEEDED))
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     above, separator = find_header(first, "\t" if suffix_of(path) == ".tsv" else ",;\t")
-    rows = csv.reader(itertools.chain(first[above:], lines), delimiter=separator, strict=True)
+    # Typed by hand as "text, label", it has a space before each cell.
+    header = "".join(first[above : above + 1])
+    is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")
+    lines = itertools.chain(first[above:], lines)
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     try:
         names = [name.strip() for name in next(rows, [])]
         for cells in rows:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from xlatrain.data.fetch.files import Report
+from xlatrain.data.objections import check_classes
 from xlatrain.data.text.textfiles import Record, read_records
 from xlatrain.data.vision.listing import Listing, images_in, training_images_in, without_suffix
 from xlatrain.errors import InputError
@@ -58,7 +59,7 @@ def read_labels(section: Data, kind: LabelType, progress: Report, notice: Report
         )
     read = {"class": _one_class, "classes": _several_classes, "number": _numbers}[kind]
     classes, labels = read(records, columns[1:])
-    _tell_of_misspellings(classes, notice)
+    check_classes(classes, notice)
     listing = Listing(folder, np.array([os.fsencode(name) for name in names]), labels)
     return Labelled(listing, classes, np.array(ids), columns)
 
@@ -250,15 +251,6 @@ def _in_order(names: Iterable[str]) -> list[str]:
     distinct = sorted(set(names))
     are_numbers = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in distinct)
     return sorted(distinct, key=int) if are_numbers else distinct
-
-
-def _tell_of_misspellings(classes: list[str], notice: Report) -> None:
-    seen: dict[str, str] = {}
-    for name in classes:
-        bare = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
-        if (other := seen.setdefault(bare, name)) != name:
-            notice(f"The labels {shown(other)} and {shown(name)} are taken as two classes.")
-            return
 
 
 def _listed(items: list[str]) -> str:
