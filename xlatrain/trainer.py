@@ -17,7 +17,7 @@ from xlatrain.launching.supervisor import Interrupted
 from xlatrain.recipe.loading import load_recipe, make_recipe
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Recipe
-from xlatrain.runs.reopening import SavedModel, find_weights, reopen
+from xlatrain.runs.reopening import Found, SavedModel, find_weights, reopen
 
 if TYPE_CHECKING:
     from torch import nn
@@ -39,7 +39,7 @@ class Result:
     """The run's folder: a path, or the URL that `output_dir` gave."""
     classes: list[str] | None = field(default=None, repr=False)
     """The name of each output, if the data names its classes."""
-    _best_weights: str | None = field(default=None, repr=False)
+    _best_weights: Found | None = field(default=None, repr=False)
     step: int = 0
     """The last step, which `model` and `metrics` are of."""
     best_step: int = 0
@@ -121,7 +121,7 @@ class Trainer:
         final = recipe.model_copy(update={"init_from": folder.location})
         last, best = (find_weights(folder, summary, c, lambda text: None) for c in ("last", "best"))
         self._saved = SavedModel(final, summary, folder, last)
-        load_model = partial(_final_model, recipe, summary["model_facts"], folder.location)
+        load_model = partial(_final_model, recipe, summary["model_facts"], last)
         is_large = 4 * summary["parameters"] > _SHARE_FOR_A_MODEL * psutil.virtual_memory().total
         return Result(
             load_model if is_large else partial(_itself, load_model()),
@@ -129,7 +129,7 @@ class Trainer:
             trained.records,
             Path(folder.location) if folder.is_local else folder.location,
             summary["classes"],
-            None if best == last else best.location,
+            None if best == last else best,
             last.step,
             best.step,
         )
@@ -200,20 +200,21 @@ class Trainer:
         return self._saved
 
 
-def _final_model(recipe: Recipe, facts: dict[str, Any], location: str) -> "nn.Module":
+def _final_model(recipe: Recipe, facts: dict[str, Any], weights: Found) -> "nn.Module":
     from xlatrain.models.building import rebuild_model
 
-    return _with_weights(rebuild_model(recipe, facts), location)
+    return _with_weights(rebuild_model(recipe, facts), weights)
 
 
 def _itself(model: "nn.Module") -> "nn.Module":
     return model
 
 
-def _with_weights(model: "nn.Module", location: str) -> "nn.Module":
-    from xlatrain.models.files import start_from
+def _with_weights(model: "nn.Module", weights: Found) -> "nn.Module":
+    from xlatrain.models.files import restore_attributes, start_from
 
-    start_from(model, location, print, new_head=False)
+    start_from(model, weights.location, print, new_head=False)
+    restore_attributes(model, weights.location, weights.step)
     return model.eval()
 
 

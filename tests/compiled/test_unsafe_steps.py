@@ -216,7 +216,7 @@ def test_many_shapes_get_one_warning_that_names_the_input(capsys):
     assert capsys.readouterr().out.count("batch['text'] has had [") == 1
 
 
-def test_evaluation_follows_what_a_traced_step_changes(capsys):
+def test_evaluation_follows_what_a_traced_step_changes():
     class Counting(nn.Linear):
         steps = 0
 
@@ -228,4 +228,4 @@ def test_evaluation_follows_what_a_traced_step_changes(capsys):
     result = Trainer(model=Counting(6, 1), data=(blobs(64), blobs(8)), **keys).fit()
 
     assert [record["val_steps"] for record in result.history] == [2, 4, 6]
-    assert "Training changes model.steps" in capsys.readouterr().out
+    assert result.model.steps == 6

@@ -72,6 +72,14 @@ def test_one_corrected_label_and_a_small_column_beside_a_huge_one_differ():
     assert changes(of_data((table, Y)), of_data((table[:, [0, 2, 1, 3, 4]], Y)))
 
 
+def test_one_changed_token_differs():
+    tokens = (X.flatten(1) * 100).long()
+    other = tokens.clone()
+    other[77, 5] += 1
+    found = changes(of_data((tokens, Y)), of_data((other, Y)))
+    assert found == ["column 0 of the training data differs"]
+
+
 def test_augmentation_with_a_generator_of_its_own_is_the_same_data():
     prints = [of_data(Augmented(np.random.default_rng(seed).random)) for seed in range(10)]
     assert not any(changes(prints[0], other) for other in prints)

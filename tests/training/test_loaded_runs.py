@@ -84,6 +84,35 @@ def test_each_way_to_the_weights_names_its_step(capsys):
     assert f"step 8 of {result.run_dir} (the last; the best is step 4)" in capsys.readouterr().out
 
 
+class Drifting(nn.Linear):
+    """It keeps a number and a tensor in Python."""
+
+    gain, center = 1.0, 0.0
+
+    def forward(self, x):
+        if self.training:
+            self.gain, self.center = self.gain * 0.5, (self.center + x.mean(0).detach()) / 2
+        return super().forward(x - self.center) * self.gain
+
+
+def test_the_trained_model_has_the_attributes_that_training_changed(backend):
+    keys = {"backend": backend, "batch_size": 32, "output_dir": "run"}
+    trainer = Trainer(model=Drifting(6, 3), data=((X, Y), (X, Y)), **keys)
+    result = trainer.fit()
+
+    outputs = result.model(X).detach()
+    assert result.model.gain == 0.25
+    assert F.cross_entropy(outputs, Y).item() == pytest.approx(result.metrics["val_loss"], 1e-5)
+    torch.testing.assert_close(trainer.predict(X), outputs)
+
+
+def test_a_final_model_that_its_run_has_passed_is_not_started_from(result):
+    shutil.copytree(result.run_dir, "run")
+    CheckpointStore(RunFolder("run"), 1).save(Checkpoint(20, {"model/w": torch.zeros(1)}, {}))
+    with pytest.raises(InputError, match=r"gone on to step 20.*still of step 16"):
+        start_from(small_net(), "run", print, new_head=True)
+
+
 def test_what_the_folder_cannot_hold_is_asked_for(result):
     def load(*checkpoint, **keys):
         return Trainer.load(result.run_dir, *checkpoint, model=small_net(), **keys)

@@ -82,7 +82,8 @@ def _merged_model(saved: "SavedModel", dtype: str) -> Any:
     start_from(model, str(recipe.init_from), print, new_head=False)
     model = merged(model.eval(), torch.bfloat16 if dtype == "bf16" else torch.float32)
     model.config = described(model, classes)
-    model.config.xlatrain_step = saved.weights.step
+    if saved.is_runs_own:
+        model.config.xlatrain_step = saved.weights.step
     return model
 
 

@@ -38,6 +38,7 @@ _SECONDS_A_SPLIT = 3.0
 _VALUES_KEPT = 8
 _MOST_PARTS = 16
 _MOST_LABELS = 10**6
+_MOST_NUMBERS = 2**25
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -53,7 +54,7 @@ def data_fingerprint(splits: Splits) -> Fingerprint:
             with GENERATORS, keeping_generators():
                 facts |= _sampled(data, name)
             if isinstance(data, Arrays):
-                facts |= _labels(data, name)
+                facts |= _labels(data, name) | _whole_numbers(data, name)
             elif isinstance(data, ImageFiles):
                 facts |= _labels(Arrays(torch.from_numpy(data.labels)), name)
     if splits.sample_weights is not None:
@@ -182,6 +183,17 @@ def _labels(data: Arrays, split: str) -> Fingerprint:
     columns = [column for column in tree_leaves(data.columns) if are_labels(column)]
     labels = b"".join(column[::stride].long().numpy().tobytes() for column in columns)
     return {f"a {split} label": Fact(_digest(labels))} if labels else {}
+
+
+def _whole_numbers(data: Arrays, split: str) -> Fingerprint:
+    """Tokens, masks and pixels in memory. Another decoder or tokenizer may change a few."""
+    facts, versions = {}, versions_of("torch", "numpy", "PIL", "tokenizers")
+    for number, column in enumerate(tree_leaves(data.columns)):
+        if not (column.is_floating_point() or column.is_complex() or are_labels(column)):
+            rows = column[:: column.numel() // _MOST_NUMBERS + 1]
+            content = (rows if rows.dtype == torch.uint8 else rows.int()).numpy().tobytes()
+            facts[f"column {number} of the {split} data"] = Fact(_digest(content), 0.0, versions)
+    return facts
 
 
 def _digest(content: bytes) -> str:

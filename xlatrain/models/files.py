@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from xlatrain.compiled.safety.python_state import PythonState
+from xlatrain.compiled.safety.saving import restore
 from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model
 from xlatrain.hf.lora import write_adapter
@@ -16,7 +18,7 @@ from xlatrain.hf.wrappers import adapters_in
 from xlatrain.models.frozen import Base, base_of, describe_rescaling, require_same_base
 from xlatrain.recipe.schema import Model
 from xlatrain.runs.folder import RunFolder
-from xlatrain.runs.weights import load_weights
+from xlatrain.runs.weights import load_attributes, load_weights
 from xlatrain.trees import Named
 
 _WHOLE_UNDER_ADAPTER = (
@@ -69,6 +71,15 @@ def start_from(
         notice(f"{head} has another shape in {location}, so it starts from new weights.")
     model.load_state_dict({n: t for n, t in saved.items() if n not in fresh}, strict=False)
     return base
+
+
+def restore_attributes(
+    model: nn.Module, location: str, step: int, upload: Callable[[Tensor], Tensor] = Tensor.clone
+) -> None:
+    """Give a trained model the attributes that training changed in Python."""
+    saved, tensors = load_attributes(location, step)
+    if saved:
+        restore(PythonState({"model": model}, {}), saved, tensors, upload)
 
 
 def write_adapter_files(

@@ -48,6 +48,11 @@ class SavedModel:
         recipe = recipe.model_copy(update={"init_from": weights.location})
         return cls(recipe, summary, folder, weights)
 
+    @property
+    def is_runs_own(self) -> bool:
+        """False if an override of `init_from` has named weights from elsewhere."""
+        return self.weights.description != self.weights.location
+
     def on_all_data(self, **keys: Any) -> "SavedModel":
         """With all of its data as the validation split, after any changes to the `data` keys."""
         data = self.recipe.data

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs import stored
+from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import CHECKPOINTS, WEIGHTS, Heartbeat, RunFolder, unwatched
 
 if TYPE_CHECKING:
@@ -15,16 +16,18 @@ if TYPE_CHECKING:
 
 MODEL_PREFIX = "model/"
 # In a file's metadata.
-BASE = "xlatrain_base"
+BASE, STEP = "xlatrain_base", "step"
 _PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".bin")
 
 
 class Weights(dict[str, "Tensor"]):
     """A state dict as it was stored. That of an adapter's run names its `base`, and lacks it."""
 
-    def __init__(self, tensors: dict[str, Tensor], base: dict[str, Any] | None) -> None:
+    def __init__(
+        self, tensors: dict[str, Tensor], base: dict[str, Any] | None, step: int | None
+    ) -> None:
         super().__init__(tensors)
-        self.base = base
+        self.base, self.step = base, step
 
 
 def save_weights(
@@ -54,6 +57,22 @@ def load_weights(location: str, deferred: bool = False) -> Weights:
         raise InputError(f"Cannot load weights from {location}. {error}") from None
 
 
+def load_attributes(location: str, step: int) -> tuple[list[Any], list[Tensor]]:
+    """What training had changed of the model in Python by `step`, and the tensors that it names.
+
+    `location` is a run's folder or a checkpoint's. As with buffers, it is core 0's.
+    """
+    parent, name = _split(location)
+    if name and parent.is_file(name):
+        return [], []
+    checkpoint = RunFolder(CheckpointStore(RunFolder(location), 1).kept()[0].get(step, location))
+    manifest = stored.read_manifest(checkpoint, "")
+    changed, *_ = (manifest and manifest["meta"].get("python")) or [[]]
+    own = [item for item in changed if item["path"].startswith("model.")]
+    tensors = stored.read_tensors(checkpoint, "", manifest, "python0/") if manifest and own else {}
+    return own, [tensors[str(number)] for number in range(len(tensors))]
+
+
 def _split(location: str) -> tuple[RunFolder, str]:
     protocol, separator, path = location.removeprefix("file://").rpartition("://")
     if not separator:
@@ -65,10 +84,10 @@ def _split(location: str) -> tuple[RunFolder, str]:
 
 def _from_folder(folder: RunFolder, deferred: bool) -> Weights:
     if name := folder.final_weights():
-        return _from_file(folder, name, deferred)
+        return _final_model(folder, name, deferred)
     if manifest := stored.read_manifest(folder, ""):
-        if weights := stored.read_tensors(folder, "", manifest, MODEL_PREFIX, deferred):
-            return Weights(weights, manifest["meta"].get("base"))
+        if tensors := stored.read_tensors(folder, "", manifest, MODEL_PREFIX, deferred):
+            return Weights(tensors, manifest["meta"].get("base"), manifest["step"])
         raise InputError(f"The checkpoint {folder.location} holds no model weights.")
     if saved := folder.children(CHECKPOINTS):
         raise InputError(
@@ -79,6 +98,17 @@ def _from_folder(folder: RunFolder, deferred: bool) -> Weights:
         f"Found no weights at {folder.location}. Name a .safetensors file, a run's folder or a "
         "finished checkpoint's folder."
     )
+
+
+def _final_model(folder: RunFolder, name: str, deferred: bool) -> Weights:
+    weights, (kept, _) = _from_file(folder, name, deferred), CheckpointStore(folder, 1).kept()
+    if weights.step is not None and weights.step < max(kept, default=0):
+        raise InputError(
+            f"The run in {folder.location} has gone on to step {max(kept)}, but its {name} is "
+            f"still of step {weights.step}. Finish it, or name {folder.locate(name)} or a "
+            f"checkpoint: init_from={kept[max(kept)]}"
+        )
+    return weights
 
 
 def _from_file(folder: RunFolder, name: str, deferred: bool) -> Weights:
@@ -103,4 +133,5 @@ def _from_file(folder: RunFolder, name: str, deferred: bool) -> Weights:
             f"{folder.locate(name)} is damaged, or is not a safetensors file ({error}). "
             "Copy or download it again."
         ) from None
-    return Weights(tensors, json.loads(metadata[BASE]) if BASE in metadata else None)
+    base, step = json.loads(metadata.get(BASE, "null")), metadata.get(STEP, "")
+    return Weights(tensors, base, int(step) if step.isdecimal() else None)

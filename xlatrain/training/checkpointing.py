@@ -18,7 +18,7 @@ from xlatrain.runs.fingerprints import listed
 from xlatrain.runs.folder import TRAINED, WEIGHTS
 from xlatrain.runs.stored import Team
 from xlatrain.runs.tensor_files import in_file_order
-from xlatrain.runs.weights import BASE, save_weights
+from xlatrain.runs.weights import BASE, STEP, save_weights
 from xlatrain.sharding.deferred import Deferred, loaded
 from xlatrain.sharding.pieces import Pieces, join
 from xlatrain.training.evaluation import Evaluator
@@ -114,7 +114,6 @@ class Checkpoints:
             if self._writes:
                 self._saver.wait()  # Before the next copy is made, so that memory holds just one.
                 tensors = self._tensors(state, buffers, model, position.step)
-                self._tell_of_python_state(python[0][0])
                 python.append(self._optimizer_python.save(self._worker.notice))
                 for owner, (_, kept) in enumerate(python):
                     tensors |= {f"python{owner}/{i}": tensor for i, tensor in enumerate(kept)}
@@ -145,7 +144,7 @@ class Checkpoints:
                 for tensor in weights.values():
                     loaded(tensor)  # It sends this host's pieces, as the master comes to them.
                 return
-            metadata = {"step": str(step)} | ({"classes": json.dumps(classes)} if classes else {})
+            metadata = {STEP: str(step)} | ({"classes": json.dumps(classes)} if classes else {})
             if self._base:
                 weights, name = {key: loaded(t) for key, t in weights.items()}, TRAINED
                 metadata[BASE] = json.dumps(self._base.reference())
@@ -181,14 +180,6 @@ class Checkpoints:
             return None
         mine = self._stream.position(at.epoch, at.step_in_epoch)
         return StreamPosition.joined(self._worker.exchange(mine))
-
-    def _tell_of_python_state(self, saved: list[Any]) -> None:
-        paths = [item["path"] for item in saved if item["path"].startswith("model.")]
-        if paths:
-            self._worker.notice(
-                f"Training changes {', '.join(paths[:3])}. Checkpoints keep that, but the final "
-                "model, `eval` and `predict` start from the first value. Make it a buffer."
-            )
 
     def _tensors(
         self, state: PackedState, buffers: list[Named], model: PackedState | None, step: int

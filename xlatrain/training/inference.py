@@ -18,6 +18,7 @@ from xlatrain.data.vision.pictures import is_picture
 from xlatrain.data.vision.transformed import Transformed
 from xlatrain.errors import InputError
 from xlatrain.models.building import for_saved_weights
+from xlatrain.models.files import restore_attributes
 from xlatrain.recipe.schema import WHOLE
 from xlatrain.runs.resuming import require_same_classes
 from xlatrain.seeding import Purpose, derive, seeded
@@ -170,4 +171,7 @@ class _TrainedSource(Source):
 
 def _load(worker: Worker, job: Job) -> tuple[Setup, PackedState]:
     setup = build(worker, job, job.recipe.init_from, _TrainedSource(worker, job))
+    restore_attributes(
+        setup.model.module, str(job.recipe.init_from), job.trained_steps, worker.backend.upload
+    )
     return setup, setup.packing.upload(setup.initial_state)

@@ -19,6 +19,7 @@ from xlatrain.compiled.safety.snapshot import counter_from
 from xlatrain.trees import Unusable
 
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set}
+_Upload = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Changes:
@@ -54,16 +55,23 @@ class Changes:
         return saved, [t if t.is_cpu else self._backend.download(t) for t in tensors]
 
     def load(self, saved: list[Any], tensors: list[torch.Tensor]) -> None:
-        entries = self._state.look()
-        for item in saved:
-            if item["path"] in entries:
-                slot = entries[item["path"]].slot
-            elif (parent := self._state.reached.get(item["parent"])) is not None:
-                holder = parent if isinstance(parent, dict) else vars(parent)
-                slot = Slot(item["path"], holder, item["key"])
-            else:
-                continue
-            slot.set(_decode(item["value"], tensors, self._backend, slot.get()))
+        restore(self._state, saved, tensors, self._backend.upload)
+
+
+def restore(
+    state: PythonState, saved: list[Any], tensors: list[torch.Tensor], upload: _Upload
+) -> None:
+    """Put back what `Changes.save` gave. `upload` takes each tensor that was on the device."""
+    entries = state.look()
+    for item in saved:
+        if item["path"] in entries:
+            slot = entries[item["path"]].slot
+        elif (parent := state.reached.get(item["parent"])) is not None:
+            holder = parent if isinstance(parent, dict) else vars(parent)
+            slot = Slot(item["path"], holder, item["key"])
+        else:
+            continue
+        slot.set(_decode(item["value"], tensors, upload, slot.get()))
 
 
 def _encode(value: Any, tensors: list[torch.Tensor]) -> Any:
@@ -94,12 +102,12 @@ def _encode(value: Any, tensors: list[torch.Tensor]) -> Any:
     raise TypeError(type(value))
 
 
-def _decode(saved: Any, tensors: list[torch.Tensor], backend: Backend, current: Any = None) -> Any:
+def _decode(saved: Any, tensors: list[torch.Tensor], upload: _Upload, current: Any = None) -> Any:
     match saved:
         case ["missing"]:
             return MISSING
         case ["device", index]:
-            return backend.upload(tensors[index])
+            return upload(tensors[index])
         case ["host", index]:
             return tensors[index].clone()
         case ["array", index]:
@@ -108,12 +116,12 @@ def _decode(saved: Any, tensors: list[torch.Tensor], backend: Backend, current: 
             return counter_from(text)
         case ["generator", state]:
             if isinstance(current, GENERATOR_TYPES):
-                set_generator_state(current, _decode(state, tensors, backend))
+                set_generator_state(current, _decode(state, tensors, upload))
             return current
         case ["dict", pairs]:
-            return dict(_decode(pair, tensors, backend) for pair in pairs)
+            return dict(_decode(pair, tensors, upload) for pair in pairs)
         case ["deque", items, most]:
-            return deque((_decode(item, tensors, backend) for item in items), most)
+            return deque((_decode(item, tensors, upload) for item in items), most)
         case [kind, items]:
-            return _CONTAINERS[kind](_decode(item, tensors, backend) for item in items)
+            return _CONTAINERS[kind](_decode(item, tensors, upload) for item in items)
     return saved

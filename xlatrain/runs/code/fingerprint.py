@@ -34,7 +34,7 @@ from xlatrain.runs.fingerprints import Fact, versions_of
 # The methods that Python, PyTorch or Lightning calls, and that no code of the user's need name.
 _CALLED = {
     object: {"__call__", "__getattr__", "__getitem__", "__iter__", "__next__", "__enter__"},
-    nn.Module: {"forward", "train", "training_step", "validation_step"},
+    nn.Module: {"forward", "train", "training_step", "validation_step", "configure_optimizers"},
     torch.autograd.Function: {"forward", "setup_context", "backward"},
     torch.optim.Optimizer: {"step"},
 }
@@ -232,8 +232,8 @@ class _Walk:
                 inner = vars(value).get(part, _ABSENT) if is_users_own(value) else _ABSENT
             elif isinstance(part, str) and not isinstance(value, torch.Tensor | np.ndarray):
                 inner = inspect.getattr_static(value, part, _ABSENT)
-                is_ours = is_users_own(value if isinstance(value, type) else type(value))
-                is_read = is_ours or _holds_settings(value)
+                is_own = is_users_own(value if isinstance(value, type) else type(value))
+                is_read = is_own or _holds_settings(value)
                 inner = inner if is_read and not hasattr(inner, "__get__") else _ABSENT
             else:
                 inner = _ABSENT
@@ -293,11 +293,15 @@ class _Walk:
         if isinstance(value, nn.Module):
             own = {k: v for k, v in own.items() if k not in _MODULES_OWN}
             own |= value._parameters | value._buffers
+            own |= {"hparams": own["_hparams"]} if "_hparams" in own else {}  # Lightning's.
             yield from self._module_parts(place, value)
         yield from self._named(place, own)
 
     def _library_parts(self, place: _Place, value: Any) -> Iterator[Any]:
         """Its name and settings, and the user's code that it holds."""
+        is_ours = str(getattr(value, "__module__", "")).startswith("xlatrain.")
+        if is_ours and not isinstance(value, nn.Module):  # A later version may arrange it anew.
+            return
         if inspect.isroutine(value) or isinstance(value, type):
             wrapped = inspect.unwrap(value) if inspect.isroutine(value) else value
             if isinstance(wrapped, FunctionType) and not is_installed(wrapped.__code__.co_filename):
