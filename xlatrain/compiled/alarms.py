@@ -6,11 +6,16 @@ import torch
 
 from xlatrain.errors import InputError
 
-# By the kind of fault and a count that goes with it: zeros, or the value that was at fault.
-Alarms = dict[tuple[str, int], torch.Tensor]
+# The kind of fault, and for an index the size that it must stay under.
+Alarm = tuple[str, int]
+# Zeros, unless there was a fault. For an index, that is the index itself.
+Alarms = dict[Alarm, torch.Tensor]
 
 UNEVEN_LOSS, SUMMED_LOSS = ("uneven loss", 0), ("summed loss", 0)
-MISREAD_MASK = ("misread mask", 0)
+MISREAD_MASK, DIVISION_BY_ZERO = ("misread mask", 0), ("division by zero", 0)
+BCE_INPUT, BCE_TARGET = ("bce input", 0), ("bce target", 0)
+CHANCE, DISTRIBUTION = ("chance", 0), ("distribution", 0)
+OFFSETS, SHORT_SOURCE, SINGULAR = ("offsets", 0), ("short source", 0), ("singular", 0)
 _NOTES = {
     UNEVEN_LOSS: (
         "The loss joins a masked or weighted mean with other terms. No one denominator fits all, "
@@ -23,29 +28,65 @@ _NOTES = {
         "batch's size, or return `weight` beside `loss` if it is a mean already."
     ),
 }
+_ERRORS = {
+    MISREAD_MASK: (
+        "An attention mask is not what the calls that made it suggest, so the splash kernel "
+        "attended to other keys. Was it changed through `.data`? Set attention: lean, which reads "
+        "the mask itself."
+    ),
+    DIVISION_BY_ZERO: (
+        "An integer is divided by zero, in `//`, `%` or the like. Look for a count or a length "
+        "that can be 0, and clamp it with min=1."
+    ),
+    BCE_INPUT: (
+        "An input of binary_cross_entropy is NaN or outside 0 to 1. If the model gives logits, use "
+        "binary_cross_entropy_with_logits. If it gives NaN, lower the learning rate."
+    ),
+    BCE_TARGET: (
+        "A target of binary_cross_entropy is NaN or outside 0 to 1. Scale the targets: a mask of 0 "
+        "and 255 must be divided by 255."
+    ),
+    CHANCE: (
+        "bernoulli or multinomial is given probabilities that are negative, NaN, too large or all "
+        "zero. If they are logits, apply sigmoid or softmax first."
+    ),
+    DISTRIBUTION: (
+        "A distribution is given NaN, a parameter outside its range (such as a negative scale) or "
+        "a value outside its support. If the model gives NaN, lower the learning rate."
+    ),
+    OFFSETS: "The offsets of embedding_bag must start at 0, and stay within its indices.",
+    SHORT_SOURCE: "The source of masked_scatter has fewer values than its mask has places.",
+    SINGULAR: (
+        "A matrix that is inverted or solved for is singular, or one given to cholesky is not "
+        "positive definite. Add a small multiple of the identity to it."
+    ),
+}
 
 
-def sound(alarms: Mapping[tuple[str, int], torch.Tensor], notice: Callable[[str], None]) -> None:
+def sound(alarms: Mapping[Alarm, torch.Tensor], notice: Callable[[str], None]) -> None:
     """Raise or tell of whatever `alarms`, on the host, have caught."""
-    for (kind, count), found in alarms.items():
+    for alarm, found in alarms.items():
         if not found.any():
             continue
-        value = int(found[found != 0][0])
-        if (kind, count) in _NOTES:
-            notice(_NOTES[kind, count])
-        elif (kind, count) == MISREAD_MASK:
-            raise InputError(
-                "An attention mask is not what the calls that made it suggest, so the splash "
-                "kernel attended to other keys. Was it changed through `.data`? Set attention: "
-                "lean, which reads the mask itself."
-            )
-        elif kind == "label":
-            raise InputError(
-                f"The data has the label {value}, but the model has {count} classes, numbered 0 to "
-                f"{count - 1}. Number the labels from 0, or raise model.num_classes."
-            )
+        if alarm in _NOTES:
+            notice(_NOTES[alarm])
         else:
-            raise InputError(
-                f"The index {value} is outside an embedding of {count} rows, numbered 0 to "
-                f"{count - 1}. Check the tokenizer or the ids, or make the embedding larger."
-            )
+            raise InputError(_ERRORS.get(alarm) or _out_of_range(*alarm, int(found[found != 0][0])))
+
+
+def _out_of_range(kind: str, size: int, index: int) -> str:
+    numbered = f"numbered 0 to {size - 1}"
+    if kind == "label":
+        return (
+            f"The data has the label {index}, but the model has {size} classes, {numbered}. "
+            "Number the labels from 0, or raise model.num_classes."
+        )
+    if kind == "embedding":
+        return (
+            f"The index {index} is outside an embedding of {size} rows, {numbered}. Check the "
+            "tokenizer or the ids, or make the embedding larger."
+        )
+    return (
+        f"The index {index} in {kind} is outside a dimension of size {size}, {numbered}. If it is "
+        "a label, number the labels from 0. If it marks padding, clamp it and mask the result."
+    )

@@ -1,5 +1,6 @@
 """`compile_step`: a user's own step function, traced once and replayed in their own loop."""
 
+import atexit
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -95,6 +96,13 @@ def _listed(name: str, given: Any, kind: type) -> list[Any]:
     return items
 
 
+def _sound_unread(unread: list[Alarms], backend: Backend) -> None:
+    found = backend.download(unread)
+    unread.clear()
+    for alarms in found:
+        sound(alarms, lambda text: backend.master_print(f"Note: {text}", sys.stdout))
+
+
 class _LiveStep(Wrapper, Generic[P, R]):
     """What `compile_step` returns. It keeps a graph for each state of the Python it reaches."""
 
@@ -114,6 +122,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
         self._recent: deque[tuple[int, dict[str, Any]]] = deque(maxlen=_MOST_VALUES)
         self._is_retraced = mode is False
         self._alarms: list[Alarms] = []
+        atexit.register(_sound_unread, self._alarms, backend)  # Those of a loop's last calls.
         self._calls = 0
         self._attention = Attention("auto", self._notice)
 
@@ -249,9 +258,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
     def _heed(self, alarms: Alarms) -> None:
         self._alarms.append(alarms)
         if self._calls % _CALLS_BETWEEN_ALARMS == 0:
-            unread, self._alarms = self._alarms, []
-            for found in self._backend.download(unread):
-                sound(found, self._notice)
+            _sound_unread(self._alarms, self._backend)
         self._calls += 1
 
     def _notice(self, text: str) -> None:

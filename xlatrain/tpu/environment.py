@@ -22,6 +22,8 @@ _OURS_TO_DECIDE = (
     "TPU_PROCESS_PORT",
 )
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
+# By default a maximum drops NaN on XLA's CPU device, as it does neither in PyTorch nor on a TPU.
+KEEP_NAN = "--xla_cpu_enable_fast_min_max=false"
 
 
 def check_settings(environment: Mapping[str, str] = os.environ) -> None:
@@ -51,9 +53,7 @@ def worker_environment(
         environment["CPU_NUM_DEVICES"] = str(cores)
         # Each core's part of an all-reduce blocks one thread of this pool.
         environment["XLA_THREAD_POOL_SIZE"] = str(max(2 * cores, os.cpu_count() or 1))
-        # By default a maximum drops NaN there, as it does neither in PyTorch nor on a TPU.
-        flags = f"--xla_cpu_enable_fast_min_max=false {environment.get('XLA_FLAGS', '')}"
-        environment["XLA_FLAGS"] = flags.strip()
+        environment["XLA_FLAGS"] = f"{KEEP_NAN} {environment.get('XLA_FLAGS', '')}".strip()
         return environment
     # Kaggle presets these for one process, and torch_xla would give them to all eight.
     if task := environment.pop("CLOUD_TPU_TASK_ID", None):

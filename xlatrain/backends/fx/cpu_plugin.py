@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from xlatrain.tpu.environment import KEEP_NAN
+
 # PJRT's C interface is a table of functions, each of which takes a pointer to a structure.
 _Call = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _CREATE_CLIENT, _NUM_OUTPUTS, _OUTPUT_MEMORY_KINDS = 15, 49, 52
@@ -54,6 +56,7 @@ def load_torch_tpu() -> None:
     plugin = importlib.metadata.distribution("xla-cpu-pjrt")
     library = str(plugin.locate_file("xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"))
     os.environ.update(TPU_LIBRARY_PATH=library, TPU_SKIP_MDS_QUERY="1")
+    os.environ["XLA_FLAGS"] = f"{KEEP_NAN} {os.getenv('XLA_FLAGS', '')}".strip()
     sys.modules["libtpu"] = None  # type: ignore[assignment]  # It would name its own library.
 
     get_api = ctypes.CDLL(library).GetPjrtApi

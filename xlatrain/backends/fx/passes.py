@@ -59,12 +59,16 @@ def _memory(tree: Any) -> set[torch.UntypedStorage]:
 
 
 def _has_effect(node: Node) -> bool:
-    """An unused draw still moves the generator, and other cores wait for an unused all-reduce."""
+    """An unused draw still moves the generator, and other cores wait for an unused all-reduce.
+
+    An operation that returns nothing is a check, such as that of a matrix's factorization.
+    """
     target = node.target
     if not isinstance(target, OpOverload):
         return node.is_impure() or node.meta.get("is_collective", False)
     is_draw = torch.Tag.nondeterministic_seeded in target.tags
-    return target._schema.is_mutable or is_draw or target.namespace != "aten"
+    is_check = not target._schema.returns
+    return target._schema.is_mutable or is_draw or is_check or target.namespace != "aten"
 
 
 def _drop_needless_copies(graph: Graph) -> None:

@@ -41,6 +41,12 @@ def native_dropout(kernel: Kernel, x: Tensor, p: float, train: bool | None) -> t
     return output.to(x.dtype), mask
 
 
+def normal(_: Kernel, mean: Any, std: Tensor, **options: Any) -> Tensor:
+    """TorchTPU's reads `std` on the host, and in a trace waits for it for ever."""
+    noise = torch.empty_like(mean + std).normal_(**options)
+    return (mean + std * noise).detach()
+
+
 def randperm(n: int, *, device: Any, dtype: Any = None, **_: Any) -> Tensor:
     """XLA's own ignores the seed."""
     return torch.randint(2**31 - 1, (n,), device=device).argsort().to(dtype or torch.int64)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.distributions import Distribution
+from torch.distributions import Geometric, constraints
 from torch.nn.modules import transformer
 
 from xlatrain.compiled.attention import huggingface
@@ -45,8 +45,13 @@ def is_tracing() -> bool:
 
 
 def _flags() -> Iterator[Flag]:
-    # Each of these three stops a check that reads tensors on the host.
-    yield Distribution, "_validate_args", False
+    # The checks of torch.distributions become device-side asserts. These would read tensors on the
+    # host, or hold the device's rounding to the CPU's.
+    yield Geometric, "_validate_args", False
+    yield type(constraints.simplex), "check", lambda _, value: (value >= 0).all(-1)
+    for name in ("symmetric", "positive_semidefinite", "positive_definite", "corr_cholesky"):
+        yield type(getattr(constraints, name)), "check", lambda _, m: (m == m).all(-1).all(-1)
+    # Each of these two stops a check that reads tensors on the host.
     yield torch.backends.mha, "_is_fastpath_enabled", False
     yield transformer, "_detect_is_causal_mask", lambda _, is_causal=None, *__: bool(is_causal)
     if "transformers" in sys.modules:

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_map
 from xlatrain.compiled.operations.arithmetic import HALVES, is_whole
 from xlatrain.compiled.operations.kernels import Kernel, aten
 
+_MAX_MODE = 2  # Of `embedding_bag`.
+
 
 def accumulated(kernel: Kernel, x: Tensor, *args: Any, dtype: Any = None) -> Tensor:
     """XLA adds and multiplies in the input's type, where PyTorch widens integers and bools."""
@@ -74,6 +76,43 @@ def extreme(kernel: Kernel, x: Tensor, *args: Any) -> Any:
     dims, *keepdim = args or [None]
     values = torch.where((x == bound).all(None if dims == [] else dims, *keepdim), bound, values)
     return values if isinstance(result, Tensor) else (values, result[1])
+
+
+def place_of_extreme(kernel: Kernel, x: Tensor, *args: Any) -> Any:
+    """To PyTorch a NaN is both the largest value and the smallest. XLA's indices pass over it."""
+    if not x.is_floating_point():
+        return kernel(x, *args)
+    is_max = "max" in kernel.operation.name()
+    if "arg" in kernel.operation.name():
+        return kernel(torch.where(x.isnan(), math.inf if is_max else -math.inf, x.detach()), *args)
+    return kernel(x, *args)[0], (torch.argmax if is_max else torch.argmin)(x, *args)
+
+
+def largest_in_bags(
+    kernel: Kernel,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Tensor, ...]:
+    """`embedding_bag` with no gradient, whose maximum XLA starts from 0."""
+    if mode != _MAX_MODE or not indices.numel():
+        options = sparse, per_sample_weights, include_last_offset, padding_idx
+        return kernel(weight, indices, offsets, scale_grad_by_freq, mode, *options)
+    indices, offsets, count = indices.long(), offsets.long(), len(offsets) - include_last_offset
+    starts = indices.new_zeros(len(indices) + 1).index_add(0, offsets, torch.ones_like(offsets))
+    # Padding goes to one more bag, which is dropped.
+    bags = torch.where(indices == padding_idx, count, starts.cumsum(0)[:-1] - 1)
+    rows = weight.index_select(0, indices)
+    lowest = rows.new_full((count + 1, rows.shape[1]), -math.inf)
+    largest = lowest.scatter_reduce(0, bags[:, None].expand_as(rows), rows, "amax")[:count]
+    sizes = bags.new_zeros(count + 1).index_add(0, bags, torch.ones_like(bags))[:count]
+    return torch.where(sizes[:, None] > 0, largest, 0), bags, sizes, sizes.new_zeros(largest.shape)
 
 
 def cummax(kernel: Kernel, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:

@@ -72,3 +72,9 @@ def index_put(kernel: Kernel, x: Tensor, indices: list[Tensor | None], *args: An
         return kernel(x, indices, *args)
     front, given = list(range(len(dims))), [index for index in indices if index is not None]
     return kernel(x.movedim(dims, front).contiguous(), given, *args).movedim(front, dims)
+
+
+def index_fill(kernel: Kernel, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    """XLA's passes over a negative index, where PyTorch's counts from the end."""
+    size = x.shape[dim] if x.ndim else 1
+    return kernel(x, dim, torch.where(index < 0, index + size, index), value)

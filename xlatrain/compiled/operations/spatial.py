@@ -37,6 +37,21 @@ def max_pool_with_indices(kernel: Kernel, x: Tensor, *args: Any) -> tuple[Tensor
     return values, indices
 
 
+def pool_keeping_infinity(kernel: Kernel, x: Tensor, *args: Any) -> Any:
+    """TorchTPU's maximum of nothing but -inf is the lowest finite number.
+
+    Inputs that really are that number move up by a rounding step, so no second pooling is needed.
+    """
+    if not x.is_floating_point():
+        return kernel(x, *args)
+    limits = torch.finfo(x.dtype)
+    step = limits.max * limits.eps / 2
+    result = kernel(x + (x == limits.min).to(x.dtype) * step, *args)
+    values = result if isinstance(result, Tensor) else result[0]
+    values = values + torch.where(values == limits.min, -math.inf, 0).to(x.dtype)
+    return values if isinstance(result, Tensor) else (values, result[1])
+
+
 def average_pool(
     kernel: Kernel,
     x: Tensor,

@@ -67,7 +67,8 @@ def take(table: Table, indices: torch.Tensor) -> Any:
     row_format, columns = table
     examples = []
     for column, shape in zip(columns, row_format.example_shapes, strict=True):
-        rows = column.index_select(0, indices)
+        # The sampler's indices are in range, and this form gets no device-side assert.
+        rows = torch.ops.aten.index_select(column, 0, indices)
         if rows.shape[1:].numel() > shape.numel():
             rows = rows[:, : shape.numel()].contiguous()
         examples.append(rows.view(len(indices), *shape))
