@@ -95,5 +95,6 @@ def _run(
             size = images.shape[2], images.shape[3]
         return examples
 
-    changes, result = setup.forward.outputs(*given, arguments=arguments, augment=augment)
+    state, batch, table, step = given
+    changes, result = setup.forward.outputs(state, batch, table, step, arguments, augment)
     return _Pass(changes, result, view, size)

@@ -19,7 +19,7 @@ _EXAMPLES_READ = 32
 def named_parts(batch: Any) -> dict[str, Any]:
     """A batch's leaves, each by its place from 0 or its key, as in "1.boxes"."""
     return {
-        ".".join(str(*astuple(key)) for key in path): leaf
+        ".".join(str(*astuple(key)) for key in path): leaf  # type: ignore[call-overload]
         for path, leaf in tree_flatten_with_path(batch)[0]
     }
 

@@ -113,7 +113,9 @@ def _optimization(recipe: Recipe, model: nn.Module, total_steps: int | None) -> 
     length |= {"estimated_stepping_batches": total_steps} if total_steps else {}
     configured = Configured(model, length)
     own = {"name": configured.optimizer, "match": list(map(glob.escape, configured.only))}
-    keys: dict[str, Any] = {"optimizer": NamedOptimizer(**dict(recipe.optimizer) | own)}
+    keys: dict[str, Any] = {
+        "optimizer": NamedOptimizer.model_validate(dict(recipe.optimizer) | own)
+    }
     if scheduling := configured.scheduling:
         _require_schedule(recipe, scheduling)
         # The recipe's evaluations step this one.
