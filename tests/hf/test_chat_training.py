@@ -4,6 +4,7 @@ import copy
 import html
 import math
 import re
+import shutil
 from pathlib import Path
 
 import chat_cases
@@ -126,6 +127,21 @@ def test_what_cannot_work_is_refused_before_the_first_step(keys, problem):
     chat_cases.save_model("base")
     with pytest.raises(InputError, match=problem):
         Trainer(**packed_recipe(**keys)).fit()
+
+
+@pytest.mark.slow
+def test_a_stored_run_on_other_tokens_is_evaluated_and_goes_on_when_asked():
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-3-text", ".", dirs_exist_ok=True)
+    assert "val_loss" in xlatrain("eval", "run")
+    with pytest.raises(InputError, match=r"other tokens.*set checkpoint\.edited_code to `new`"):
+        Trainer.from_recipe("recipe.yaml", output_dir="run", epochs=2).fit()
+    printed = xlatrain("recipe.yaml", "output_dir=run", "epochs=2", "checkpoint.edited_code=new")
+    assert "Resuming from step 7" in printed
+    assert "leaves out all or part of the 'reasoning_content'" in printed
+    # The 11 chats that are learned, of 7 to 10 tokens, fill 6 rows. End to end, all filled 7.
+    found = summary("run")
+    assert (found["train_examples"], found["steps"]) == (6, 12)
+    assert "Resuming from step 12" in xlatrain("recipe.yaml", "output_dir=run", "epochs=3")
 
 
 def test_a_wrapper_that_would_join_packed_examples_is_refused():

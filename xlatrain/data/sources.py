@@ -7,9 +7,9 @@ from dataclasses import replace
 from torch.utils.data import IterableDataset
 
 from xlatrain.data.collating import warn_of_random_draws
+from xlatrain.data.doubts import refusing
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.objections import refusing
 from xlatrain.data.objects import load_objects, resolve_objects
 from xlatrain.data.splits import Splits, refuse_keys
 from xlatrain.data.text.corruption import Corrupted
@@ -38,10 +38,10 @@ def load_data(
     """Read the data, after downloading, unpacking and caching whatever is missing.
 
     `progress` is a heartbeat during long work. `notice` gets what a user should be told once.
-    `model` tells how text is to be tokenised, and images normalized. If the run `is_new`, an
-    `Objection` is raised as an error.
+    `model` tells how text is to be tokenised, and images normalized. If the run `is_new`, a
+    `Doubt` is raised as an error.
     """
-    notice = refusing(notice) if is_new else notice
+    notice = refusing(notice, is_new)
     if is_builtin(section.name) and section.name == "text":
         assert model is not None
         splits = load_text(section, model, seed, _throttled(progress), notice)

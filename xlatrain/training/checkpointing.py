@@ -25,7 +25,7 @@ from xlatrain.training.evaluation import Evaluator
 from xlatrain.training.history import Diverged, History
 from xlatrain.training.model import state_dict_of
 from xlatrain.training.progress import Position
-from xlatrain.training.same_run import require_same_run, run_identity
+from xlatrain.training.same_run import on_todays_tokens, require_same_run, run_identity
 from xlatrain.training.setup import Setup
 from xlatrain.trees import Named, flatten
 from xlatrain.worker.identity import Worker
@@ -204,8 +204,10 @@ class Checkpoints:
         log_every = self._setup.recipe.log_every
         if checkpoint is None:
             return Start(fresh, Position(), History(self._worker, log_every))
-        meta = checkpoint.meta
+        assert self._setup.timetable
+        meta, of_tokens = on_todays_tokens(checkpoint.meta, self._identity, self._setup.timetable)
         notes, edits = require_same_run(meta, self._identity)
+        edits += of_tokens
         state = self._state(fresh, checkpoint)
         owner = self._worker.replica if meta["cores"] == self._worker.replicas else 0
         for changes, index in (
@@ -217,7 +219,6 @@ class Checkpoints:
         history = History(self._worker, log_every, checkpoint.step)
         history.load(meta["history"], checkpoint.records)
         position = Position(**meta["position"])
-        assert self._setup.timetable
         if notes and not self._setup.timetable.has_stopped_early(position):
             self._worker.print(" ".join(notes))
         if edits:

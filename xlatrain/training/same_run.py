@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from xlatrain.data.fingerprint import data_code, data_fingerprint
+from xlatrain.data.text.cache import ENCODER_VERSION
 from xlatrain.errors import InputError
 from xlatrain.models.frozen import require_same_base
 from xlatrain.recipe.lookup import is_builtin, resolve
@@ -18,6 +19,7 @@ from xlatrain.runs.fingerprints import (
     schedule_fingerprint,
 )
 from xlatrain.runs.resuming import compare, require_same_classes
+from xlatrain.training.progress import Timetable
 from xlatrain.training.setup import Setup
 
 _PATHS = ("output_dir", "import_paths")
@@ -54,8 +56,42 @@ def run_identity(setup: Setup, settings: dict[str, Any]) -> dict[str, Any]:
         "fingerprints": setup.worker.once(lambda: _fingerprints(setup)),
         # The master's, as each process may hold its own ordinal in a variable.
         "code": setup.worker.exchange(_code(setup) if setup.worker.is_master else None)[0],
+        "tokenising": ENCODER_VERSION,
         "layout": [setup.worker.hardware.cores, job.batch_size],
     }
+
+
+def on_todays_tokens(
+    saved: dict[str, Any], now: dict[str, Any], timetable: Timetable
+) -> tuple[dict[str, Any], list[str]]:
+    """Migrates the `meta` of a run whose text an earlier release tokenised otherwise.
+
+    Gives that as an edit. Other text would look the same, so only the user can let it pass.
+    """
+    is_older = saved.get("tokenising", 0) < now["tokenising"]
+    if not (is_older and saved["recipe"]["data"]["name"] == "text"):
+        return saved, []
+    stored, given = saved.get("fingerprints", {}), now["fingerprints"]
+    is_resized = saved["train_examples"] != now["train_examples"]
+    if not (is_resized or any(differences(stored.get("data", {}), given["data"]))):
+        return saved, []
+    if now["recipe"]["checkpoint"]["edited_code"] != "new":
+        raise InputError(
+            "output_dir holds a run with other tokens. Either the text has changed, or this "
+            "release tokenises it otherwise than the run's did. To go on with the new tokens, set "
+            "checkpoint.edited_code to `new`. For other text, choose another output_dir."
+        )
+    position = saved["position"]
+    if is_resized and (per_epoch := timetable.steps_per_epoch):  # Its step stays, in other epochs.
+        epoch, done = divmod(position["step"] - 1, per_epoch)
+        is_over = done + 1 == per_epoch
+        position = position | {"epoch": epoch, "step_in_epoch": done + 1, "epoch_is_over": is_over}
+    return saved | {
+        "position": position,
+        "train_examples": now["train_examples"],
+        "total_steps": min(saved["total_steps"], now["total_steps"]),
+        "fingerprints": stored | {"data": {}, "schedule": {}},
+    }, ["the text has other tokens"]
 
 
 def require_same_run(saved: dict[str, Any], now: dict[str, Any]) -> Resumed:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from xlatrain.data.doubts import Doubt, check_classes
 from xlatrain.data.fetch import stores
 from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.objections import Objection, check_classes
 from xlatrain.data.splits import Arrays, Splits
 from xlatrain.data.text import corruption, samples
 from xlatrain.data.text.cache import Corpus, cached
@@ -77,7 +77,7 @@ def load_text(
     is_chat = is_chat and not is_in_format
     pack = "apart" if section.pack and (has_prompts or is_in_format) else section.pack
     if pack == "apart" and (problem := why_not_apart(config)):
-        notice(Objection(problem))
+        notice(Doubt(problem))
         pack = False
 
     # Packed, an answer must stay in the row of its prompt. A lone text may be split.
@@ -331,8 +331,8 @@ def _tell_and_check(facts: dict[str, Any], section: Data, task: str, notice: Rep
     total = sum(facts["counts"])
     if not all(facts["counts"]):
         raise InputError("Every example of a split is marked as not to be learned. Check the data.")
-    if facts["objection"]:
-        notice(Objection(facts["objection"]))
+    if facts["doubt"]:
+        notice(Doubt(facts["doubt"]))
     if facts["left_out"]:
         notice(
             f"{facts['left_out']:,} of {total + facts['left_out']:,} examples are marked as not to "
@@ -343,7 +343,7 @@ def _tell_and_check(facts: dict[str, Any], section: Data, task: str, notice: Rep
         # A classifier keeps its label. Any other model loses some.
         if not section.max_length and task != CLASSIFIER:
             notice(
-                Objection(
+                Doubt(
                     f"{facts['cut']:,} of {total:,} examples are longer than the default of "
                     f"{DEFAULT_LENGTH} tokens, and would lose their end. Set data.max_length: to "
                     f"more, to keep them whole, or to {DEFAULT_LENGTH}, to cut them."

@@ -61,7 +61,7 @@ def tokenise(
     """Yields the tokens, and notes in `facts` all that a later run must know without them."""
     encode, rows_each = encoder(), 2 if form.are_pairs else 1
     labels = encode.labels if isinstance(encode, TagEncoder) else {}
-    facts |= {"counts": [], "highest_id": 0, "unlabelled": 0, "left_out": 0, "objection": None}
+    facts |= {"counts": [], "highest_id": 0, "unlabelled": 0, "left_out": 0, "doubt": None}
     for split in splits:
         facts["counts"].append(0)
         for source in split:
@@ -85,7 +85,7 @@ def tokenise(
                 yield columns
                 name = stores.shown(group[0].path)
                 progress(f"Tokenising {name}: {facts['counts'][-1]:,} examples")
-    facts["objection"] = facts["objection"] or encode.objection
+    facts["doubt"] = facts["doubt"] or encode.doubt
     facts |= {"cut": encode.cut, "labels": list(labels)}
 
 
@@ -94,8 +94,8 @@ def _to_learn(records: list[Record], form: Form, facts: dict[str, Any]) -> list[
     if has_answers:
         records = [record for record in records if not is_left_out(record, form.fields)]
     if (has_answers or form.task == CAUSAL_LM) and not form.are_named:
-        for record in () if facts["objection"] else records:
+        for record in () if facts["doubt"] else records:
             if problem := passed_over(record, form.fields, form.task, form.is_chat):
-                facts["objection"] = record.located(problem)
+                facts["doubt"] = record.located(problem)
                 break
     return records

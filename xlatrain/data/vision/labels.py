@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from xlatrain.data.doubts import check_classes
 from xlatrain.data.fetch.files import Report
-from xlatrain.data.objections import check_classes
 from xlatrain.data.text.textfiles import Record, read_records
 from xlatrain.data.vision.listing import Listing, images_in, training_images_in, without_suffix
 from xlatrain.errors import InputError

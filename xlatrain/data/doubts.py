@@ -12,36 +12,36 @@ from xlatrain.recipe.values import shown
 _NO_CLASS = re.compile(r"(?i)#?n/?a|nan|null|#[a-z/0]+[!?]|[0-9]+[.,]0+")
 
 
-class Objection(str):
-    """A notice that the examples would not be what the data means, with the way out."""
+class Doubt(str):
+    """A notice that the examples may not be what the data means, with the way out."""
 
 
-def refusing(notice: Report) -> Report:
-    """`notice` for a new run: it raises InputError for an `Objection`."""
+def refusing(notice: Report, is_new: bool) -> Report:
+    """A `notice` that raises InputError for a `Doubt`, if the run `is_new`."""
 
     def report(text: str) -> None:
-        if isinstance(text, Objection):
+        if is_new and isinstance(text, Doubt):
             raise InputError(str(text))
-        notice(text)
+        notice(str(text))
 
     return report
 
 
 def check_classes(classes: Sequence[str], notice: Report) -> None:
-    """Object to a class that is another's misspelling, or a stray cell among numbers."""
+    """Doubt a class that is another's misspelling, or a stray cell among numbers."""
     seen: dict[str, str] = {}
     for name in classes:
         bare = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;")
         # Letters and other short codes may differ in case alone.
         if len(bare) > 2 and (other := seen.setdefault(bare, name)) != name:
             both = f"The labels {shown(other)} and {shown(name)} would be two classes."
-            notice(Objection(f"{both} Spell them alike, or give them names that differ more."))
+            notice(Doubt(f"{both} Spell them alike, or give them names that differ more."))
             return
     words = [name for name in classes if not re.fullmatch("-?[0-9]+", name)]
     if not 0 < len(words) < len(classes):
         return
     if stray := next(filter(_NO_CLASS.fullmatch, words), None):
         problem = f"Among numbered labels, {shown(stray)} would be a class of its own."
-        notice(Objection(f"{problem} Write a class's number there, or remove those examples."))
+        notice(Doubt(f"{problem} Write a class's number there, or remove those examples."))
     else:
         notice(f"Labels mix numbers with names, such as {shown(words[0])}. Each is a class.")

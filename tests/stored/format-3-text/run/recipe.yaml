@@ -1,0 +1,135 @@
+model:
+  name: hf_causal_lm
+  args:
+    model_type: llama
+    vocab_size: 115
+    hidden_size: 4
+    intermediate_size: 4
+    num_hidden_layers: 1
+    num_attention_heads: 1
+    eos_token_id: 1
+    tie_word_embeddings: true
+  num_classes: null
+  pretrained: false
+  config: null
+  freeze: []
+  keep_eval: []
+  lora: null
+  frozen_dtype: auto
+data:
+  name: text
+  args: {}
+  root: chats
+  url: null
+  labels: null
+  label_type: null
+  image_size: null
+  crop: 0.0
+  resized_crop: null
+  erase: 0.0
+  flip: false
+  normalize: true
+  val_fraction: null
+  folds: null
+  fold: null
+  sample_weights: null
+  transform: null
+  cache: false
+  on_device: auto
+  shard: auto
+  collate_fn: null
+  device_transform: null
+  mixup: 0.0
+  cutmix: 0.0
+  tokenizer: tokenizer
+  fields: []
+  max_length:
+  - 16
+  max_target_length: null
+  pack: true
+  chat: false
+  preferences: false
+  corruption: null
+  span_length: null
+loss:
+  name: cross_entropy
+  args: {}
+  label_smoothing: 0.0
+objective: null
+step: null
+optimizer:
+  name: sgd
+  args: {}
+  lr: 0.1
+  weight_decay: null
+  momentum: null
+  nesterov: null
+  betas: null
+  eps: null
+  clip_norm: null
+  decay_biases_and_norms: true
+  groups: []
+  layer_decay: null
+  rowwise: []
+  swa: null
+  lookahead: null
+  ema: null
+optimizers: {}
+schedule:
+  name: constant
+  args: {}
+  warmup_steps: null
+  final_factor: null
+  every_steps: null
+  every_epochs: null
+  gamma: null
+  patience: null
+  interval: null
+epochs: 1
+max_steps: null
+batch_size: null
+global_batch_size: 1
+num_workers: auto
+cores: 1
+device: auto
+backend: auto
+seed: 42
+precision: fp32
+reduce_dtype: fp32
+matmul_precision: default
+capture: auto
+steps_per_execution: auto
+unroll: false
+accumulate: 1
+parallel: replicas
+mesh: {}
+sharding: {}
+remat: []
+remat_keeps: inputs
+attention: auto
+scan_layers: false
+log_every: 1
+log_grad_norm: auto
+eval:
+  every_steps: null
+  max_examples: null
+  metrics: {}
+  keep_outputs: false
+  prompts: []
+  max_new_tokens: null
+  metric: val_loss
+  mode: auto
+checkpoint:
+  every_steps: auto
+  every_minutes: null
+  keep: 1
+  best: true
+  background: auto
+early_stopping: null
+timeout: 600.0
+profile: false
+callbacks: []
+init_from: null
+output_dir: run
+import_paths:
+- .
