@@ -201,7 +201,7 @@ def test_a_mask_that_is_not_what_it_seemed_raises_an_alarm(results):
     error, _, alarms = results["misread"]
     assert error > 0.1 and alarms[MISREAD_MASK]
     with pytest.raises(InputError, match="attention: lean"):
-        sound(alarms, print)
+        sound(alarms)
 
 
 def test_dropout_keeps_its_rate_and_rules_the_kernel_out(results):

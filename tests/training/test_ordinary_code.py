@@ -13,123 +13,12 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 from xlatrain import InputError, Trainer
-from xlatrain.compiled.alarms import SUMMED_LOSS, UNEVEN_LOSS
 from xlatrain.compiled.settings import Setting
 from xlatrain.optim.schedules import build_schedule
 from xlatrain.recipe.schema import Schedule
-from xlatrain.training.metrics import Scores, Sum, is_higher_better, weigh
-from xlatrain.training.reductions import ReductionWatcher, grows_with_the_batch
+from xlatrain.training.metrics import is_higher_better
 
 X, Y = blobs(64)
-SPARSE = torch.where(X[:, 5] > 0.3, Y, -100)
-CLASS_WEIGHTS = torch.tensor([0.1, 1.0, 5.0])
-
-
-def masked_mean(output, target):
-    each = F.cross_entropy(output, target, reduction="none")
-    return each.sum() / (target != -100).sum().clamp(min=1)
-
-
-LOSSES = {
-    "function": F.cross_entropy,
-    "partial": partial(F.cross_entropy, weight=CLASS_WEIGHTS, label_smoothing=0.1),
-    "scaled lambda": lambda o, t: 0.5 * F.nll_loss(o.log_softmax(1), t).float(),
-    "two heads": lambda o, t: F.cross_entropy(o, t) + 0.4 * F.cross_entropy(2 * o, t),
-    "masked mean": masked_mean,
-    "sum module": nn.CrossEntropyLoss(reduction="sum"),
-    "halved sum": lambda o, t: 0.5 * (o - t[:, None].clamp(min=0)).square().sum(),
-    "sum over its length": lambda o, t: F.cross_entropy(o, t, reduction="sum") / len(t),
-    "sum over features": lambda o, t: o.square().mean(0).sum(),
-}
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_batches_weighed_as_the_loss_was_seen_to_be_make_one_large_batch(name):
-    loss, output = LOSSES[name], X[:, :3].clone().requires_grad_()
-    total, normalizer, gradient = 0, 0, 0
-    for rows in torch.arange(64).split(4):
-        with ReductionWatcher(4) as watcher:
-            scores = Scores.of(loss(output[rows], SPARSE[rows]))
-        is_sum = (
-            grows_with_the_batch(loss, output[rows], SPARSE[rows]) if watcher.saw_a_sum else None
-        )
-        value, sums = weigh(watcher.weigh_loss(scores, is_sum), 4, batches=16)
-        total, normalizer = total + sums["loss"][0], normalizer + sums["loss"][1]
-        gradient = gradient + torch.autograd.grad(value, output)[0] * sums["loss"][1]
-
-    whole = loss(output, SPARSE)
-    torch.testing.assert_close(total / normalizer, whole)
-    torch.testing.assert_close(gradient / normalizer, torch.autograd.grad(whole, output)[0])
-
-
-@pytest.mark.parametrize(("labels", "is_told"), [(SPARSE, True), (Y, False)])
-@pytest.mark.parametrize("join", [sum, lambda terms: torch.stack(terms).mean()])
-def test_a_loss_with_no_one_denominator_raises_an_alarm_only_if_that_matters(labels, is_told, join):
-    output = X[:, :3].clone().requires_grad_()
-    with ReductionWatcher(64) as watcher:
-        scores = Scores.of(join([F.cross_entropy(output, labels), output.square().mean()]))
-    assert watcher.weigh_loss(scores).alarms[UNEVEN_LOSS] == is_told
-
-
-def summed(output):
-    return F.mse_loss(output, X[:, :3], reduction="sum")
-
-
-@pytest.mark.parametrize(
-    ("objective", "expected"),
-    [
-        (lambda o: 0.5 * summed(o) + summed(2 * o), "sum"),
-        (lambda o: summed(o) / len(o), "mean"),
-        (lambda o: summed(o) * (1 / o.numel()), "mean"),
-        (lambda o: summed(o) * (1000 / len(o)), "mean"),
-        (lambda o: (summed(o) - 0.5 * o.exp().sum()) / len(o), "mean"),
-        (lambda o: 1 - 2 * o.sigmoid().sum() / (o.exp().sum() + 1), "mean"),
-        (lambda o: o.square().mean(0).sum(), "mean"),
-        (lambda o: summed(o) - 0.5 * o.exp().sum(), SUMMED_LOSS),
-        (lambda o: o.square().sum(), SUMMED_LOSS),
-        (lambda o: masked_mean(o, SPARSE) + 1e-4 * o.square().mean(), UNEVEN_LOSS),
-    ],
-)
-def test_an_objective_is_added_up_or_averaged_or_gets_a_note(objective, expected):
-    with ReductionWatcher(64, dataset_size=1000) as watcher:
-        scores = Scores.of(objective(X[:, :3].clone().requires_grad_()))
-    scores = watcher.weigh_loss(scores)
-    found = [alarm for alarm, flag in scores.alarms.items() if flag]
-    assert (found or ["sum" if isinstance(scores.loss, Sum) else "mean"]) == [expected]
-
-
-def test_a_mean_for_each_example_is_no_masked_mean_in_a_batch_of_one():
-    with ReductionWatcher(1) as watcher:
-        scores = Scores.of((X[:1].sum(1) / (X[:1] > 0).sum(1)).mean())
-    assert weigh(watcher.weigh_loss(scores), 1)[1]["loss"][1] == 1
-
-
-@pytest.mark.parametrize("name", ["function", "sum module", "objective"])
-def test_uneven_losses_over_cores_accumulation_and_validation(name):
-    loss, model = LOSSES.get(name, masked_mean), small_net()
-
-    def objective(net, batch):
-        return loss(net(batch[0]), batch[1])
-
-    result = Trainer(
-        model=model,
-        data=((X, SPARSE), (X[:37], SPARSE[:37])),
-        optimizer={"name": "sgd", "lr": 0.05},
-        cores=2,
-        accumulate=2,
-        batch_size=4,
-        max_steps=4,
-        capture=True,
-        **{"objective": objective} if name == "objective" else {"loss": loss},
-    ).fit()
-
-    sgd = partial(optim.SGD, lr=0.05)
-    expected, losses = train(model, (X, SPARSE), 4, 16, sgd, objective=objective)
-    assert_same_weights(result.model, expected, tolerance=1e-5)
-    whole = objective(expected, (X[:37], SPARSE[:37])).item()
-    assert result.metrics["val_loss"] == pytest.approx(whole, rel=1e-5)
-    if name == "sum module":
-        assert result.metrics["train_loss"] == pytest.approx(np.mean(losses), rel=1e-5)
 
 
 class Merging(nn.Linear):

@@ -211,6 +211,9 @@ class Backend(Protocol):
     def optimizer_step(self, gradients: T, update: Callable[[T], Result]) -> Result:
         """In a trace: average `gradients` over the cores in one all-reduce, then update."""
 
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In a trace: the sum of the cores' tensors. It is dropped if nothing uses it."""
+
     def without_collectives(self) -> AbstractContextManager[list[str]]:
         """For a trial: this thread's all-reduces change nothing, and are listed."""
 

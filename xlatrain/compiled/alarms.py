@@ -1,6 +1,6 @@
 """Faults that a device cannot raise. A step returns a flag for each, which the host reads later."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -11,24 +11,17 @@ Alarm = tuple[str, int]
 # Zeros, unless there was a fault. For an index, that is the index itself.
 Alarms = dict[Alarm, torch.Tensor]
 
-UNEVEN_LOSS, SUMMED_LOSS = ("uneven loss", 0), ("summed loss", 0)
+UNEVEN_LABELS = ("uneven labels", 0)
 MISREAD_MASK, DIVISION_BY_ZERO = ("misread mask", 0), ("division by zero", 0)
 BCE_INPUT, BCE_TARGET = ("bce input", 0), ("bce target", 0)
 CHANCE, DISTRIBUTION = ("chance", 0), ("distribution", 0)
 OFFSETS, SHORT_SOURCE, SINGULAR = ("offsets", 0), ("short source", 0), ("singular", 0)
-_NOTES = {
-    UNEVEN_LOSS: (
-        "The loss joins a masked or weighted mean with other terms. No one denominator fits all, "
-        "so cores and batches are weighed by their examples, and the result differs from one "
-        "large batch's. To choose the denominator, return it as `weight` beside `loss`."
-    ),
-    SUMMED_LOSS: (
-        "The loss seems to hold a sum over the batch, but is taken for a mean: cores, rounds of "
-        "accumulation and validation batches are averaged, and not added. Divide it by the "
-        "batch's size, or return `weight` beside `loss` if it is a mean already."
-    ),
-}
 _ERRORS = {
+    UNEVEN_LABELS: (
+        "The loss adds a cross entropy to other terms, and a batch has more or fewer ignored "
+        "labels than the examples that it was tried on. The cores' losses then do not add up. Set "
+        "whole_batch_loss: true, and run the same command again."
+    ),
     MISREAD_MASK: (
         "An attention mask is not what the calls that made it suggest, so the splash kernel "
         "attended to other keys. Was it changed through `.data`? Set attention: lean, which reads "
@@ -63,14 +56,10 @@ _ERRORS = {
 }
 
 
-def sound(alarms: Mapping[Alarm, torch.Tensor], notice: Callable[[str], None]) -> None:
-    """Raise or tell of whatever `alarms`, on the host, have caught."""
+def sound(alarms: Mapping[Alarm, torch.Tensor]) -> None:
+    """Raise the error of whatever `alarms`, on the host, have caught."""
     for alarm, found in alarms.items():
-        if not found.any():
-            continue
-        if alarm in _NOTES:
-            notice(_NOTES[alarm])
-        else:
+        if found.any():
             raise InputError(_ERRORS.get(alarm) or _out_of_range(*alarm, int(found[found != 0][0])))
 
 

@@ -90,8 +90,8 @@ class CompiledFunction:
             if verdict.has_collective and not self.allows_collectives:
                 raise InputError(
                     f"{self.name} runs a collective of its own, which would hang when the cores' "
-                    "batches differ. Remove it: xlatrain reduces the gradients and the metrics. "
-                    "A loss that needs the global batch gets it under parallel: spmd."
+                    "batches differ. Remove it: xlatrain reduces the gradients and the metrics, "
+                    "and gives the whole batch to a loss that needs it."
                 )
             if isinstance(verdict, Unsafe):
                 self.give_up(verdict)

@@ -1,9 +1,13 @@
-"""Finding a model's layers: the modules that it repeats in a ModuleList or a Sequential."""
+"""A model's layers: finding those that it repeats, and wrapping their `forward` for a while."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
 from torch import nn
+
+Call = Callable[..., Any]
 
 
 def runs_of_layers(
@@ -23,3 +27,20 @@ def runs_of_layers(
         else:
             for name in names:
                 yield from runs_of_layers(children[name], kind, shortest, f"{name}.")
+
+
+@contextmanager
+def wrapping_forward(
+    modules: list[nn.Module], wrap: Callable[[nn.Module, Call], Call]
+) -> Iterator[None]:
+    """Give each module `wrap(module, forward)` in place of its `forward`."""
+    own = [vars(module).get("forward") for module in modules]
+    for module in modules:
+        module.forward = wrap(module, module.forward)
+    try:
+        yield
+    finally:
+        for module, forward in zip(modules, own, strict=True):
+            del module.forward
+            if forward:
+                module.forward = forward

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from xlatrain.backends.interface import Backend
 from xlatrain.compiled.attention.masks import copy_with_note, noted
-from xlatrain.compiled.layers import runs_of_layers
+from xlatrain.compiled.layers import runs_of_layers, wrapping_forward
 from xlatrain.compiled.safety.rewinding import Moment
 from xlatrain.errors import InputError
 from xlatrain.patterns import matching
@@ -71,16 +71,12 @@ def recomputing(
     modules: list[nn.Module], backend: Backend, context: Context, keeps_products: bool = False
 ) -> Iterator[None]:
     """Recompute `modules`. `context` is what the forward pass runs in, and is entered again."""
-    own = [vars(module).get("forward") for module in modules]
-    for module in modules:
-        module.forward = partial(_forward, module, module.forward, backend, context, keeps_products)
-    try:
+
+    def wrap(module: nn.Module, forward: Callable[..., Tree]) -> Callable[..., Tree]:
+        return partial(_forward, module, forward, backend, context, keeps_products)
+
+    with wrapping_forward(modules, wrap):
         yield
-    finally:
-        for module, forward in zip(modules, own, strict=True):
-            del module.forward
-            if forward:
-                module.forward = forward
 
 
 def _forward(

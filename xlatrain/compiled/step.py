@@ -100,7 +100,7 @@ def _sound_unread(unread: list[Alarms], backend: Backend) -> None:
     found = backend.download(unread)
     unread.clear()
     for alarms in found:
-        sound(alarms, lambda text: backend.master_print(f"Note: {text}", sys.stdout))
+        sound(alarms)
 
 
 class _LiveStep(Wrapper, Generic[P, R]):

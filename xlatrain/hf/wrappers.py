@@ -12,6 +12,10 @@ from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model
 
 LABELS = ("labels", "label")
+_USUAL_HEADS = (
+    *("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM"),
+    *("ForSequenceClassification", "ForTokenClassification", "ForImageClassification"),
+)
 # Columns in which TRL and others mark, with 0, the tokens that are not to be learned.
 LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
@@ -29,6 +33,15 @@ def without_peft(model: Any) -> Any:
 def is_plain(model: object) -> bool:
     """Whether it is called as a Hugging Face model is, which peft does not change."""
     return is_hf_model(without_peft(model))
+
+
+def has_usual_loss(model: object) -> bool:
+    """Whether it is one of transformers' own models whose loss is one mean over its labels."""
+    inner = without_peft(model)
+    if not (is_plain(model) and type(inner).__module__.startswith("transformers.")):
+        return False
+    balances_experts = getattr(inner.config.get_text_config(), "output_router_logits", False)
+    return type(inner).__name__.endswith(_USUAL_HEADS) and not balances_experts
 
 
 def hf_models_in(model: object) -> list[Any]:

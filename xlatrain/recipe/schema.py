@@ -396,6 +396,9 @@ class Recipe(Section):
     steps_per_execution: AutoCount = key("auto", "Optimizer steps in one device execution.")
     unroll: Flag = key(False, "Unroll those steps, in place of a loop on the device.")
     accumulate: Count = key(1, "Batches whose gradients make one update.")
+    whole_batch_loss: AutoFlag = key(
+        "auto", "Compute the loss on a step's whole batch; auto: if a trial shows that it needs it."
+    )
     parallel: Annotated[Literal["replicas", "spmd", "fsdp"], one_of("replicas", "spmd", "fsdp")] = (
         key("replicas", "spmd is one program over a mesh of cores; fsdp also shards the weights.")
     )

@@ -42,6 +42,7 @@ FREE_KEYS = frozenset(
         "steps_per_execution",
         "timeout",
         "unroll",
+        "whole_batch_loss",
     }
 )
 LENGTH_KEYS = frozenset({"epochs", "max_steps"})

@@ -8,15 +8,20 @@ import torch
 from torch.utils.data import IterableDataset
 
 from xlatrain.backends.interface import Program
+from xlatrain.compiled.function import StateFunction
 from xlatrain.compiled.state import PackedState, TrainState
 from xlatrain.hf.wrappers import is_plain
 from xlatrain.optim.averaging import averaged
 from xlatrain.training.metrics import HostSums, add_up, means
 from xlatrain.training.passes import DataPass, Stopped
+from xlatrain.training.reductions import Reduction
 from xlatrain.training.scoring import mistakes
 from xlatrain.training.scoring.rows import Convention
 from xlatrain.training.scoring.scorer import Gathered, Scorer, as_arrays
 from xlatrain.training.setup import Setup
+from xlatrain.training.whole_batch.forward import WholeBatchForward
+from xlatrain.training.whole_batch.trial import find_reduction
+from xlatrain.training.whole_batch.validation import WholeSetLoss
 from xlatrain.trees import Named, map_tensors
 
 T = TypeVar("T")
@@ -50,8 +55,8 @@ class Evaluator:
                 self._worker.notice("Nothing is validated. Beside `step`, set loss or objective.")
             return
         if data.val is not None:
-            scores = partial(forward.scores, observe=self._scorer.observe if self._scorer else None)
-            self.validation = DataPass(setup, "Evaluation", scores, setup.feed(data.val))
+            self._reduction = find_reduction(setup, is_training=False)
+            self.validation = _validation(setup, self._reduction, self._scorer)
         if self.averages_weights and forward.norms:
             feed = setup.feed(data.train)
             self._refresh = DataPass(setup, "Refreshing BatchNorm", forward.statistics, feed)
@@ -89,6 +94,7 @@ class Evaluator:
             return {}
 
         worker, gathered = self._worker, Gathered()
+        kept = WholeSetLoss.of(self._setup, self._reduction)
 
         def my_totals() -> tuple[int, HostSums, Any, bool]:
             chunks = validation.feed.in_order(self._setup.recipe.eval.max_examples)
@@ -97,7 +103,11 @@ class Evaluator:
             confusion: Any = 0
             for size, result in validation(model, chunks, step):
                 examples, is_sum = examples + size, result.is_sum
-                gathered.add(worker.replica + len(rows) * worker.replicas, result.output or {})
+                gathered.add(
+                    place := worker.replica + len(rows) * worker.replicas, result.output or {}
+                )
+                if kept:
+                    kept.add(place, size, result.scored)
                 rows.append({name: pair.tolist() for name, pair in (result.sums or {}).items()})
                 if result.predictions:
                     labels, predicted, classes = result.predictions
@@ -109,6 +119,7 @@ class Evaluator:
         confusion = sum(confusions)
         self.confusion = confusion.tolist() if isinstance(confusion, torch.Tensor) else None
         summed = {"val_loss": add_up(totals)["loss"][0]} if any(are_sums) else {}
+        summed |= means(kept.sums(), "val_") if kept else {}
         whole = self._over_whole_set(self._scorer, gathered) if self._scorer and sum(counts) else {}
         return means(totals, "val_") | summed | whole | {"val_examples": sum(counts)}
 
@@ -177,6 +188,16 @@ class Evaluator:
         if any(result is None for result in results):
             raise Stopped
         return results  # type: ignore[return-value]
+
+
+def _validation(setup: Setup, reduction: Reduction, scorer: Scorer | None) -> DataPass:
+    """An objective that does not add up over batches is scored on batches as large as a step's."""
+    forward, batches = setup.forward, 1
+    scores: StateFunction = forward.scores
+    if reduction.kind == "whole" and not reduction.most_scored_examples:
+        scores, batches = WholeBatchForward.alone(setup, reduction).scores, forward.batches_in_step
+    observing = partial(scores, reduction=reduction, observe=scorer.observe if scorer else None)
+    return DataPass(setup, "Evaluation", observing, setup.feed(setup.data.val, batches=batches))
 
 
 def _scorer(setup: Setup) -> Scorer | None:

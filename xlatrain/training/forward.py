@@ -1,7 +1,7 @@
 """The model's half of a step: from a batch to gradients, scores or outputs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,7 @@ from xlatrain.training.outputs import (
     recording_outputs,
     widened,
 )
+from xlatrain.training.reductions import UNTRIED, Reduction
 from xlatrain.trees import Named, Tree, map_tensors
 from xlatrain.worker.identity import Worker
 
@@ -53,6 +54,8 @@ class BatchResult(NamedTuple):
     # The loss is a sum over the examples, and no mean.
     is_sum: bool = False
     output: Any = None
+    # What a `loss` was given, if it is validated over the whole set.
+    scored: Tree = None
 
 
 class Forward:
@@ -66,7 +69,7 @@ class Forward:
     ) -> None:
         self._model, self._placement, self._backend = model, model.placement, worker.backend
         self._in_bf16 = recipe.precision == "bf16"
-        self._batches_in_step = worker.replicas * recipe.accumulate
+        self.batches_in_step, self.dataset_size = worker.replicas * recipe.accumulate, examples
         self._recomputed = modules_to_recompute(model.module, recipe.remat)
         self._keeps_products = recipe.remat_keeps == "products"
         mesh = model.placement.mesh
@@ -93,10 +96,31 @@ class Forward:
         self._training_modes = modes_of(*self.modules)
 
     def gradients(
-        self, state: NamedState, batch: Batch, table: Table | None, step: torch.Tensor
+        self,
+        state: NamedState,
+        batch: Batch,
+        table: Table | None,
+        step: torch.Tensor,
+        reduction: Reduction = UNTRIED,
     ) -> tuple[NamedState, BatchResult]:
-        with self.training(state, batch) as alarms, self.refusing_changed_weights():
-            loss, result = self._score(batch, table, step, alarms, self._batches_in_step)
+        with self.training(state, batch) as alarms:
+            examples = self.examples(batch, table)
+            return self.differentiate(state, examples, batch["indices"], step, alarms, reduction)
+
+    def differentiate(
+        self,
+        state: NamedState,
+        examples: Any,
+        indices: torch.Tensor,
+        step: torch.Tensor,
+        alarms: Alarms,
+        reduction: Reduction,
+    ) -> tuple[NamedState, BatchResult]:
+        """Inside `training`: run the objective and its backward pass."""
+        with self.refusing_changed_weights():
+            loss, result = self._score(
+                examples, indices, step, alarms, reduction, self.batches_in_step
+            )
             if not loss.requires_grad:
                 raise InputError("The loss does not depend on any parameter that is trained.")
             loss.backward()
@@ -107,7 +131,7 @@ class Forward:
                 for name, weight in self._model.weights.items()
                 if weight.grad is not None and name in state.weights
             }
-            result = self._placement.pin_whole(result)
+            result = self._placement.pin_whole(result._replace(scored=None))
             changes = _UNCHANGED._replace(buffers=self._model.current_buffers())
             gradients = self._placement.stacks.stack(self._placement.pin(gradients))
             return changes, result._replace(gradients=gradients)
@@ -118,11 +142,17 @@ class Forward:
         batch: Batch,
         table: Table | None,
         step: torch.Tensor,
+        reduction: Reduction,
         observe: Observer | None = None,
     ) -> tuple[NamedState, BatchResult]:
         """With `observe`, the result's `output` is what that makes of the outputs and targets."""
         with self._evaluating(state, batch) as alarms:
-            result = self._score(batch, table, step, alarms, observe=observe)[1]
+            examples = self.examples(batch, table)
+            _, result = self._score(
+                examples, batch["indices"], step, alarms, reduction, observe=observe
+            )
+            if not reduction.most_scored_examples:
+                result = result._replace(scored=None)
             return _UNCHANGED, self._placement.pin_whole(result)
 
     def outputs(
@@ -151,7 +181,7 @@ class Forward:
             for norm in self.norms:
                 norm.momentum = 1.0
             with self.training(state, batch) as alarms, torch.no_grad():
-                self._score(batch, table, step, alarms)
+                self._score(self.examples(batch, table), batch["indices"], step, alarms)
                 tracked = (t for norm in self.norms for t in (norm.running_mean, norm.running_var))
                 found = {names[id(tensor)]: tensor.clone() for tensor in tracked}  # type: ignore[union-attr]
                 result = BatchResult(dict(alarms), output=found)
@@ -163,9 +193,16 @@ class Forward:
     @contextmanager
     def training(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:
         """Have the model hold `state`, in training mode. What this yields fills with alarms."""
-        recomputed = recomputing(self._recomputed, self._backend, corrected, self._keeps_products)
-        with self._holding(state, batch) as alarms, recomputed:
+        with (
+            self._holding(state, batch) as alarms,
+            self.recomputing(self._recomputed, self._keeps_products),
+        ):
             yield alarms
+
+    def recomputing(
+        self, modules: list[nn.Module], keeps_products: bool = False
+    ) -> AbstractContextManager[None]:
+        return recomputing(modules, self._backend, corrected, keeps_products)
 
     def examples(self, batch: Batch, table: Table | None, augment: Augment | None = None) -> Any:
         """The batch as the user's code gets it: after the transforms, or else after `augment`."""
@@ -182,15 +219,15 @@ class Forward:
 
     def _score(
         self,
-        batch: Batch,
-        table: Table | None,
+        examples: Any,
+        indices: torch.Tensor,
         step: torch.Tensor,
         alarms: Alarms,
+        reduction: Reduction = UNTRIED,
         batches: int = 1,
         observe: Observer | None = None,
     ) -> tuple[torch.Tensor, BatchResult]:
         assert self.objective is not None
-        examples, indices = self.examples(batch, table), batch["indices"]
         model, observed = self._model.module, None
         recording: Any = recording_outputs(model) if observe else nullcontext()
         with self.autocast(), recording as outputs:
@@ -199,9 +236,12 @@ class Forward:
             named = only_tensors(scores.compared)
             compared = named or outputs_and_targets(model, outputs, examples)
             observed = observe(compared[0], compared[1], indices)
+        scores = reduction.weigh_loss(scores, len(indices), batches)
         loss, sums = weigh(scores, len(indices), batches)
         all_alarms, is_sum = alarms | scores.alarms, isinstance(scores.loss, Sum)
-        return loss, BatchResult(all_alarms, sums, None, scores.predictions, is_sum, observed)
+        return loss, BatchResult(
+            all_alarms, sums, None, scores.predictions, is_sum, observed, scores.scored
+        )
 
     @contextmanager
     def _evaluating(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:

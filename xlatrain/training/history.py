@@ -74,7 +74,7 @@ class History:
         results = self._worker.backend.download([execution.result for execution in executions])
         for execution, result in zip(executions, results, strict=True):
             for alarms in result.alarms:
-                sound(alarms, self._worker.notice)
+                sound(alarms)
             rows = execution.rows
             filled = None if rows is None else slice(rows.start, rows.stop)
             sums = {name: column[filled].tolist() for name, column in result.sums.items()}

@@ -1,10 +1,8 @@
 """The objective that a `loss` stands for."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ from xlatrain.recipe.schema import Data, Loss
 from xlatrain.training.metrics import Mean, Predictions, Scores
 from xlatrain.training.mixing import Mixer
 from xlatrain.training.model import own_copy, trainable_names
-from xlatrain.training.reductions import ReductionWatcher, grows_with_the_batch, label_normalizer
+from xlatrain.training.reductions import DenominatorWatcher, label_normalizer
 from xlatrain.trees import Tree, flatten, map_tensors
 
 _LOSSES: dict[str, Callable[..., torch.Tensor]] = {
@@ -41,13 +39,11 @@ class Supervised:
         self.options = dict(section.args)
         self._device_type = backend.device().type
         self.untrained: list[str] = []
-        self._is_sum: bool | None = None
         if self.name is None:
             loss = resolve(section.name)
             if isinstance(loss, type):
                 loss, self.options = loss(**self.options), {}
             self.loss, self.untrained = own_copy(loss, backend), trainable_names(loss)
-            self._on_cpu = partial(loss, **self.options)
         else:
             self.loss = _LOSSES[self.name]
             self.options = _builtin_options(section, backend)
@@ -84,15 +80,14 @@ class Supervised:
 
     def _score_with_users_loss(self, output: Tree, target: Any) -> Scores:
         size = next((len(part) for part in flatten(target)[1] if part.ndim), 1)
-        with ReductionWatcher(size) as watcher:
-            scores = Scores.of(self.loss(output, target, **self.options), "A loss")
-        if watcher.saw_a_sum and self._is_sum is None:
-            self._is_sum = grows_with_the_batch(copy.deepcopy(self._on_cpu), output, target)
+        with DenominatorWatcher(size) as watcher:
+            returned = self.loss(output, target, **self.options)
+        scores = replace(watcher.scores(returned, "A loss"), scored=(output, target))
         if _are_classes(output, target):
             ignored = getattr(self.loss, "ignore_index", watcher.ignore_index)
             accuracy = _accuracy(output, target, -100 if ignored is None else ignored)
             scores.metrics = {"accuracy": accuracy} | scores.metrics
-        return watcher.weigh_loss(scores, self._is_sum)
+        return scores
 
     def _score_classes(self, output: torch.Tensor, target: torch.Tensor) -> Scores:
         if target.is_floating_point() and target.shape == output.shape:

@@ -1,7 +1,7 @@
 """A batch's loss and metrics, in a form that adds up over batches and cores."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +41,28 @@ class Sum:
     value: torch.Tensor
 
 
+@dataclass(frozen=True)
+class Denominator:
+    """What one mean is divided by, where that depends on the data."""
+
+    count: torch.Tensor
+    # The label that is left out, if it is the count of a cross entropy's other labels.
+    ignore_index: int | None
+
+
+@dataclass(frozen=True)
+class Denominators:
+    """Those of the means that went into a value. Means with one key have one denominator."""
+
+    by_key: dict[Hashable, Denominator]
+    # The value is nothing but means with one denominator, scaled or added.
+    is_alone: bool
+
+    @property
+    def last(self) -> Denominator:
+        return next(reversed(self.by_key.values()))
+
+
 class Predictions(NamedTuple):
     """Each example's label (-1 if ignored) and predicted class, for a confusion matrix."""
 
@@ -61,6 +83,9 @@ class Scores:
     alarms: Alarms = field(default_factory=dict)
     # The outputs and targets for `eval.metrics`, if the objective names them.
     compared: tuple[Any, Any] | None = None
+    denominators: Denominators | None = None
+    # The output and the target that a user's `loss` was given.
+    scored: tuple[Any, Any] | None = None
 
     @classmethod
     def of(cls, result: Any, source: str = "An objective") -> "Scores":

@@ -13,14 +13,14 @@ from xlatrain.backends.interface import Backend
 from xlatrain.data.targets import target_in
 from xlatrain.errors import InputError
 from xlatrain.hf.objective import OwnLoss
-from xlatrain.hf.wrappers import hf_model_in, is_plain
-from xlatrain.recipe.lookup import resolve
+from xlatrain.hf.wrappers import has_usual_loss, hf_model_in
+from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Named, Recipe
 from xlatrain.training.losses import Supervised
-from xlatrain.training.metrics import Scores
+from xlatrain.training.metrics import Mean, Scores
 from xlatrain.training.model import own_copy, trainable_names
 from xlatrain.training.outputs import logits_in, next_token_aligned
-from xlatrain.training.reductions import ReductionWatcher
+from xlatrain.training.reductions import DenominatorWatcher
 
 
 @dataclass
@@ -31,7 +31,6 @@ class UserFunction:
     wanted: tuple[str, ...]
     # The parameters that it has, if it is a module, and would have liked trained.
     untrained: list[str]
-    dataset_size: int | None
 
     @classmethod
     def of(cls, section: Named, examples: int | None, backend: Backend) -> Self:
@@ -44,7 +43,7 @@ class UserFunction:
                 raise InputError("Your function takes dataset_size, but the data has no __len__.")
             arguments["dataset_size"] = examples
         wanted = tuple(name for name in ("step", "indices") if name in parameters)
-        return cls(partial(function, **arguments), wanted, trainable_names(given), examples)
+        return cls(partial(function, **arguments), wanted, trainable_names(given))
 
     @property
     def users_code(self) -> Callable[..., Any]:
@@ -58,9 +57,9 @@ class Custom(UserFunction):
     """The recipe's `objective`."""
 
     def __call__(self, model: nn.Module, batch: Any, **context: torch.Tensor) -> Scores:
-        with ReductionWatcher(len(context["indices"]), self.dataset_size) as watcher:
+        with DenominatorWatcher(len(context["indices"])) as watcher:
             result = self.call(model, batch, **context)
-        return watcher.weigh_loss(Scores.of(result))
+        return watcher.scores(result)
 
 
 @dataclass
@@ -81,17 +80,22 @@ class Automatic:
     def __call__(self, model: nn.Module, batch: Any, **context: torch.Tensor) -> Scores:
         if not (isinstance(batch, dict) and hf_model_in(model)):
             return self.supervised(model, batch)
-        if is_plain(model):
+        if has_usual_loss(model):
             return Scores.of(self.own_loss(model, batch))
-        # A user's module may weigh its classes, or add the examples' losses up.
-        with ReductionWatcher(len(context["indices"])) as watcher:
+        # Any other may weigh its classes, add up its examples' losses, or compare examples.
+        with DenominatorWatcher(len(context["indices"])) as watcher:
             found = self.own_loss(model, batch)
         if "loss" not in found:
             scores = self._from_outputs(model, found.pop("output"), batch)
             return replace(scores, metrics=scores.metrics | found)
-        scores = Scores.of(found)
-        weighed = watcher.weigh_loss(replace(scores, normalizer=None))
-        return replace(weighed, normalizer=scores.normalizer)
+        # `weight` counts the labels of the accuracy, which need not be all that the loss is over.
+        accuracy = (
+            {"accuracy": Mean(found.pop("accuracy"), found.pop("weight"))}
+            if "weight" in found
+            else {}
+        )
+        scores = watcher.scores(found)
+        return replace(scores, metrics=accuracy | scores.metrics)
 
     def _from_outputs(self, model: nn.Module, output: Any, batch: dict[str, Any]) -> Scores:
         """The recipe's loss, for a module that holds a Hugging Face model and gives only scores."""
@@ -115,3 +119,10 @@ def build_objective(
     if recipe.loss is None:
         return None
     return Automatic(Supervised(recipe.loss, recipe.data, backend), OwnLoss(recipe))
+
+
+def is_known_to_add_up(recipe: Recipe, model: nn.Module) -> bool:
+    """Whether the loss is one of ours, or that of a usual Hugging Face head, and needs no trial."""
+    if recipe.objective is not None or recipe.loss is None or not is_builtin(recipe.loss.name):
+        return False
+    return hf_model_in(model) is None or has_usual_loss(model)

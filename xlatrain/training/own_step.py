@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,9 +16,13 @@ from xlatrain.optim.schedules import Values
 from xlatrain.training.batches import Batch, DeviceChunk, StepScalars
 from xlatrain.training.metrics import Scores, Sums, weigh
 from xlatrain.training.programs import NOT_PRIMED, CompiledStep, StandardStep, TracedStep
+from xlatrain.training.reductions import UNTRIED, Reduction
 from xlatrain.training.setup import Setup
 from xlatrain.training.step import HostInputs, StepResult, for_all_reduce
 from xlatrain.training.update import ScheduledOptimizer
+from xlatrain.training.whole_batch.forward import WholeBatchForward
+from xlatrain.training.whole_batch.step import WholeBatchStep
+from xlatrain.training.whole_batch.trial import find_reduction
 from xlatrain.trees import map_tensors
 
 _MUST_REPLAY = (
@@ -32,7 +36,10 @@ _NOT_FUSED = (
 
 
 def make_step(setup: Setup, table: Table | None) -> CompiledStep:
-    return (OwnStep if setup.recipe.step else StandardStep)(setup, table)
+    reduction = find_reduction(setup, is_training=True)
+    if setup.recipe.step:
+        return OwnStep(setup, table, reduction)
+    return (WholeBatchStep if reduction.kind == "whole" else StandardStep)(setup, table, reduction)
 
 
 class StepOptimizer:
@@ -75,7 +82,7 @@ class _NoRandomDraws(TorchDispatchMode):
 class OwnStep(CompiledStep):
     """Traces the user's whole step, its all-reduces included, as one graph."""
 
-    def __init__(self, setup: Setup, table: Table | None) -> None:
+    def __init__(self, setup: Setup, table: Table | None, reduction: Reduction = UNTRIED) -> None:
         super().__init__(setup, table)
         model, optimizers = setup.forward.python_state, self.update.python_state
         self.reaches = reaches = PythonState(model.roots | optimizers.roots, optimizers.managed)
@@ -89,6 +96,9 @@ class OwnStep(CompiledStep):
             self.main.way_out = _MUST_REPLAY
         if not self.update.is_primed and not self.main.is_retraced:
             self.main.give_up(NOT_PRIMED)
+        self._reduction, self._whole_batch = reduction, None
+        if reduction.kind == "whole":
+            self._whole_batch = WholeBatchForward.on_each_core(setup, reduction)
 
     @property
     def is_retraced(self) -> bool:
@@ -129,6 +139,12 @@ class OwnStep(CompiledStep):
         numbers = inputs.scalars.number, inputs.scalars.scheduled
         return inputs.batches[0], self.table, *self.setup.backend.upload(numbers)
 
+    def _examples(self, batch: Batch, table: Table | None) -> AbstractContextManager[Any]:
+        """Yields the examples that the step gets, and their indices."""
+        if self._whole_batch:
+            return self._whole_batch.joined([batch], table)
+        return nullcontext((self.setup.forward.examples(batch, table), batch["indices"]))
+
     def _whole_step(
         self,
         state: NamedState,
@@ -139,19 +155,27 @@ class OwnStep(CompiledStep):
         on_host: Values | None = None,
         wrap: Callable[[ScheduledOptimizer, Setup], StepOptimizer] = StepOptimizer,
     ) -> tuple[NamedState, StepResult]:
-        setup, forward, indices = self.setup, self.setup.forward, batch["indices"]
+        setup, forward = self.setup, self.setup.forward
         assert forward.own_step
         optimizers = {o.name: wrap(o, setup) for o in self.update.optimizers}
         with forward.training(state, batch) as alarms, self.update.bound(state, scheduled, on_host):
-            examples, settings = forward.examples(batch, table), self._scheduled_settings()
-            # Autocast's cache would go on using a weight from before its update.
-            with forward.autocast(cache=False), forward.refusing_changed_weights(state.frozen):
+            settings = self._scheduled_settings()
+            with (
+                self._examples(batch, table) as (examples, indices),
+                # Autocast's cache would go on using a weight from before its update.
+                forward.autocast(cache=False),
+                forward.refusing_changed_weights(state.frozen),
+            ):
                 returned = forward.own_step.call(
                     setup.model.module, optimizers, examples, step=number, indices=indices
                 )
             if any(map(operator.is_not, settings, self._scheduled_settings())):
                 raise InputError("The step sets a learning rate. Give that optimizer a `schedule`.")
-            _, sums = weigh(Scores.of(returned, "A step"), len(indices))
+            scores, replicas = Scores.of(returned, "A step"), forward.batches_in_step
+            _, sums = weigh(
+                self._reduction.weigh_loss(scores, len(indices), replicas), len(indices)
+            )
+            sums = self._whole_batch.for_one_batch(sums) if self._whole_batch else sums
             sums = setup.backend.optimizer_step(sums, lambda mean: mean)
             sums |= {name: pair for o in optimizers.values() for name, pair in o.norm.items()}
             result = setup.placement.pin_whole(StepResult(sums, [dict(alarms)]))

@@ -62,7 +62,7 @@ class DataPass:
             for result in self._read(launched):
                 if any(worker.within_replica(worker.tick())):
                     raise Stopped
-                sound(result.alarms, worker.notice)
+                sound(result.alarms)
                 yield launched.batch_size, result
 
     def _launches(

@@ -20,6 +20,7 @@ from xlatrain.errors import InputError
 from xlatrain.seeding import Purpose, derive
 from xlatrain.training.batches import Batch, DeviceChunk, StepScalars
 from xlatrain.training.executions import loop_bounds
+from xlatrain.training.reductions import UNTRIED, Reduction
 from xlatrain.training.setup import Setup
 from xlatrain.training.step import (
     FusedParts,
@@ -221,12 +222,11 @@ class CompiledStep(ABC):
 class StandardStep(CompiledStep):
     """`train_step`, over the recipe's objective and optimizers."""
 
-    def __init__(self, setup: Setup, table: Table | None) -> None:
+    def __init__(self, setup: Setup, table: Table | None, reduction: Reduction = UNTRIED) -> None:
         super().__init__(setup, table)
         forward, update = setup.forward, self.update
-        self.main = setup.compiled(
-            "The training step", forward.gradients, taints=forward.python_state
-        )
+        gradients = partial(forward.gradients, reduction=reduction)
+        self.main = setup.compiled("The training step", gradients, taints=forward.python_state)
         self.optimizer = setup.compiled("The optimizer", update, update.python_state)
         if not update.is_primed and not self.optimizer.is_retraced:
             self.optimizer.give_up(NOT_PRIMED)
@@ -236,14 +236,17 @@ class StandardStep(CompiledStep):
     def is_retraced(self) -> bool:
         return self.main.is_retraced or self.optimizer.is_retraced
 
+    def first_batch(self, chunk: DeviceChunk) -> Any:
+        """What `main` is traced on."""
+        return chunk.batches(0)[0]
+
     def trace(self, state: PackedState, chunk: DeviceChunk) -> TracedStep | None:
         setup = self.setup
 
-        def first_batch() -> tuple[Any, ...]:
-            return chunk.batches(0)[0], self.table, setup.backend.upload(torch.tensor(0))
+        def arguments() -> tuple[Any, ...]:
+            return self.first_batch(chunk), self.table, setup.backend.upload(torch.tensor(0))
 
-        model = state.of_model()
-        gradients = self.main.graph(chunk.batch_signatures[0], model, first_batch)
+        gradients = self.main.graph(chunk.batch_signatures[0], state.of_model(), arguments)
         if gradients is None or (update := self._trace_update(state, gradients)) is None:
             return None
         return lambda named, *inputs: train_step(

@@ -143,9 +143,14 @@ class Setup:
         return make(name, function, reaches, self.packing, self.worker, attention, **options)
 
     def feed(
-        self, dataset: Any, for_training: bool = False, collate: Any = None, seed: int | None = None
+        self,
+        dataset: Any,
+        for_training: bool = False,
+        collate: Any = None,
+        seed: int | None = None,
+        batches: int = 1,
     ) -> Feed:
-        """This worker's share of `dataset`."""
+        """This worker's share of `dataset`. Each batch is as large as so many `batches`."""
         recipe, worker, mesh = self.recipe, self.worker, self.placement.mesh
         part, parts = worker.replica, worker.replicas
         if mesh and for_training:  # Its hosts share a training batch out, and read all of others.
@@ -154,7 +159,7 @@ class Setup:
         is_alone = self.job.task == "plan" or (dataset is self.data.train and not for_training)
         if isinstance(dataset, Stream) and is_alone:
             dataset = replace(dataset, is_sharded=False)
-        batch_size = self.job.batch_size * worker.hardware.cores // parts
+        batch_size = batches * self.job.batch_size * worker.hardware.cores // parts
         accumulate = recipe.accumulate if for_training else 1
         if id(dataset) not in self._tables:
             on_tpu = worker.hardware.device == "tpu"

@@ -1,6 +1,6 @@
 """The optimizers' half of a step: from averaged gradients to new weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -167,6 +167,32 @@ class ScheduledOptimizer:
         weight, state = self.weights[name], self.state()
         own = (state[slot] for slot, (owner, _) in self._places.items() if owner == name)
         return [weight, *(tensor for tensor in own if tensor.shape == weight.shape)]
+
+
+class IdleOptimizer:
+    """Has `ours`' settings for a copy of the model, and moves no weight. `step` calls `on_step`."""
+
+    def __init__(
+        self,
+        ours: ScheduledOptimizer,
+        model: nn.Module,
+        on_step: Callable[[list[Any]], None] = lambda _: None,
+    ) -> None:
+        weights = dict(model.named_parameters())
+        own = {id(shell): weights[name] for name, shell in ours.weights.items()}
+        self.param_groups = [
+            group | {"params": [own[id(shell)] for shell in group["params"]]}
+            for group in ours.optimizer.param_groups
+        ]
+        self.state: dict[Any, Any] = {}
+        self._weights, self._on_step = list(own.values()), on_step
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for weight in self._weights:
+            weight.grad = None
+
+    def step(self) -> None:
+        self._on_step(self._weights)
 
 
 class Update:

@@ -269,6 +269,10 @@ class TorchBackend:
             tensors = call(collectives.average, "average", tensors, shapes(tensors), True)
         return update(skeleton.fill(tensors))
 
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        # Not marked as a collective, which would keep it. All cores drop the same ones.
+        return call(collectives.total, "total", [tensor], shapes([tensor]))[0]
+
     def without_collectives(self) -> AbstractContextManager[list[str]]:
         return collectives.skipped()
 

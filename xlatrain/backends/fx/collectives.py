@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from xlatrain.trees import Tensors, shapes
 
 # The launcher knows how a process died, so it gets this long to be the first to report it.
 _GRACE_SECONDS = 3.0
+_trial: ContextVar["_Trial | None"] = ContextVar("trial", default=None)
 
 
 def world_size() -> int:
@@ -27,8 +29,15 @@ def average(*tensors: torch.Tensor) -> Tensors:
     return [total / world_size() for total in all_reduce(list(tensors), "sum")]
 
 
+def total(*tensors: torch.Tensor) -> Tensors:
+    return all_reduce(list(tensors), "sum")
+
+
 def all_reduce(tensors: Tensors, kind: str, group: dist.ProcessGroup | None = None) -> Tensors:
     """One by one, as TorchTPU has no all-reduce of a list. XLA joins them."""
+    if (trial := _trial.get()) is not None:  # Its mode does not reach into a backward pass.
+        trial.calls.append("all_reduce")
+        return [tensor.clone() for tensor in tensors]
     operations, name = torch.ops._c10d_functional, (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
     started = [operations.all_reduce(tensor, kind, name) for tensor in tensors]
     try:
@@ -41,8 +50,12 @@ def all_reduce(tensors: Tensors, kind: str, group: dist.ProcessGroup | None = No
 @contextmanager
 def skipped() -> Iterator[list[str]]:
     """For a trial of a user's step, which no other core would join. List its collectives."""
-    with _Trial() as trial:
-        yield trial.calls
+    token = _trial.set(trial := _Trial())
+    try:
+        with trial:
+            yield trial.calls
+    finally:
+        _trial.reset(token)
 
 
 class _Trial(TorchFunctionMode):

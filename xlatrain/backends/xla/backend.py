@@ -4,6 +4,7 @@
 from xlatrain.backends.interface import Sharding
 from xlatrain.backends.xla import sharding as _sharding
 from xlatrain.backends.xla.collectives import (
+    all_reduce,
     broadcast,
     master_print,
     optimizer_step,

@@ -8,6 +8,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
+from xlatrain.backends.xla.graph import forget_collectives
 from xlatrain.backends.xla.sharding import cores_of_process
 from xlatrain.backends.xla.transfer import XLAC, download
 from xlatrain.trees import Tree, flatten
@@ -21,6 +22,12 @@ def optimizer_step(gradients: Tree, update: Callable[[Tree], Tree]) -> Tree:
     # Pinning is for cores that run different programs, and a pinned bf16 all-reduce corrupts
     # XLA:CPU's memory.
     return xm.optimizer_step(_TracedOptimizer(gradients, update), pin_layout=False)
+
+
+def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
+    total = xm.all_reduce(xm.REDUCE_SUM, tensor, pin_layout=False)
+    forget_collectives()  # Chained to the next, it would run even if nothing used it.
+    return total
 
 
 class _TracedOptimizer:

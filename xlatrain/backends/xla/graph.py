@@ -76,7 +76,7 @@ def call(computation: object, operands: Tensors) -> Tensors:
 def trace(function: Callable[..., Tree], *arguments: Tree) -> Graph:
     """Run `function` lazily. Each tensor given must be a buffer of its own, or a placeholder."""
     skeleton, inputs = flatten(arguments)
-    _forget_collectives()
+    forget_collectives()
     seed = XLAC._get_base_seed_as_tensor(str(device()))
     with noting_attention() as attended:
         # On clones, or an in-place operation would turn an input into a constant.
@@ -85,7 +85,7 @@ def trace(function: Callable[..., Tree], *arguments: Tree) -> Graph:
     # A computation needs a result, and an operand from which to take its device.
     has_operand = outputs and XLAC._get_tensors_xla_device_data_node(outputs, [])[1]
     context.build(outputs if has_operand else [*outputs, seed + 1])
-    _forget_collectives()
+    forget_collectives()
 
     given = [seed, *inputs]
     place_of = {context.tensor_parameter_id(tensor): i for i, tensor in enumerate(given)}
@@ -163,6 +163,6 @@ def is_unchanged(traced: Tensors, inputs: Tensors) -> list[bool]:
     return [not pending and same_buffer(now, before) for pending, now, before in pairs]
 
 
-def _forget_collectives() -> None:
+def forget_collectives() -> None:
     """Drop the token that chains each collective to the last, which may be in another graph."""
     XLAC._set_all_reduce_token(str(device()), None)

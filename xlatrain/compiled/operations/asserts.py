@@ -56,7 +56,7 @@ def all_true(found: Alarms, condition: Tensor) -> bool:
 def _keep(found: Alarms, new: Iterable[tuple[Alarm, Tensor]]) -> None:
     for alarm, value in new:
         if _is_on_host(value):
-            alarms.sound({alarm: value}, print)
+            alarms.sound({alarm: value})
         elif alarm in found:
             with torch._C._DisableFuncTorch():
                 found[alarm] = torch.where(found[alarm] != 0, found[alarm], value)

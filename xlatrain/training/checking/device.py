@@ -36,7 +36,7 @@ def run_on_device(setup: Setup) -> tuple[list[DeviceStep], bool]:
     for number, (chunk, row) in enumerate(itertools.islice(_rows(setup, feed), setup.job.steps)):
         inputs = step.host_inputs(chunk, row, number)
         state, (sums, gradients, alarms) = step.watch(state, inputs)
-        sound(alarms, setup.worker.notice)
+        sound(alarms)
         batch = backend.download(inputs.batches[0])
         if table is not None:
             batch["examples"] = take(table, batch["indices"])

@@ -17,7 +17,7 @@ from xlatrain.training.checking.device import run_on_device
 from xlatrain.training.checking.fixed_randomness import FixedRandomness
 from xlatrain.training.checking.plain import PlainStep, run_users_code
 from xlatrain.training.setup import Setup, build
-from xlatrain.training.update import ScheduledOptimizer
+from xlatrain.training.update import IdleOptimizer
 from xlatrain.trees import Named, flatten, map_tensors
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job
@@ -102,30 +102,9 @@ class _Pass:
             run_users_code(plain.forward, model, self._optimizers(model), self.batch, self.number)
         return follower.difference
 
-    def _optimizers(self, model: nn.Module) -> dict[Any, "_IdleOptimizer"]:
+    def _optimizers(self, model: nn.Module) -> dict[Any, IdleOptimizer]:
         assert self.setup.update is not None
-        return {ours.name: _IdleOptimizer(ours, model) for ours in self.setup.update.optimizers}
-
-
-class _IdleOptimizer:
-    """Has a real optimizer's settings, and moves no weight."""
-
-    def __init__(self, ours: ScheduledOptimizer, model: nn.Module) -> None:
-        weights = dict(model.named_parameters())
-        own = {id(shell): weights[name] for name, shell in ours.weights.items()}
-        self.param_groups = [
-            group | {"params": [own[id(shell)] for shell in group["params"]]}
-            for group in ours.optimizer.param_groups
-        ]
-        self.state: dict[Any, Any] = {}
-        self._weights = list(own.values())
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for weight in self._weights:
-            weight.grad = None
-
-    def step(self) -> None:
-        pass
+        return {ours.name: IdleOptimizer(ours, model) for ours in self.setup.update.optimizers}
 
 
 def _cut(batch: Batch) -> Batch:
