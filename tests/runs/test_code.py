@@ -189,6 +189,17 @@ def test_a_setting_that_is_moved_to_the_device_is_no_state():
     assert changes(fingerprint(moving), fingerprint(moving.replace("torch.ones", "torch.zeros")))
 
 
+def test_what_a_loss_inherits_from_a_library_is_compared():
+    class Doubled(torch.nn.CrossEntropyLoss):
+        def forward(self, output, target):
+            return 2 * super().forward(output, target)
+
+    first, second = (
+        code_fingerprint({"loss": Doubled(torch.tensor([1.0, w]))}, []) for w in (2, 3)
+    )
+    assert changes(first, second) == ["loss.weight: 1, 2 -> 1, 3"]
+
+
 def test_a_variable_may_follow_the_number_of_cores():
     saved, now = fingerprint(SCRIPT), fingerprint(edited("0.999, 8", "0.999, 1"))
     assert changes(saved, now) == ["CORES: 8 -> 1"]

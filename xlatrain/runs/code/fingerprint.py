@@ -295,6 +295,9 @@ class _Walk:
             own |= value._parameters | value._buffers
             own |= {"hparams": own["_hparams"]} if "_hparams" in own else {}  # Lightning's.
             yield from self._module_parts(place, value)
+            if id(value) not in self._stored:  # The code of a library's loss reads these.
+                inherited = {*value._buffers, *getattr(value, "__constants__", ())} & own.keys()
+                yield from ((place.at(name), own[name]) for name in sorted(inherited))
         yield from self._named(place, own)
 
     def _library_parts(self, place: _Place, value: Any) -> Iterator[Any]:
