@@ -150,3 +150,17 @@ def test_lora_adapts_the_model_inside_and_the_users_head_trains_whole(where):
     reference.assert_same_weights(result.model, expected)
     body = peft.PeftModel.from_pretrained(OwnHead().body, result.run_dir)
     reference.assert_same_weights(body, expected.body)
+
+
+def test_remat_turns_the_cache_off_for_an_objective_that_leaves_it_on():
+    def objective(model, batch):
+        return model(input_ids=batch[0], labels=batch[0]).loss
+
+    model, data = hf_cases.causal_model("llama"), (rows(False)["input_ids"],)
+    keys = {"optimizer": {"name": "sgd", "lr": 0.1}, "max_steps": 2, "batch_size": 16}
+    keys |= {"remat": "model.layers.0", "backend": "torch", "cores": 1}
+    result = Trainer(model=model, data=data, objective=objective, **keys).fit()
+
+    sgd = partial(torch.optim.SGD, lr=0.1)
+    expected, _ = reference.train(model, data, 2, 16, sgd, objective=objective)
+    reference.assert_same_weights(result.model, expected)

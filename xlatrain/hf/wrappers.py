@@ -76,7 +76,7 @@ def call_with(model: Any, batch: Mapping[str, Any]) -> Any:
     if "label" in parameters and "labels" in columns and "labels" not in parameters:
         columns["label"] = columns.pop("labels")
     given = {name: value for name, value in columns.items() if takes(model, name)}
-    with _without_caches(model):
+    with without_caches(model):
         if len(parameters) == 1 and not given:  # As in `forward(self, batch)`.
             return model(dict(batch))
         try:
@@ -120,7 +120,7 @@ def needs_labels(model: Any) -> bool:
 
 
 @contextmanager
-def _without_caches(model: nn.Module) -> Iterator[None]:
+def without_caches(model: nn.Module) -> Iterator[None]:
     """A layer that `remat` runs again would add its keys to the cache twice."""
     configs = [m.config.get_text_config() for m in hf_models_in(model)]
     caching = [config for config in configs if getattr(config, "use_cache", False)]

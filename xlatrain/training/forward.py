@@ -1,7 +1,7 @@
 """The model's half of a step: from a batch to gradients, scores or outputs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from xlatrain.compiled.state import NamedState, TrainState
 from xlatrain.data.feed.table import Table, take
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
+from xlatrain.hf.wrappers import without_caches
 from xlatrain.models.modes import modes_of, restore_modes
 from xlatrain.recipe.lookup import resolve
 from xlatrain.recipe.schema import Recipe
@@ -199,10 +200,11 @@ class Forward:
         ):
             yield alarms
 
-    def recomputing(
-        self, modules: list[nn.Module], keeps_products: bool = False
-    ) -> AbstractContextManager[None]:
-        return recomputing(modules, self._backend, corrected, keeps_products)
+    @contextmanager
+    def recomputing(self, modules: list[nn.Module], keeps_products: bool = False) -> Iterator[None]:
+        uncached = without_caches(self._model.module) if modules else nullcontext()
+        with uncached, recomputing(modules, self._backend, corrected, keeps_products):
+            yield
 
     def examples(self, batch: Batch, table: Table | None, augment: Augment | None = None) -> Any:
         """The batch as the user's code gets it: after the transforms, or else after `augment`."""
