@@ -122,7 +122,7 @@ class Attention:
         is_lean = self.form == "lean"
         if self.form in ("auto", "splash") and any(torch_tpu.enabled_kernels()):
             call = torch_tpu.Call.of(inputs, mask, is_causal, scale)
-            if obstacle := self._obstacle(dropout) or _torch_tpus_obstacle(mask):
+            if obstacle := self._obstacle(dropout) or _torch_tpu_obstacle(mask):
                 if min(query.shape[2], key.shape[2]) >= _SHORTEST:
                     self._tell(obstacle, _SILENCE)
             elif self._accepts(call, lambda: torch_tpu.find_fault(call), _SILENCE):
@@ -172,7 +172,7 @@ class Attention:
     def _by_splash(
         self, query: Tensor, key: Tensor, value: Tensor, structure: Structure | None, dropout: float
     ) -> Tensor | None:
-        if obstacle := self._obstacle(dropout) or self._splashs_obstacle(query, value, structure):
+        if obstacle := self._obstacle(dropout) or self._splash_obstacle(query, value, structure):
             self._tell(obstacle, _SILENCE)
             return None
         assert structure is not None
@@ -190,7 +190,7 @@ class Attention:
             return "the step is not replayed"
         return None
 
-    def _splashs_obstacle(
+    def _splash_obstacle(
         self, query: Tensor, value: Tensor, structure: Structure | None
     ) -> str | None:
         if structure is None:
@@ -294,7 +294,7 @@ def attention_on_torch_tpu(attend: torch_tpu.Attend, *args: Any, **kwargs: Any) 
         return attend(*args, **kwargs)
 
 
-def _torch_tpus_obstacle(mask: Tensor | None) -> str | None:
+def _torch_tpu_obstacle(mask: Tensor | None) -> str | None:
     if mask is not None and mask.requires_grad:
         return "it has a bias that is trained"
     if not load_backend("torch_tpu").compiles_whole_programs:  # type: ignore[attr-defined]

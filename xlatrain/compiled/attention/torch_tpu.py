@@ -8,7 +8,6 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xlatrain.backends import load_backend
 from xlatrain.backends.fx.tpu import outside_any_trace
@@ -131,8 +130,7 @@ def trial(call: Call, attend: Attend) -> float:
         mask = mask.float() if mask.is_floating_point() else mask
 
     def plainly(tensors: Tensors) -> Tensor:
-        with sdpa_kernel(SDPBackend.MATH):
-            return F.scaled_dot_product_attention(*tensors, mask, scale=call.scale, enable_gqa=True)
+        return plain_attention(tensors, mask, 0.0, False, call.scale)
 
     sampled = [tensor.float() for tensor in (inputs[0][:, :, places], *inputs[1:])]
     right = _with_gradients(plainly, sampled, gradient[:, :, places].float())
