@@ -71,6 +71,12 @@ def test_an_answer_that_ends_its_own_turn_is_ended_once():
     assert shown(example) == "<s>[INST]a[/INST]«b</s>»"
 
 
+def test_a_start_token_alone_does_not_make_a_prompt_a_chat():
+    splits = load([{"prompt": "<s>a", "completion": "b"}], "mistral", chat=True)
+    assert shown(splits.train[0]) == "<s>[INST]a[/INST]«b</s>»"
+    assert splits.encode_prompts(["<s>a"]) == splits.encode_prompts(["a"])
+
+
 def test_a_formatted_message_is_not_formatted_again():
     with pytest.raises(InputError, match="line 1: this is already in the model's format"):
         load([{"messages": chat("<s>[INST]a[/INST]", "b")}], "mistral")

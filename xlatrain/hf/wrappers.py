@@ -94,7 +94,7 @@ def with_masked_labels(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     batch, named = dict(batch), inspect.signature(without_peft(model).forward).parameters
     for name in [name for name in LOSS_MASKS if name in batch and name not in named]:
         mask, labels = batch.pop(name), batch.get("labels", batch.get("input_ids"))
-        if getattr(labels, "shape", None) != getattr(mask, "shape", ()):
+        if labels is None or labels.shape != getattr(mask, "shape", None):
             raise InputError(
                 f"data: {name} must have a 0 or a 1 for each label. Pad it as they are."
             )

@@ -86,6 +86,7 @@ class ChatEncoder:
         if len(messages) == 1 and self._special.is_chat(text := messages[0]["content"]):
             return self._tokenize(text)["input_ids"]
         try:
+            messages = list(map(self._for_template, messages))
             return self._tokenize(self._render(messages, is_prompt=True))["input_ids"]
         except Exception as error:
             record.refuse(f"the chat template does not take this: {error}")
@@ -129,7 +130,9 @@ class ChatEncoder:
             return rest | {"content": message[CALL_TEXT]}
         if message["role"] == ASSISTANT:  # The template ends the turn.
             return message | {"content": self._special.unended(message["content"])}
-        return message
+        if self._special.is_chat(message["content"]):  # It is to be refused.
+            return message
+        return message | {"content": self._special.unstarted(message["content"])}
 
     @cached_property
     def _writes_calls(self) -> bool:

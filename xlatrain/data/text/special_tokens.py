@@ -20,18 +20,25 @@ class SpecialTokens:
         self.suffix = [i for i, added in zip(ids[first:], is_added[first:], strict=False) if added]
         self._first, self._last = self._spelled(ids[:first]), self._spelled(self.suffix)
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        opening, closing = _around_a_chat(tokenizer)
         added = tokenizer.added_tokens_decoder
-        self._all = {i for i in added if added[i].special} - {tokenizer.unk_token_id}
-        self._openers, self._enders = self._spelled(opening), self._spelled(self._end + closing)
+        unknown = {tokenizer.unk_token_id} - {tokenizer.bos_token_id, tokenizer.eos_token_id}
+        self._all = {i for i in added if added[i].special} - unknown
+
+        def tokens_in(text: str) -> tuple[str, ...]:
+            found = tokenizer(text, add_special_tokens=False)["input_ids"]
+            return self._spelled([i for i in found if i in added and i not in unknown])
+
+        opening, middle, closing = _around_a_chat(tokenizer)
+        self._openers, self._dividers = tokens_in(opening), tokens_in(middle) or middle.split()
+        self._enders = self._spelled(self._end) + tokens_in(closing)
 
     def is_started(self, text: str) -> bool:
         """Whether the text holds the token that the tokenizer would put before it."""
         return text.lstrip().startswith(self._first[:1])
 
     def is_chat(self, text: str) -> bool:
-        """Whether the text starts as the chat template's own output does."""
-        return text.lstrip().startswith(self._openers)
+        """Whether the text starts, and closes a question, as the chat template's output does."""
+        return text.lstrip().startswith(self._openers) and any(d in text for d in self._dividers)
 
     def unstarted(self, text: str) -> str:
         for token in self._first:
@@ -65,13 +72,11 @@ class SpecialTokens:
         return tuple(filter(str.strip, self._tokenizer.convert_ids_to_tokens(ids)))
 
 
-def _around_a_chat(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The special tokens that the template writes before a question, and after an answer."""
+def _around_a_chat(tokenizer: Any) -> tuple[str, str, str]:
+    """What the template writes before a question, between it and its answer, and after that."""
     turns = [{"role": role, "content": _MARKER} for role in ("user", "assistant")]
     with suppress(Exception):  # There may be no template, or one that insists on more.
-        parts = tokenizer.apply_chat_template(turns, tokenize=False).split(_MARKER)
-        rows = tokenizer([parts[0], parts[2]], add_special_tokens=False)["input_ids"]
-        special = tokenizer.added_tokens_decoder.keys() - {tokenizer.unk_token_id}
-        opening, closing = ([i for i in row if i in special] for row in rows)
-        return opening, closing
-    return [], []
+        text = tokenizer.apply_chat_template(turns, tokenize=False)
+        opening, middle, closing = text.split(_MARKER)
+        return opening, middle, closing
+    return "", "", ""
