@@ -132,6 +132,20 @@ def test_a_larger_vocab_size_keeps_the_old_tokens_outputs_and_trains_the_new(nam
         )
 
 
+def test_added_tokens_in_a_models_spare_rows_are_not_left_frozen():
+    sizes = hf_cases.config(hf_cases.LLAMA, vocab_size=SIZE + 1)
+    transformers.AutoModelForCausalLM.from_config(sizes).save_pretrained("base")
+    hf_cases.tokenizer().save_pretrained("base")
+    model = {"name": "hf_causal_lm", "pretrained": "base", "lora": {"r": 2}}
+    with pytest.raises(InputError, match="would stay frozen"):
+        chat_cases.load([{"text": "w3 <a>"}], model=model, tokenizer=tokenizer())
+    size = chat_cases.load([{"text": "<a> <b>"}], model=model, tokenizer=tokenizer()).vocab_size
+    adapted = build_model(Model(**model), None, None, vocab_size=size)
+    assert adapted.active_peft_config.trainable_token_indices["lm_head"] == [SIZE, SIZE + 1]
+    model["lora"]["targets"] = ["all-linear", "embed_tokens", "lm_head"]
+    assert len(chat_cases.load([{"text": "w3 <a>"}], model=model, tokenizer=tokenizer()).train) == 1
+
+
 def test_a_model_object_grows_in_its_copy_unless_it_has_an_adapter():
     model = chat_cases.save_model("base")
     grown = build_model(Model(name=model), None, None, vocab_size=200)

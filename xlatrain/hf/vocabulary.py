@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from xlatrain.errors import InputError
+from xlatrain.hf.library import load_tokenizer
 from xlatrain.hf.wrappers import adapters_in, hf_model_in
 from xlatrain.seeding import keeping_generators
 from xlatrain.sharding.deferred import loaded, replace_values
@@ -47,12 +48,23 @@ def grow_vocabulary(module: Any, size: int) -> None:
         for weight in _by_token(model):
             # Rounded, so that an adapter's base has one checksum on any host, and still fits bf16.
             weight[before:] = weight[:before].mean(0, dtype=torch.float64).bfloat16()
-    model._new_tokens = [*new_tokens(model), *range(before, size)]
+    model._size_before = getattr(model, "_size_before", before)
 
 
 def new_tokens(model: Any) -> list[int]:
-    """The ids of the rows that `grow_vocabulary` has added."""
-    return getattr(model, "_new_tokens", [])
+    """If the model has grown, the ids of its new rows, and of the spare ones before them."""
+    if (before := getattr(model, "_size_before", None)) is None:
+        return []
+    first = min(before, first_spare_id(model.config) or before)
+    return list(range(first, model.config.get_text_config().vocab_size))
+
+
+def first_spare_id(config: Any) -> int | None:
+    """The first id that the model's own tokenizer lacks. Many models have rows to spare there."""
+    try:
+        return len(load_tokenizer(config.name_or_path)) if config.name_or_path else None
+    except InputError:
+        return None
 
 
 def token_layers(model: Any) -> dict[str, Any]:

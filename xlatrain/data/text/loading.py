@@ -1,6 +1,7 @@
 """The `text` data set: a user's files or rows, tokenised for the recipe's model."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -42,7 +43,7 @@ from xlatrain.hf.models import (
     task_of,
 )
 from xlatrain.hf.packing import why_not_apart
-from xlatrain.hf.vocabulary import size_needed
+from xlatrain.hf.vocabulary import first_spare_id, size_needed
 from xlatrain.models.building import users_model
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Data, Model
@@ -90,6 +91,8 @@ def load_text(
     _tell_and_check(facts, section, task, notice)
     highest_id = max(facts["highest_id"], corrupt.highest_id if corrupt else 0)
     vocab_size = size_needed(config, tokenizer, highest_id)
+    if section.tokenizer and not vocab_size:
+        _doubt_frozen_tokens(model, config, highest_id, notice)
     is_untemplated = task == CAUSAL_LM and has_prompts and not (is_chat or is_in_format)
     if is_untemplated and tokenizer.chat_template:
         notice("The tokenizer's chat template is not used. To use it, set data.chat: true.")
@@ -363,6 +366,16 @@ def _tell_and_check(facts: dict[str, Any], section: Data, task: str, notice: Rep
             "and teach nothing."
         )
     check_classes([*map(str, facts["labels"])], notice)
+
+
+def _doubt_frozen_tokens(model: Model, config: Any, highest_id: int, notice: Report) -> None:
+    """Added tokens that fit the embeddings' spare rows do not make them grow."""
+    if not model.lora or any(re.search("emb|wte|shared", name) for name in model.lora.targets):
+        return
+    if highest_id >= (first_spare_id(config) or highest_id + 1):
+        problem = "The text has added tokens, whose embeddings are untrained and would stay frozen."
+        targets = "[all-linear, embed_tokens, lm_head], by this model's names"
+        notice(Doubt(f"{problem} Set model.lora.targets to {targets}."))
 
 
 def _number_labels(labels: list[Any], config: Any) -> tuple[list[str] | None, list[int]]:
