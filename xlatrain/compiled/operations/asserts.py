@@ -197,11 +197,20 @@ def _solved(result: Tensor, *args: Any, **kwargs: Any) -> Found:
 
 
 def _labels(input: Tensor, target: Tensor, ignore_index: int | None = None, **_: Any) -> Found:
+    classes = input.shape[min(1, input.ndim - 1)] if input.ndim else 1
+    return _in_classes(classes, target, ignore_index)
+
+
+def _in_classes(classes: int, target: Tensor, ignored: int | None) -> Found:
     if is_whole(target):
-        labels = target if ignore_index is None else torch.where(target == ignore_index, 0, target)
-        yield from _in_range(
-            "label", labels, input.shape[min(1, input.ndim - 1)] if input.ndim else 1
-        )
+        labels = target if ignored is None else torch.where(target == ignored, 0, target)
+        yield from _in_range("label", labels, classes)
+
+
+def _head_labels(
+    input: Tensor, head: Tensor, target: Tensor, ignore_index: int | None = None, **_: Any
+) -> Found:
+    return _in_classes(len(head), target, -100 if ignore_index is None else ignore_index)
 
 
 def _binary_cross_entropy(input: Tensor, target: Tensor, **_: Any) -> Found:
@@ -272,6 +281,8 @@ _ARGUMENT_CHECKS: dict[Any, Callable[..., Found]] = {
     **dict.fromkeys(_forms("masked_scatter"), _masked_scatter),
     F.binary_cross_entropy: _binary_cross_entropy,
 }
+if hasattr(F, "linear_cross_entropy"):  # Only in recent releases of PyTorch.
+    _ARGUMENT_CHECKS[F.linear_cross_entropy] = _head_labels
 _RESULT_CHECKS: dict[Any, Callable[..., Found]] = {
     F.one_hot: _one_hot,
     **{getattr(F, f"max_unpool{axes}d"): partial(_unpooled, axes) for axes in (1, 2, 3)},

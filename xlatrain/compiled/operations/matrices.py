@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -62,6 +62,17 @@ class _Product(torch.autograd.Function):
         (left, right, out), (first, second) = context.letters, context.saved_tensors
         by_first = _Product.apply(out, right, left, gradient, second)
         return None, None, None, by_first, _Product.apply(left, out, right, first, gradient)
+
+
+def autocast_by_hand(
+    loss: Callable[..., Tensor], x: Tensor, head: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """For `linear_cross_entropy` in chunks, which is one node of a graph and sees no autocast."""
+    if kwargs.get("options") is not None and torch.is_autocast_enabled(x.device.type):
+        dtype, bias = torch.get_autocast_dtype(x.device.type), kwargs.get("linear_bias")
+        x, head = x.to(dtype), head.to(dtype)
+        kwargs["linear_bias"] = None if bias is None else bias.to(dtype)
+    return loss(x, head, *args, **kwargs)
 
 
 def vdot(_: Kernel, first: Tensor, second: Tensor) -> Tensor:

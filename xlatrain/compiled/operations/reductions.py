@@ -116,10 +116,11 @@ def largest_in_bags(
 
 
 def cummax(kernel: Kernel, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """Of equal values XLA names the first, and PyTorch the last."""
+    """Of equal values XLA names the first, and PyTorch the last. XLA also passes over NaN."""
     x = x.movedim(dim, -1)
     places = torch.arange(x.shape[-1], device=x.device)
-    is_record = (x == kernel(x.detach(), -1)[0]) | x.isnan()
+    follows_nan = x.isnan().cumsum(-1) > 0
+    is_record = torch.where(follows_nan, x.isnan(), x == kernel(x.detach(), -1)[0])
     indices = kernel(torch.where(is_record, places, 0), -1)[0]
     return x.gather(-1, indices).movedim(-1, dim), indices.movedim(-1, dim)
 

@@ -37,6 +37,12 @@ def max_pool_with_indices(kernel: Kernel, x: Tensor, *args: Any) -> tuple[Tensor
     return values, indices
 
 
+def with_long_indices(kernel: Kernel, *args: Any) -> tuple[Tensor, Tensor]:
+    """XLA's indices claim 64 bits and have 32, which shows in what is computed from them."""
+    values, indices = kernel(*args)
+    return values, indices + torch.zeros(indices.shape, dtype=torch.int64, device=indices.device)
+
+
 def pool_keeping_infinity(kernel: Kernel, x: Tensor, *args: Any) -> Any:
     """TorchTPU's maximum of nothing but -inf is the lowest finite number.
 

@@ -88,6 +88,7 @@ _TORCH_XLA: Table = [
     (arithmetic.power, "pow.Tensor_Tensor pow.Scalar"),
     (arithmetic.xlogy, "xlogy.Scalar_Self xlogy.Scalar_Other"),
     (reductions.accumulated, "cumsum cumprod"),
+    (spatial.with_long_indices, "adaptive_max_pool2d"),
     (reductions.count_nonzero, "count_nonzero"),
     (when(is_whole, on_host), "avg_pool2d avg_pool3d"),
     # Wrong values or gradients.
@@ -117,7 +118,7 @@ _TORCH_XLA: Table = [
     ),
     (
         when(maxima.would_drop_nan, maxima.over_values),
-        """amax amin max.default min.default max.dim min.dim cummax adaptive_max_pool2d
+        """amax amin max.default min.default max.dim min.dim adaptive_max_pool2d
         max_pool2d_with_indices max_pool3d_with_indices""",
     ),
     (when(maxima.would_drop_nan, maxima.scattered), "scatter_reduce"),
@@ -260,3 +261,5 @@ FUNCTIONS: dict[Any, dict[str, Callable[..., Any]]] = {
     F.batch_norm: {"xla": normalization.batch_norm},
     F.conv2d: {"xla": _conv2d},
 }
+if _fused := getattr(F, "linear_cross_entropy", None):  # Only in recent releases of PyTorch.
+    FUNCTIONS[_fused] = dict.fromkeys(("tpu", "cpu"), partial(matrices.autocast_by_hand, _fused))
