@@ -1,4 +1,4 @@
-"""PyTorch's own samples: each matches, falls back with a note or is refused, and none differs."""
+"""PyTorch's own samples: none differs or crashes, and none falls back but the known ones."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from sweep.fallbacks import new_fallbacks
 
 
 def outcomes(*options, status=0):
@@ -51,6 +52,21 @@ def test_all_the_samples():
     print(dict(counts))  # For docs/operations.md; `pytest -rP` shows it.
     assert counts["matches"] > 0.7 * counts.total() > 20000
     assert counts["refused"] < 0.01 * counts.total()
+
+
+@pytest.mark.slow
+@pytest.mark.cold
+@pytest.mark.timeout(900)
+def test_infinities_and_nan_in_a_process_that_set_no_flags():
+    assert outcomes("--own-loop", "--cases", "not finite")["matches"] > 200
+
+
+def test_a_fall_back_is_a_fault_unless_its_operation_type_and_order_are_listed():
+    known = {("svd", "float32"): 1}
+    cases = "float32/0: value", "float32/0: gradient", "float32/0: second order", "int64/0: value"
+    found = dict.fromkeys(cases, ("falls back", "")) | {"bool/0: value": ("matches", "")}
+    assert [case for case, *_ in new_fallbacks("svd", found, known)] == [cases[0], cases[3]]
+    assert [case for case, *_ in new_fallbacks("qr", found, known)] == list(cases)
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from sweep.running import CRASHES, DIFFERS, OUTCOMES, sweep
+from sweep.fallbacks import accept_fallbacks, known_fallbacks, new_fallbacks
+from sweep.running import CRASHES, DIFFERS, FALLS_BACK, OUTCOMES, sweep
 from sweep.runtimes import RUNTIMES
 from sweep.samples import COSTLY, MANY, SLOW, subjects
 from xlatrain.compiled.operations.corrections import corrected
@@ -22,8 +23,10 @@ def read(path):
     return {row["name"]: row["outcomes"] for row in rows}
 
 
-def faults(outcomes):
-    return {case: found for case, found in outcomes.items() if found[0] in (DIFFERS, CRASHES)}
+def faults(name, outcomes, fallbacks):
+    found = {case: found for case, found in outcomes.items() if found[0] in (DIFFERS, CRASHES)}
+    new = new_fallbacks(name, outcomes, fallbacks)
+    return found | {case: (FALLS_BACK, "it is not in the list of known ones") for case, *_ in new}
 
 
 def main():
@@ -35,19 +38,23 @@ def main():
     parser.add_argument("--slice", type=int, help="so many subjects, always the same")
     parser.add_argument("--most", type=int, default=MANY, help="samples of each dtype")
     parser.add_argument("--again", action="store_true", help="also those that had a fault")
+    parser.add_argument("--cases", default="", help="a pattern that a sample's label must hold")
+    parser.add_argument("--own-loop", action="store_true", help="without the trainer's XLA flags")
+    parser.add_argument("--accept-fallbacks", action="store_true", help="list the new as known")
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
-    runtime = RUNTIMES[arguments.runtime]()
+    runtime = RUNTIMES[arguments.runtime](keeps_nan=not arguments.own_loop)
+    fallbacks = known_fallbacks(arguments.runtime)
 
-    known, chosen = read(arguments.results), subjects(arguments.most)
+    known, chosen = read(arguments.results), subjects(arguments.most, arguments.cases)
     if arguments.slice:
         cheap = sorted(name for name in chosen if not COSTLY(name) and not SLOW(name))
         chosen = {name: chosen[name] for name in random.Random(0).sample(cheap, arguments.slice)}
     if arguments.only:
         chosen = {n: s for n, s in chosen.items() if re.fullmatch(arguments.only, n)}
     else:
-        done = [name for name in known if not (arguments.again and faults(known[name]))]
+        done = [n for n in known if not (arguments.again and faults(n, known[n], fallbacks))]
         chosen = {n: s for n, s in chosen.items() if n not in done}
     setting = nullcontext if arguments.bare else corrected
     for name, seconds, outcomes in sweep(chosen, runtime, setting):
@@ -55,15 +62,19 @@ def main():
             print(json.dumps({"name": name, "seconds": seconds, "outcomes": outcomes}), file=file)
 
     known = read(arguments.results)
-    for name, cases in known.items():
-        for case, (outcome, detail) in list(faults(cases).items())[:3]:
+    if arguments.accept_fallbacks:
+        accept_fallbacks(arguments.runtime, known)
+        fallbacks = known_fallbacks(arguments.runtime)
+    at_fault = {name: faults(name, cases, fallbacks) for name, cases in known.items()}
+    for name, cases in at_fault.items():
+        for case, (outcome, detail) in list(cases.items())[:3]:
             print(f"{name} {case}: {outcome}: {detail}")
     counts = Counter(outcome for cases in known.values() for outcome, _ in cases.values())
     print(f"{len(known)} operations and modules, {counts.total()} cases")
     for outcome in OUTCOMES:
         names = sum(any(o == outcome for o, _ in cases.values()) for cases in known.values())
         print(f"{outcome:>12}: {counts[outcome]} cases, in {names}")
-    return int(bool(counts[DIFFERS] or counts[CRASHES]))
+    return int(any(at_fault.values()))
 
 
 if __name__ == "__main__":

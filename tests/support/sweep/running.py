@@ -1,5 +1,6 @@
 """Runs the samples in a forked process, and starts another wherever one dies."""
 
+import gc
 import multiprocessing
 import signal
 import time
@@ -17,7 +18,7 @@ MATCHES, FALLS_BACK, REFUSED = "matches", "falls back", "refused"
 DIFFERS, CRASHES = "differs", "crashes"
 OUTCOMES = MATCHES, FALLS_BACK, REFUSED, DIFFERS, CRASHES
 
-_SAMPLES_IN_A_PROGRAM = 32
+_SAMPLES_IN_A_PROGRAM = 64
 _PATIENCE_SECONDS = 40  # Of CPU time, after which a sample counts as a crash.
 
 
@@ -58,6 +59,7 @@ def sweep(subjects, runtime, setting):
 def _work(subjects, runtime, setting, fatal, line):
     warnings.simplefilter("ignore")
     torch.autograd.set_multithreading_enabled(False)
+    gc.freeze()  # Searching PyTorch's tables of samples for garbage is slow.
     for name, samples in subjects.items():
         start = time.process_time()
 
@@ -78,7 +80,7 @@ def _work(subjects, runtime, setting, fatal, line):
 
 
 def _run(references, runtime, setting, announce):
-    outcomes, started = {}, []
+    outcomes, started, traces = {}, [], {}
     for reference in references:
         announce(reference.sample.label)
         given = runtime.backend.upload((reference.sample.tensors, reference.directions))
@@ -86,6 +88,10 @@ def _run(references, runtime, setting, announce):
         order = 0
         try:
             for promise, has_left in runtime.start(derive, given, len(reference.results)):
+                if order == 0 and not has_left and (trace := runtime.fingerprint(promise)):
+                    traces[reference.sample.label] = trace
+                    if trace == traces.get(reference.sample.repeats):
+                        break
                 started.append((promise, reference, order, FALLS_BACK if has_left else MATCHES))
                 order += 1
         except Exception as error:
@@ -104,7 +110,10 @@ def _run(references, runtime, setting, announce):
         run = partial(_run, runtime=runtime, setting=setting, announce=announce)
         return run(references[:half]) | run(references[half:])
     for results, (_, reference, order, outcome) in zip(found, started, strict=True):
-        difference = reference.difference(order, results)
+        count = len(reference.results[order])
+        difference = reference.difference(order, results[:count])
+        if any(alarm.any() for alarm in results[count:]):
+            difference = "a device-side assert fails, where PyTorch raises nothing"
         outcomes[_case(reference, order)] = (DIFFERS, difference) if difference else (outcome, "")
     return outcomes
 
@@ -112,9 +121,9 @@ def _run(references, runtime, setting, announce):
 def _derive(sample, device, setting, tensors, directions):
     orders = derivatives(sample, device, tensors, directions)
     while True:
-        with setting():
+        with setting() as corrections:
             results = [_narrowed(result) for result in next(orders)]
-        yield results
+        yield [*results, *corrections.bad_indices.values()] if corrections else results
 
 
 def _narrowed(tensor):

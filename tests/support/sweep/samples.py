@@ -1,5 +1,6 @@
 """What is swept: `op_db`, `module_db`, and inputs at the edges that their random values miss."""
 
+import copy
 import math
 import random
 import re
@@ -57,6 +58,13 @@ TAKES_MASKS = _names(
     r"log(cum)?sumexp|(log_)?softmax|(a|arg|cum)?(max|min)(\.reduction.*)?|sort|topk|sum|mean",
     r"nn\.functional\.max_pool.d",
 )
+# These compare values, and so could lose a NaN.
+COMPARES = _names(
+    r"(a|arg|cum)?(max|min)(\.reduction.*)?|aminmax|clamp|(scatter|index)_reduce\.am..|renorm",
+    r"(linalg\.vector_)?norm(\.inf)?|(log_)?softmax|log(cum)?sumexp|sort|topk|kthvalue|median",
+    r"nn\.functional\.((adaptive_)?max_pool.d|normalize|cosine_similarity|prelu|threshold)",
+    r"nn\.functional\.(hinge|margin|triplet|smooth_l1|huber|cosine_emb|binary_cross).*",
+)
 ACTIVATIONS = _names(r"nn\.functional\.(.*elu6?|hard.*|soft(plus|shrink|sign)|.*sigmoid|mish|silu)")
 
 FLOATS = [
@@ -93,17 +101,24 @@ class Sample:
     order: int  # How many times it can be differentiated.
     is_random: bool = False
     in_bf16: bool = False
+    # The label of a sample that needs no second comparison, if this one traces just as it does.
+    repeats: str | None = None
 
 
-def subjects(most=MANY):
+def subjects(most=MANY, cases=""):
     """For each operation and module, by name, a function that yields its samples.
 
-    Of each dtype it takes at most `most` of PyTorch's, and always the same.
+    Of each dtype it takes at most `most` of PyTorch's, and always the same, and of those the ones
+    whose label holds the pattern `cases`.
     """
     found = {module.name: partial(_of_module, module, most) for module in module_db}
     layers_first = sorted(op_db, key=lambda op: not op.name.startswith("nn."))
     found |= {op.full_name: partial(_of_operation, op, most) for op in layers_first}
-    return {name: samples for name, samples in found.items() if not LEFT_OUT(name)}
+    return {n: partial(_labelled, cases, s) for n, s in found.items() if not LEFT_OUT(n)}
+
+
+def _labelled(pattern, samples):
+    return (sample for sample in samples() if re.search(pattern, sample.label))
 
 
 def _some(samples, most):
@@ -125,7 +140,9 @@ def _of_operation(op, limit):
         chosen = [(str(i), sample) for i, sample in _some(given, most)]
         chosen += [(f"edge{i}", sample) for i, sample in enumerate(_edges(op, dtype, given))]
         for label, sample in chosen:
-            yield _call(op, op.op, f"{_short(dtype)}/{label}", sample)
+            yield (called := _call(op, op.op, f"{_short(dtype)}/{label}", sample))
+            if dtype.is_floating_point or dtype.is_complex:
+                yield _under_no_grad(called)
         for i, sample in enumerate(_not_finite(op, given) if dtype.is_floating_point else []):
             yield replace(_call(op, op.op, f"float32/not finite {i}", sample), order=0)
         keeps_type = dtype.is_floating_point or not op.promotes_int_to_float
@@ -133,6 +150,12 @@ def _of_operation(op, limit):
             label, sample = chosen[-1]
             in_place = partial(_on_a_copy, op.inplace_variant)
             yield _call(op, in_place, f"{_short(dtype)}/{label}/in place", sample)
+
+
+def _under_no_grad(sample):
+    """PyTorch and the runtimes choose other kernels when nothing requires a gradient."""
+    label, function = f"{sample.label}/no_grad", torch.no_grad()(sample.function)
+    return replace(sample, label=label, function=function, order=0, repeats=sample.label)
 
 
 def _on_a_copy(function, first, *args, **kwargs):
@@ -188,6 +211,10 @@ def _not_finite(op, given):
             for share in (0.5, 1):
                 masked = sample.input.masked_fill(torch.rand_like(sample.input) <= share, -math.inf)
                 yield SampleInput(masked, args=sample.args, kwargs=sample.kwargs)
+    if not isinstance(op, BinaryUfuncInfo | UnaryUfuncInfo) and COMPARES(op.full_name):
+        for _, sample in _some([s for s in given if s.input.numel() > 3], 4):
+            holed = sample.input.masked_fill(torch.rand_like(sample.input) <= 0.3, math.nan)
+            yield SampleInput(holed, args=sample.args, kwargs=sample.kwargs)
 
 
 def _call(op, function, label, sample):
@@ -202,8 +229,8 @@ def _call(op, function, label, sample):
         if name == "tensor_split":  # PyTorch wants these on the CPU.
             args = tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
         results = _tensors(function(first, *args, **kwargs))
-        if "max_pool" in name and results[0].is_floating_point():
-            results[0] = results[0].clamp(min=-3e38)  # TorchTPU's of nothing but -inf is finite.
+        if "max_pool" in name and "not finite" in label and results[1:]:
+            results[1] = results[1].masked_fill(results[0].isnan(), 0)  # A NaN's place may differ.
         if UP_TO_SIGN(name):
             return [result.abs() for result in results]
         is_stable = kwargs.get("stable")
@@ -217,7 +244,7 @@ def _call(op, function, label, sample):
     if name == "prod" and sample.input.numel() > 32:
         order = 1  # For the second, PyTorch's formula loops over the values.
     is_random = bool(RANDOM(name) or kwargs.get("dropout_p") or _has_dropout(name, sample))
-    return Sample(label, run, tensors, order, is_random)
+    return Sample(label, run, tensors, order, is_random and kwargs.get("training", True))
 
 
 def _has_dropout(name, sample):
@@ -235,8 +262,22 @@ def _of_module(info, limit):
             made = sample.constructor_input
             module = info.module_cls(*made.args, **made.kwargs).train(training)
             for in_bf16 in (False, True):
+                if in_bf16 and info.name == "nn.Transformer":
+                    module = _with_gelu(module)
                 label = f"{'bf16' if in_bf16 else 'float32'}/{'train' if training else 'eval'}{i}"
-                yield _forward(info, module, label, sample.forward_input, in_bf16)
+                forward = partial(_forward, info, label=label, given=sample.forward_input)
+                yield (called := forward(module, in_bf16=in_bf16))
+                if not info.train_and_eval_differ:  # So PyTorch says, of its own kernels.
+                    called = forward(copy.deepcopy(module).eval(), in_bf16=in_bf16)
+                yield _under_no_grad(called)
+
+
+def _with_gelu(transformer):
+    """In a deep model rounding to bf16 flips a ReLU, and with it a gradient."""
+    transformer = copy.deepcopy(transformer)
+    for layer in (*transformer.encoder.layers, *transformer.decoder.layers):
+        layer.activation, layer.activation_relu_or_gelu = torch.nn.functional.gelu, 2
+    return transformer
 
 
 def _forward(info, module, label, given, in_bf16):
@@ -244,7 +285,7 @@ def _forward(info, module, label, given, in_bf16):
     if info.is_lazy:
         with torch.no_grad():
             module(*given.args, **given.kwargs)
-    for part in module.modules():
+    for part in module.modules() if module.training else ():
         if isinstance(part, torch.nn.Dropout):
             part.p = 0.0
         elif isinstance(getattr(part, "dropout", None), float):
@@ -267,7 +308,7 @@ def _forward(info, module, label, given, in_bf16):
         return _tensors((results, state))
 
     order = 1 if in_bf16 else 1 + info.supports_gradgrad
-    return Sample(label, run, tensors, order, bool(RANDOM(info.name)), in_bf16)
+    return Sample(label, run, tensors, order, bool(RANDOM(info.name)) and module.training, in_bf16)
 
 
 def _halved(tensor):
