@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 import webdataset
 from devices import on_device
@@ -14,7 +15,7 @@ from harness import summary, weights, xlatrain
 from reference import blobs, small_net, train
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
-from xlatrain import InputError
+from xlatrain import InputError, Trainer
 from xlatrain.data.splits import Splits
 from xlatrain.training.consistency import require_same_data
 from xlatrain.worker.exchange import Exchange, free_address
@@ -194,3 +195,14 @@ def test_chips_see_each_example_of_a_shuffled_webdataset_once(played_tpu):
     for steps in (7, 24):
         xlatrain("r.yaml", f"max_steps={steps}", env=played_tpu.host(chips=2))
     assert weights("run")["weight"].flatten().tolist() == [2.0] * 96
+
+
+def test_a_stream_that_shards_itself_by_ordinal_is_refused():
+    class ByOrdinal(IterableDataset):
+        def __iter__(self):
+            import torch_xla.runtime as xr
+
+            return zip(X[xr.global_ordinal() :: 2], Y[xr.global_ordinal() :: 2], strict=True)
+
+    with pytest.raises(InputError, match="most examples would be skipped"):
+        Trainer(model=small_net(), data=ByOrdinal(), cores=2, batch_size=4, max_steps=2).fit()

@@ -20,7 +20,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset, Subset
 
+from xlatrain.data.doubts import Doubt, refusing
 from xlatrain.data.feed.batches import Fetcher
+from xlatrain.data.fetch.files import Report
 from xlatrain.data.splits import Arrays, Splits
 from xlatrain.data.streams.stream import Stream, own_copy
 from xlatrain.errors import InputError
@@ -39,6 +41,11 @@ _PATHS = ("output_dir", "import_paths", "init_from")
 _SEED_IT = (
     "Each core keeps its share of that order, so some examples are then skipped and "
     "others repeated. Give each of the stream's shuffles a seed, as in .shuffle(1000, seed=0)."
+)
+_SHARDS_ITSELF = (
+    "Each core gets examples of its own from the {split} stream, as when that reads the core's "
+    "ordinal. xlatrain shares the stream out too, so most examples would be skipped. Have it give "
+    "every core all of them, or give the data function `shard` and `shards` parameters."
 )
 
 
@@ -81,7 +88,7 @@ def take_masters_weights(worker: Worker, model: nn.Module) -> None:
     worker.exchange(None)  # The other core of a process must not read the model sooner.
 
 
-def require_same_data(worker: Worker, data: Splits, seed: int) -> None:
+def require_same_data(worker: Worker, data: Splits, seed: int, is_new: bool = True) -> None:
     """Refuse data that differs among the cores, as they share it out by position."""
     processes, speaks = _processes(worker)
     for split, dataset in (("training", data.train), ("validation", data.val)):
@@ -96,7 +103,7 @@ def require_same_data(worker: Worker, data: Splits, seed: int) -> None:
             )
         fetcher = Fetcher(dataset, None, seed)
         if isinstance(dataset, IterableDataset):
-            _require_same_order(worker, fetcher, split)
+            _require_same_order(worker, fetcher, split, refusing(worker.notice, is_new))
         elif processes > 1 and _differs(worker, fetcher, speaks):
             files = " Give every host the same files." if worker.hardware.hosts > 1 else ""
             raise InputError(
@@ -106,7 +113,7 @@ def require_same_data(worker: Worker, data: Splits, seed: int) -> None:
             )
 
 
-def _require_same_order(worker: Worker, fetcher: Fetcher, split: str) -> None:
+def _require_same_order(worker: Worker, fetcher: Fetcher, split: str, notice: Report) -> None:
     examples = _stream_digests(fetcher)
     mine: list[Digests] = []
     for count in _EXAMPLES_COMPARED, _STREAM_EXAMPLES_SEARCHED:
@@ -122,7 +129,11 @@ def _require_same_order(worker: Worker, fetcher: Fetcher, split: str) -> None:
         # A part that varies, and does so alike on all cores, shows that the rest is augmentation.
         if len(agreed) == len(parts) or any(len(values) > 1 for values in agreed):
             return
-    worker.notice(
+    again = list(itertools.islice(_stream_digests(fetcher), _EXAMPLES_COMPARED))
+    if all(worker.exchange(again == mine[:_EXAMPLES_COMPARED])):
+        notice(Doubt(_SHARDS_ITSELF.format(split=split)))
+        return
+    notice(
         f"The cores read different examples from the {split} stream. That is harmless if it draws "
         f"new ones at random, but not if it shuffles. {_SEED_IT}"
     )

@@ -83,7 +83,7 @@ class Source:
     def make_alike(self, inputs: "Inputs", task: Task) -> None:
         """See that all workers have the same data, and give them the master's weights."""
         if task != "predict":  # It reads only the inputs that it is given.
-            require_same_data(self.worker, inputs.data, self.recipe.seed)
+            require_same_data(self.worker, inputs.data, self.recipe.seed, self.is_new)
         take_masters_weights(self.worker, inputs.cpu_model)
 
     def cores_by_host(self) -> list[list[int]]:
