@@ -82,6 +82,13 @@ def test_a_formatted_message_is_not_formatted_again():
         load([{"messages": chat("<s>[INST]a[/INST]", "b")}], "mistral")
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_formatted_prompts_and_others_do_not_mix_as_chats(order):
+    lines = [{"prompt": prompt, "completion": "b"} for prompt in ("a", "<s>[INST]a[/INST]")]
+    with pytest.raises(InputError, match=r"line 2: .*chat template"):
+        load(lines[::order], "mistral", chat=True)
+
+
 def berts_tokenizer():
     tokenizer = hf_cases.tokenizer(ends=False)
     roles = {"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"}

@@ -1,7 +1,5 @@
 """Which fields of a record are read, and whether they are a chat. The first record decides."""
 
-from typing import Any
-
 from xlatrain.data.text import marks, preferences, tagging
 from xlatrain.data.text.messages import history_of, holds_messages
 from xlatrain.data.text.special_tokens import SpecialTokens
@@ -52,10 +50,11 @@ def holds_chats(section: Data, fields: list[str], first: Record) -> bool:
     return section.chat or has_messages or (not section.fields and fields[0].lower() in _CHATS)
 
 
-def is_formatted(fields: list[str], first: Record, tokenizer: Any) -> bool:
+def is_formatted(fields: list[str], record: Record, special: SpecialTokens) -> bool:
     """Whether the prompt is text that has been through the chat template already."""
-    prompt = next((value for field in fields if (value := first.fields.get(field))), None)
-    return isinstance(prompt, str) and SpecialTokens(tokenizer).is_chat(prompt)
+    values = [value for field in fields if (value := record.fields.get(field))]
+    is_text = all(isinstance(value, str) and not holds_messages(value) for value in values)
+    return bool(values) and is_text and special.is_chat(values[0])
 
 
 def passed_over(record: Record, fields: list[str], task: str, is_chat: bool) -> str | None:

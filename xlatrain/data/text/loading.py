@@ -25,6 +25,7 @@ from xlatrain.data.text.fields import FIELDS, fields_of, holds_chats, is_corrupt
 from xlatrain.data.text.in_memory import Table, holds_text, tables
 from xlatrain.data.text.packing import PackedApart
 from xlatrain.data.text.preferences import Pairs
+from xlatrain.data.text.special_tokens import SpecialTokens
 from xlatrain.data.text.tagging import TagEncoder
 from xlatrain.data.text.textfiles import Record, find_files, is_plain
 from xlatrain.data.text.tokenising import AnyEncoder, Form, Source, records_in, tokenise
@@ -74,8 +75,8 @@ def load_text(
 
     is_chat = task == CAUSAL_LM and holds_chats(section, fields, first)
     has_prompts = is_chat or len(fields) > 1
-    is_in_format = task == CAUSAL_LM and is_formatted(fields, first, tokenizer)
-    is_chat = is_chat and not is_in_format
+    is_in_format = task == CAUSAL_LM and is_formatted(fields, first, SpecialTokens(tokenizer))
+    is_chat, was_chat = is_chat and not is_in_format, is_chat and is_in_format
     pack = "apart" if section.pack and (has_prompts or is_in_format) else section.pack
     if pack == "apart" and (problem := why_not_apart(config)):
         notice(Doubt(problem))
@@ -83,10 +84,9 @@ def load_text(
 
     # Packed, an answer must stay in the row of its prompt. A lone text may be split.
     longest = {} if corrupt or (pack and not has_prompts) else buckets[-1]
-    form = Form(task, fields, bool(section.fields), is_chat, section.preferences, longest)
-    encoder = partial(form.encoder, tokenizer)
+    form = Form(task, fields, bool(section.fields), is_chat, was_chat, section.preferences, longest)
     rules = [tokenizer_digest(tokenizer), tokenizer.chat_template, tokenizer.special_tokens_map]
-    read = partial(tokenise, sources, form, encoder, progress)
+    read = partial(tokenise, sources, form, tokenizer, progress)
     corpus, facts = cached([place, asdict(form), rules], contents, read, progress)
     _tell_and_check(facts, section, task, notice)
     highest_id = max(facts["highest_id"], corrupt.highest_id if corrupt else 0)
@@ -128,7 +128,7 @@ def load_text(
         val_ids=np.flatnonzero(is_held) if is_held is not None and are_records else None,
         tokenizer=tokenizer,
         vocab_size=vocab_size,
-        encode_prompts=partial(_encode_prompts, encoder),
+        encode_prompts=partial(_encode_prompts, partial(form.encoder, tokenizer)),
     )
 
 
@@ -181,7 +181,7 @@ def load_texts(texts: Sequence[Any], section: Data, model: Model) -> Tokens:
 
 
 def example_batch(section: Data, model: Model, batch_size: int) -> dict[str, torch.Tensor]:
-    """A batch in the shapes of the longest bucket, made without the files or a tokenizer."""
+    """A batch in the shapes of the longest bucket, made without tokenising."""
     task, config = _task_and_config(model)
     longest = _buckets(section, task, config)[-1]
     lengths = longest | {"attention_mask": longest["input_ids"]}

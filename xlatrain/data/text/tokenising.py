@@ -1,7 +1,7 @@
 """One pass over the records: their tokens, and all that a run must know about them."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ from xlatrain.data.fetch.files import Report
 from xlatrain.data.text.cache import Columns
 from xlatrain.data.text.chat import ChatEncoder
 from xlatrain.data.text.encoding import Encoder
-from xlatrain.data.text.fields import passed_over
+from xlatrain.data.text.fields import is_formatted, passed_over
 from xlatrain.data.text.in_memory import Table
 from xlatrain.data.text.marks import is_left_out
 from xlatrain.data.text.preferences import PairEncoder
+from xlatrain.data.text.special_tokens import SpecialTokens
 from xlatrain.data.text.tagging import TagEncoder
 from xlatrain.data.text.textfiles import Record, read_records
 from xlatrain.data.text.tokens import IGNORED, Bucket
@@ -34,8 +35,14 @@ class Form:
     # The recipe names the fields, so what they leave out is left out on purpose.
     are_named: bool
     is_chat: bool
+    # Chats whose prompts have been through the template already, and are read as plain text.
+    is_formatted: bool
     are_pairs: bool
     longest: Bucket
+
+    @property
+    def has_answers(self) -> bool:
+        return self.task in (CAUSAL_LM, SEQ2SEQ) and (self.is_chat or len(self.fields) > 1)
 
     def encoder(self, tokenizer: Any) -> AnyEncoder:
         if self.are_pairs:
@@ -54,12 +61,13 @@ def records_in(source: Source) -> Iterator[Record]:
 def tokenise(
     splits: Sequence[Sequence[Source]],
     form: Form,
-    encoder: Callable[[], AnyEncoder],
+    tokenizer: Any,
     progress: Report,
     facts: dict[str, Any],
 ) -> Iterator[Columns]:
     """Yields the tokens, and notes in `facts` all that a later run must know without them."""
-    encode, rows_each = encoder(), 2 if form.are_pairs else 1
+    encode, rows_each = form.encoder(tokenizer), 2 if form.are_pairs else 1
+    special = SpecialTokens(tokenizer)
     labels = encode.labels if isinstance(encode, TagEncoder) else {}
     facts |= {"counts": [], "highest_id": 0, "unlabelled": 0, "left_out": 0, "doubt": None}
     for split in splits:
@@ -67,7 +75,8 @@ def tokenise(
         for source in split:
             records = records_in(source)
             while group := list(itertools.islice(records, _RECORDS_AT_ONCE)):
-                kept = _to_learn(group, form, facts)
+                kept = [r for r in group if not (form.has_answers and is_left_out(r, form.fields))]
+                facts["doubt"] = facts["doubt"] or _first_doubt(kept, form, special)
                 columns = encode(kept) if kept else {"input_ids": []}
                 count = len(columns["input_ids"]) // rows_each
                 facts["counts"][-1] += count
@@ -89,13 +98,14 @@ def tokenise(
     facts |= {"cut": encode.cut, "labels": list(labels)}
 
 
-def _to_learn(records: list[Record], form: Form, facts: dict[str, Any]) -> list[Record]:
-    has_answers = form.task in (CAUSAL_LM, SEQ2SEQ) and (form.is_chat or len(form.fields) > 1)
-    if has_answers:
-        records = [record for record in records if not is_left_out(record, form.fields)]
-    if (has_answers or form.task == CAUSAL_LM) and not form.are_named:
-        for record in () if facts["doubt"] else records:
-            if problem := passed_over(record, form.fields, form.task, form.is_chat):
-                facts["doubt"] = record.located(problem)
-                break
-    return records
+def _first_doubt(records: list[Record], form: Form, special: SpecialTokens) -> str | None:
+    checks_fields = (form.has_answers or form.task == CAUSAL_LM) and not form.are_named
+    for record in records:
+        if form.is_formatted and not is_formatted(form.fields, record, special):
+            return record.located(
+                "this prompt needs the chat template, but the first has been through it already. "
+                "Give them all one form, or set data.chat to false."
+            )
+        if checks_fields and (problem := passed_over(record, form.fields, form.task, form.is_chat)):
+            return record.located(problem)
+    return None
