@@ -625,3 +625,14 @@ def test_processes_all_reduce_through_torch_distributed(branches, tmp_path):
         found = list(pool.map(run, range(2)))
     expected = train([slice(0, None, 2), slice(1, None, 2)], lambda _: None, lambda step: step)
     torch.testing.assert_close(found, [expected] * 2)
+
+
+@pytest.mark.parametrize("capture", [True, False])
+def test_operations_are_corrected_under_inference_mode(both_ways, capture):
+    def scenario(device, wrap):
+        step = wrap(lambda a: (a // 7, (a.add_(1) > 0).cumsum(0)), modules=[], capture=capture)
+        with torch.inference_mode():
+            large = torch.tensor([2**40 + 3, 5]).to(device)
+            return step(large), large
+
+    both_ways(scenario, atol=0, rtol=0)

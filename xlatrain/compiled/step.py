@@ -27,7 +27,7 @@ from xlatrain.compiled.safety.python_state import Wrapper
 from xlatrain.compiled.settings import LiveSettings
 from xlatrain.errors import InputError
 from xlatrain.seeding import derive
-from xlatrain.trees import flatten
+from xlatrain.trees import Tree, flatten
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -101,6 +101,21 @@ def _sound_unread(unread: list[Alarms], backend: Backend) -> None:
     unread.clear()
     for alarms in found:
         sound(alarms)
+
+
+@contextmanager
+def _outside_inference_mode(arguments: Tree) -> Iterator[Tree]:
+    """Make it `no_grad`, and yield ordinary tensors: its own would skip the corrected kernels."""
+    if not torch.is_inference_mode_enabled():
+        yield arguments
+        return
+    skeleton, given = flatten(arguments)
+    with torch.inference_mode(False), torch.no_grad():
+        copies = {id(t): t.clone() for t in given if t.is_inference()}
+        yield skeleton.fill([copies.get(id(t), t) for t in given])
+    for tensor in given:
+        if id(tensor) in copies and copies[id(tensor)]._version:
+            tensor.copy_(copies[id(tensor)])
 
 
 class _LiveStep(Wrapper, Generic[P, R]):
@@ -237,13 +252,14 @@ class _LiveStep(Wrapper, Generic[P, R]):
         self._by_call.clear()
 
     def _retrace(self, arguments: Arguments, seed: int | None) -> tuple[R, Alarms]:
-        backend, (args, kwargs) = self._backend, arguments.given
+        backend = self._backend
         if seed is not None:
             backend.set_seed(seed)
         # Autograd has no thread for a device that was loaded after the process's first backward().
         on_this_thread = torch.autograd.set_multithreading_enabled(False)
         with (
             on_this_thread,
+            _outside_inference_mode(arguments.given) as (args, kwargs),
             backend.uncompiled_collectives(),
             retracing(),
             corrected() as corrections,

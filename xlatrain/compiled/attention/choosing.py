@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -253,12 +253,9 @@ def attending(attention: Attention | None, alarms: Alarms) -> Iterator[None]:
 @contextmanager
 def retracing() -> Iterator[None]:
     """Around a step that runs without a graph."""
-    # Inference mode goes past the corrections, straight to TorchTPU's kernel.
-    is_unseen = torch.is_inference_mode_enabled() and hasattr(torch, "tpu")
     token = _is_retraced.set(True)
     try:
-        with sdpa_kernel(SDPBackend.MATH) if is_unseen else nullcontext():
-            yield
+        yield
     finally:
         _is_retraced.reset(token)
 
