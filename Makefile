@@ -14,15 +14,15 @@ INSTALL := $(UV) --excludes $(LEFT_OUT)
 
 # What another Python or torch_xla is most likely to break.
 CORE_TESTS := \
-	"tests/training/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[torch_xla-adamw, cosine]" \
-	"tests/training/test_training.py::test_one_core_matches_plain_pytorch_too[sgd, one cycle]" \
-	tests/training/test_training.py::test_each_core_and_step_draws_its_own_random_numbers \
-	tests/training/test_training.py::test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them \
-	tests/training/test_steps_per_execution.py \
-	tests/compiled/test_unsafe_steps.py \
+	"tests/training/step/test_training.py::test_every_optimizer_and_schedule_matches_plain_pytorch[torch_xla-adamw, cosine]" \
+	"tests/training/step/test_training.py::test_one_core_matches_plain_pytorch_too[sgd, one cycle]" \
+	tests/training/step/test_training.py::test_each_core_and_step_draws_its_own_random_numbers \
+	tests/training/step/test_training.py::test_common_layers_closures_and_hooks_are_replayed_as_pytorch_runs_them \
+	tests/training/step/test_steps_per_execution.py \
+	tests/compiled/capture/test_unsafe_steps.py \
 	"tests/sharding/test_modes.py::test_each_mode_matches_plain_pytorch_and_holds_its_share[fsdp]" \
-	tests/training/test_resuming.py::test_resuming_mid_epoch_is_bit_identical_and_skips_what_was_read \
-	tests/training/test_resuming.py::test_a_stored_run_of_format_1_resumes \
+	tests/training/checkpoint/test_resuming.py::test_resuming_mid_epoch_is_bit_identical_and_skips_what_was_read \
+	tests/training/checkpoint/test_resuming.py::test_a_stored_run_of_format_1_resumes \
 	tests/launching/test_signals.py::test_ctrl_c_saves_and_the_printed_command_resumes_until_sigterm \
 	tests/commands/test_shipped_recipes.py::test_the_demo_learns_digits_on_8_cores \
 	tests/recipe \
@@ -34,7 +34,7 @@ COLAB_TESTS := \
 	$(addprefix tests/compiled/test_,compile_step.py unsafe_steps.py chunked_loss.py) \
 	$(addprefix tests/training/test_,training.py steps_per_execution.py resuming.py) \
 	$(addprefix tests/training/test_,evaluation.py own_step.py checking.py whole_set_metrics.py) \
-	tests/compiled/operations/test_sweep.py \
+	tests/compiled/ops/test_sweep.py \
 	tests/optim/test_averaging.py \
 	tests/sharding/test_modes.py \
 	$(addprefix tests/hf/test_,training.py chat_training.py lora.py wrappers.py architectures.py)

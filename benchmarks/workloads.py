@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from xlatrain.data.vision.mnist import read_idx
+from xlatrain.data.sources.vision.mnist import read_idx
 
 # Low enough for ResNet-50 to stay finite on noise at batch 2.
 LR, MOMENTUM = 1e-4, 0.9

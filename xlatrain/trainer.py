@@ -102,7 +102,7 @@ class Trainer:
 
         After Ctrl-C the run saves, and this raises KeyboardInterrupt; after SIGTERM, SystemExit.
         """
-        from xlatrain.compiled.operations.devices import refuse_moved
+        from xlatrain.compiled.ops.devices import refuse_moved
         from xlatrain.models.building import refuse_gradient_hooks
 
         if self._name is None:

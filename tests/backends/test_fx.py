@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from xlatrain import Trainer, compile_step
 from xlatrain.backends import load_backend
-from xlatrain.worker.exchange import free_address
+from xlatrain.worker.all_gather import free_address
 
 pytestmark = pytest.mark.on_each_backend
 needs_torch_tpu = pytest.mark.skipif(not find_spec("torch_tpu"), reason="see `make test-colab`")

@@ -16,9 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xlatrain import Trainer, compile_step
 from xlatrain.backends import load_backend
-from xlatrain.compiled.attention import torch_tpu
-from xlatrain.compiled.attention.choosing import Attention
-from xlatrain.compiled.operations.corrections import corrected
+from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.transforms.attention import torch_tpu
+from xlatrain.compiled.transforms.attention.choosing import Attention
 
 pytestmark = [
     pytest.mark.on_each_backend,
@@ -74,7 +74,7 @@ def kernels_masks(function, form="auto"):
     backend = load_backend("torch_tpu")
     x = backend.upload(examples()[0])
     function = function.to(x.device) if isinstance(function, nn.Module) else function
-    from xlatrain.backends.fx import lowering
+    from xlatrain.backends.torch_tpu import compiler as lowering
 
     def step(x):
         with corrected(Attention(form, print)), on_a_chip():

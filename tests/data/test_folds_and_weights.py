@@ -8,8 +8,8 @@ from sklearn.model_selection import StratifiedKFold
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from xlatrain import InputError
-from xlatrain.data.feed.sampling import training_indices
-from xlatrain.data.sources import load_data
+from xlatrain.data.loading.sampling import training_indices
+from xlatrain.data.sources.load import load_data
 from xlatrain.recipe.loading import make_recipe
 
 LABELS = torch.tensor([0] * 80 + [1] * 15 + [2] * 6)

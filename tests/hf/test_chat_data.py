@@ -14,8 +14,8 @@ from chat_cases import chat, load, recipe_for, shown, sides, write_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xlatrain.data.text.loading import example_batch
-from xlatrain.data.text.packing import best_fit
+from xlatrain.data.sources.text.loading import example_batch
+from xlatrain.data.sources.text.packing import best_fit
 from xlatrain.errors import InputError
 
 HI = "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n"

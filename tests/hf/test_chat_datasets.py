@@ -5,7 +5,7 @@ import pytest
 import torch
 from chat_cases import LLAMA_MODEL, TEMPLATES, chat, load, shown, write_lines
 
-from xlatrain.data.sources import load_data
+from xlatrain.data.sources.load import load_data
 from xlatrain.errors import InputError
 from xlatrain.recipe.loading import make_recipe
 

@@ -8,7 +8,7 @@ from chat_cases import chat, load, shown, sides, write_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xlatrain.data.text.loading import encode_prompts, load_texts
+from xlatrain.data.sources.text.loading import encode_prompts, load_texts
 from xlatrain.errors import InputError
 
 FAMILIES = ["chatml", "gemma", "mistral"]

@@ -9,8 +9,8 @@ import transformers
 from harness import RECIPES
 from hf_cases import config
 
-from xlatrain.data.text.loading import example_batch
-from xlatrain.data.text.textfiles import find_files, read_records
+from xlatrain.data.sources.text.loading import example_batch
+from xlatrain.data.sources.text.textfiles import find_files, read_records
 from xlatrain.errors import InputError
 from xlatrain.hf.objective import OwnLoss
 from xlatrain.hf.sample import write_sample

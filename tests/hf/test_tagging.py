@@ -11,7 +11,7 @@ from harness import summary, xlatrain
 from hf_cases import sentences, write_jsonl
 
 from xlatrain import Trainer
-from xlatrain.data.sources import load_data
+from xlatrain.data.sources.load import load_data
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Data, Model
 

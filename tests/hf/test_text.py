@@ -12,11 +12,11 @@ from hf_cases import END, PAD, ids, sentences, write_jsonl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from xlatrain.data.feed.batches import Fetcher
-from xlatrain.data.feed.feeding import Feed, Share
-from xlatrain.data.sources import load_data
-from xlatrain.data.text import textfiles
-from xlatrain.data.text.loading import example_batch
+from xlatrain.data.loading.batches import Fetcher
+from xlatrain.data.loading.feeding import Feed, Share
+from xlatrain.data.sources.load import load_data
+from xlatrain.data.sources.text import textfiles
+from xlatrain.data.sources.text.loading import example_batch
 from xlatrain.errors import InputError
 from xlatrain.recipe.loading import make_recipe
 

@@ -11,9 +11,9 @@ from chat_cases import TEMPLATES, chat, load, shown, write_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xlatrain.data.sources import load_data
-from xlatrain.data.streams.huggingface import drop_unused_columns
-from xlatrain.data.text.omissions import omitted_key
+from xlatrain.data.sources.load import load_data
+from xlatrain.data.sources.streams.huggingface import drop_unused_columns
+from xlatrain.data.sources.text.omissions import omitted_key
 from xlatrain.errors import InputError
 from xlatrain.hf.objective import OwnLoss
 from xlatrain.recipe.loading import make_recipe

@@ -8,7 +8,7 @@ import torchvision
 from torch import nn
 from torch.nn.utils import prune
 
-from xlatrain.data.sources import load_data
+from xlatrain.data.sources.load import load_data
 from xlatrain.errors import InputError
 from xlatrain.models.building import build_model
 from xlatrain.patterns import matching

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 from timm.optim import create_optimizer_v2
 
 from xlatrain import InputError
-from xlatrain.data.sources import load_data
+from xlatrain.data.sources.load import load_data
 from xlatrain.models.building import build_model
 from xlatrain.optim.building import build_optimizer
 from xlatrain.recipe.loading import make_recipe

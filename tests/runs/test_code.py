@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xlatrain.data.fingerprint import data_code
-from xlatrain.data.sources import load_data
+from xlatrain.data.sources.load import load_data
 from xlatrain.recipe.schema import Data
 from xlatrain.runs.code.fingerprint import code_fingerprint, edits
 from xlatrain.runs.code.functions import normal_form

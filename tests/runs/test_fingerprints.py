@@ -17,7 +17,7 @@ from torch.utils.data import Dataset, Subset
 from torchvision import transforms
 
 from xlatrain.data.fingerprint import data_fingerprint
-from xlatrain.data.sources import load_data
+from xlatrain.data.sources.load import load_data
 from xlatrain.errors import InputError
 from xlatrain.recipe.schema import Data
 from xlatrain.runs.fingerprints import (

@@ -178,7 +178,12 @@ def test_metrics_uploads_are_spaced_out(bucket, monkeypatch):
 def test_the_callers_side_imports_no_torch(tmp_path):
     script = """
 import sys
-from xlatrain.runs import checkpoints, folder, lock, metrics_log, resuming, weights
+from xlatrain.runs import checkpoints
+from xlatrain.runs import folder
+from xlatrain.runs import lock
+from xlatrain.runs import metrics_log
+from xlatrain.runs import resuming
+from xlatrain.runs import weights
 assert not checkpoints.CheckpointStore(folder.RunFolder("run"), keep=1).has_any()
 assert "torch" not in sys.modules
 """

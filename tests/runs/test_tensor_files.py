@@ -19,7 +19,7 @@ from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.tensor_files import open_tensors, write_one_by_one
 from xlatrain.sharding.deferred import Deferred, NotInMemory, loaded
-from xlatrain.sharding.pieces import Pieces, deferred_pieces
+from xlatrain.sharding.shards import Pieces, deferred_pieces
 
 DTYPES = [torch.bool, torch.int8, torch.bfloat16, torch.float32, torch.int64, torch.complex64]
 FORMS = st.tuples(st.lists(st.integers(0, 3), max_size=3), st.sampled_from(DTYPES))

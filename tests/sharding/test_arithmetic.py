@@ -12,14 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from xlatrain.data.feed.sampling import evaluation_indices, training_indices
+from xlatrain.data.loading.sampling import evaluation_indices, training_indices
 from xlatrain.errors import InputError
 from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.stored import Team
 from xlatrain.sharding.mesh import Mesh, fully_sharded, mesh_axes, specs_by_rule
-from xlatrain.sharding.pieces import Pieces, region
-from xlatrain.worker.exchange import Exchange, free_address
+from xlatrain.sharding.shards import Pieces, region
+from xlatrain.worker.all_gather import Exchange, free_address
 from xlatrain.worker.identity import Rank
 
 quickly = settings(derandomize=True, deadline=None, max_examples=60)

@@ -13,7 +13,7 @@ from sharded_cases import TENSOR_PARALLEL, sentences, transformer, validation_lo
 from torch import nn
 
 from xlatrain import Trainer
-from xlatrain.compiled.remat import modules_to_recompute
+from xlatrain.compiled.transforms.remat import modules_to_recompute
 from xlatrain.errors import InputError
 
 TRAIN, VAL = sentences(200), sentences(43, seed=1)

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from xlatrain.backends import load_backend
-from xlatrain.compiled.operations.corrections import corrected
-from xlatrain.compiled.safety.checks import Unsafe, capture
-from xlatrain.compiled.safety.python_state import PythonState
+from xlatrain.compiled.capture.checks import Unsafe, capture
+from xlatrain.compiled.capture.python_state import PythonState
+from xlatrain.compiled.ops.corrections import corrected
 
 BACKEND = load_backend(sys.argv[1])
 upload = BACKEND.upload

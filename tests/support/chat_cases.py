@@ -8,7 +8,7 @@ import hf_cases
 import tokenizers
 import transformers
 
-from xlatrain.data.sources import load_data
+from xlatrain.data.sources.load import load_data
 from xlatrain.recipe.loading import make_recipe
 
 

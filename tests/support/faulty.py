@@ -118,7 +118,7 @@ def stall_saves():
 
 def delay_core_one():
     """As a host that swaps would: after the cores have agreed on a step, and before it runs."""
-    from xlatrain.training.programs import CompiledStep
+    from xlatrain.training.step.programs import CompiledStep
 
     replay = CompiledStep.__call__
 

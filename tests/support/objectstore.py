@@ -110,7 +110,7 @@ def failing_reads():
         ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as server,
         pointing_at(f"http://127.0.0.1:{server.server_port}"),
         mock.patch("s3fs.S3FileSystem.retries", 1),
-        mock.patch("xlatrain.data.fetch.download.PAUSES_BEFORE_RETRIES", (0, 0, 0)),
+        mock.patch("xlatrain.data.io.download.PAUSES_BEFORE_RETRIES", (0, 0, 0)),
     ):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from reference import global_batches
 from torch.utils._pytree import tree_leaves
 
-from xlatrain.compiled.operations.convolution import conv2d
-from xlatrain.compiled.settings import Setting
-from xlatrain.data.feed.sampling import evaluation_indices, training_indices
+from xlatrain.compiled.ops.convolution import conv2d
+from xlatrain.compiled.transforms.optimizer_settings import Setting
+from xlatrain.data.loading.sampling import evaluation_indices, training_indices
 from xlatrain.optim.schedules import build_schedule
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.trees import flatten

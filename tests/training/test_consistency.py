@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 from xlatrain import InputError, Trainer
 from xlatrain.data.splits import Splits
 from xlatrain.training.consistency import require_same_data
-from xlatrain.worker.exchange import Exchange, free_address
+from xlatrain.worker.all_gather import Exchange, free_address
 from xlatrain.worker.job import Hardware
 
 X, Y = blobs(96)

@@ -13,10 +13,10 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 from xlatrain import InputError, Trainer
-from xlatrain.compiled.settings import Setting
+from xlatrain.compiled.transforms.optimizer_settings import Setting
 from xlatrain.optim.schedules import build_schedule
 from xlatrain.recipe.schema import Schedule
-from xlatrain.training.metrics import is_higher_better
+from xlatrain.training.objectives.metrics import is_higher_better
 
 X, Y = blobs(64)
 

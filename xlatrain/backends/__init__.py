@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from xlatrain.errors import InputError
 
 if TYPE_CHECKING:
-    from xlatrain.backends.interface import Backend
+    from xlatrain.backends.protocols import Backend
 
 # What one worker drives: each of the host's cores gets its own, one core runs alone, or one
 # worker drives all of the host's cores as part of a mesh.
@@ -21,7 +21,7 @@ def load_backend(name: str = "torch_xla") -> "Backend":
 
         return backend
     if name == "torch_tpu":
-        from xlatrain.backends.fx.tpu import TorchTpuBackend
+        from xlatrain.backends.torch_tpu.backend import TorchTpuBackend
 
         return TorchTpuBackend()
     if name != "torch":

@@ -63,7 +63,7 @@ def _predict(arguments: Namespace) -> None:
 
 def _pictures(source: Path, keep_extension: bool) -> tuple[list[str], list[Any]]:
     """An id is a file's name, or its path where subfolders have files of one name."""
-    from xlatrain.data.vision.listing import images_in, without_suffix
+    from xlatrain.data.sources.vision.listing import images_in, without_suffix
 
     folder = source.parent if source.is_file() else source
     names = [source.name] if source.is_file() else images_in(source, lambda text: None)
@@ -79,7 +79,7 @@ def _pictures(source: Path, keep_extension: bool) -> tuple[list[str], list[Any]]
 
 def _texts(source: Path, fields: list[str]) -> tuple[list[str], list[Any]]:
     """An id is a row's `id`, or else its number from 0."""
-    from xlatrain.data.text.textfiles import read_records
+    from xlatrain.data.sources.text.textfiles import read_records
 
     if not source.is_file():
         raise InputError(f"{source} is not a file. This run predicts for a file of text.")

@@ -9,12 +9,12 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch.utils._pytree import tree_leaves_with_path
 
-from xlatrain.backends.interface import Graph, Program
-from xlatrain.compiled.attention.choosing import Attention, retracing
-from xlatrain.compiled.safety.checks import Unsafe, capture
-from xlatrain.compiled.safety.python_state import PythonState
-from xlatrain.compiled.stacks import Stacks
+from xlatrain.backends.protocols import Graph, Program
+from xlatrain.compiled.capture.checks import Unsafe, capture
+from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.state import NamedState, PackedState, Packing, TrainState
+from xlatrain.compiled.transforms.attention.choosing import Attention, retracing
+from xlatrain.compiled.transforms.stacks import Stacks
 from xlatrain.errors import InputError
 from xlatrain.seeding import seeded
 from xlatrain.trees import Signature, Tree, flatten

@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from xlatrain.compiled.placement import Placement
+from xlatrain.compiled.transforms.placement import Placement
 from xlatrain.errors import InputError
 from xlatrain.trees import Named, Tensors, map_tensors
 

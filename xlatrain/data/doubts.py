@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-from xlatrain.data.fetch.files import Report
+from xlatrain.data.io.files import Report
 from xlatrain.errors import InputError
 from xlatrain.recipe.values import shown
 

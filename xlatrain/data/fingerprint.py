@@ -21,12 +21,12 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
-from xlatrain.data.columns import are_labels
+from xlatrain.data.sources.arrays import are_labels
+from xlatrain.data.sources.streams.adapting import takes_shards
+from xlatrain.data.sources.streams.stream import Source, Stream, file_name
+from xlatrain.data.sources.vision.images import ImageFiles
+from xlatrain.data.sources.vision.transformed import Transformed
 from xlatrain.data.splits import Arrays, Splits
-from xlatrain.data.streams.adapting import takes_shards
-from xlatrain.data.streams.stream import Source, Stream, file_name
-from xlatrain.data.vision.images import ImageFiles
-from xlatrain.data.vision.transformed import Transformed
 from xlatrain.origins import is_users_code, is_users_own
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Data

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from xlatrain.data.columns import is_array
+from xlatrain.data.sources.arrays import is_array
 from xlatrain.data.splits import Arrays
 from xlatrain.seeding import GENERATORS, keeping_generators
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
-from xlatrain.data.fetch.files import Report
+from xlatrain.data.io.files import Report
 from xlatrain.data.splits import Splits
 from xlatrain.data.targets import are_classes, are_flags, rarest_classes, targets_of
 from xlatrain.errors import InputError

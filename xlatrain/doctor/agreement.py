@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from xlatrain.compiled.attention.choosing import FALLS_BACK, UNKNOWN_MASK
-from xlatrain.data.feed.sampling import training_indices
+from xlatrain.compiled.transforms.attention.choosing import FALLS_BACK, UNKNOWN_MASK
+from xlatrain.data.loading.sampling import training_indices
 from xlatrain.doctor.checks import Verdict
 from xlatrain.doctor.running import Rig
 from xlatrain.doctor.samples import PaddedEncoder, images, sequences, smooth_net

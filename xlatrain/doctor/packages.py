@@ -66,7 +66,7 @@ def _try_import(backend: BackendName, chips: list[Chip]) -> Check:
     """In another process, as a bad library can end the one that loads it."""
     code = f"import torch, {backend}"
     if backend == "torch_tpu" and not chips:  # As a run does, which then needs no libtpu.
-        code = "from xlatrain.backends.fx.cpu_plugin import load_torch_tpu; load_torch_tpu()"
+        code = "from xlatrain.backends.torch_tpu.cpu_plugin import load_torch_tpu; load_torch_tpu()"
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", code],

@@ -20,8 +20,8 @@ from typing import Any
 
 import psutil
 
+from xlatrain.worker.all_gather import free_address
 from xlatrain.worker.events import Event, Output
-from xlatrain.worker.exchange import free_address
 from xlatrain.worker.job import Hardware, Launch
 
 # Answers the worker that sent an event. None if it waits for no answer.

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xlatrain.compiled.safety.python_state import PythonState
-from xlatrain.compiled.safety.saving import restore
+from xlatrain.compiled.capture.python_state import PythonState
+from xlatrain.compiled.capture.saving import restore
 from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model
 from xlatrain.hf.lora import write_adapter

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from xlatrain.compiled.settings import Setting
+from xlatrain.compiled.transforms.optimizer_settings import Setting
 
 
 class Plateau(dict[Setting, Callable[[np.ndarray], np.ndarray]]):

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from xlatrain.compiled.settings import Setting, settings_in
+from xlatrain.compiled.transforms.optimizer_settings import Setting, settings_in
 from xlatrain.errors import InputError
 from xlatrain.optim.plateau import Plateau
 from xlatrain.recipe.lookup import is_builtin, resolve

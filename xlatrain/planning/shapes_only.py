@@ -6,21 +6,21 @@ from typing import Any, cast
 
 import torch
 
-from xlatrain.backends.interface import Backend, Graph
+from xlatrain.backends.protocols import Backend, Graph
 from xlatrain.backends.xla import backend as xla
 from xlatrain.backends.xla.export import export
 from xlatrain.backends.xla.graph import trace_shapes
 from xlatrain.backends.xla.sharding import pin, sharding_text
+from xlatrain.compiled.capture.checks import Unsafe
 from xlatrain.compiled.function import CompiledFunction
-from xlatrain.compiled.safety.checks import Unsafe
 from xlatrain.compiled.state import PackedState
 from xlatrain.planning.labels import labelling
 from xlatrain.seeding import seeded
 from xlatrain.sharding.mesh import Mesh, PartitionSpec
 from xlatrain.tpu.compiler import HloProgram
 from xlatrain.trees import Tree, flatten, map_tensors
+from xlatrain.worker.all_gather import Exchange
 from xlatrain.worker.events import Event, Notice
-from xlatrain.worker.exchange import Exchange
 from xlatrain.worker.identity import Rank, Worker
 from xlatrain.worker.job import Hardware
 from xlatrain.worker.link import Link

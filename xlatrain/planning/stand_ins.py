@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Subset, default_collate
 
-from xlatrain.data.fetch.files import Report
 from xlatrain.data.holdout import hold_out
-from xlatrain.data.sources import load_data
+from xlatrain.data.io.files import Report
+from xlatrain.data.sources.load import load_data
+from xlatrain.data.sources.text.loading import example_batch, is_packed
+from xlatrain.data.sources.text.samples import located
+from xlatrain.data.sources.text.textfiles import find_files, read_records
+from xlatrain.data.sources.vision.folders import DEFAULT_SIZE, load_folder
+from xlatrain.data.sources.vision.loading import with_image_options
 from xlatrain.data.splits import Arrays, Splits
-from xlatrain.data.text.loading import example_batch, is_packed
-from xlatrain.data.text.samples import located
-from xlatrain.data.text.textfiles import find_files, read_records
-from xlatrain.data.vision.folders import DEFAULT_SIZE, load_folder
-from xlatrain.data.vision.loading import with_image_options
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Recipe
 from xlatrain.trees import Tree, map_tensors

@@ -9,8 +9,8 @@ from torch import nn
 
 from xlatrain.backends.xla.export import lower_as_on_a_tpu
 from xlatrain.compiled.state import PackedState
-from xlatrain.data.feed.chunks import Chunk
-from xlatrain.data.feed.feeding import Feed
+from xlatrain.data.loading.chunks import Chunk
+from xlatrain.data.loading.feeding import Feed
 from xlatrain.data.splits import Splits
 from xlatrain.launching.hardware import batch_size_per_core
 from xlatrain.planning.plans import Evaluation, Traced
@@ -24,12 +24,12 @@ from xlatrain.planning.shapes_only import (
 from xlatrain.planning.stand_ins import stand_in
 from xlatrain.planning.weightless import build_weightless
 from xlatrain.recipe.schema import Recipe
-from xlatrain.training.batches import DeviceChunk
-from xlatrain.training.evaluation import Evaluator
-from xlatrain.training.own_step import make_step
-from xlatrain.training.passes import DataPass
+from xlatrain.training.build import Inputs, Setup, Source, build
+from xlatrain.training.evaluation.evaluator import Evaluator
+from xlatrain.training.evaluation.passes import DataPass
 from xlatrain.training.progress import too_few_examples
-from xlatrain.training.setup import Inputs, Setup, Source, build
+from xlatrain.training.step.batches import DeviceChunk
+from xlatrain.training.step.own_step import make_step
 from xlatrain.trees import Tree, map_tensors
 from xlatrain.worker.job import Hardware, Job, Task
 

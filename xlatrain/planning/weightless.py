@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from xlatrain.compiled.operations.devices import DeviceGuard
+from xlatrain.compiled.ops.devices import DeviceGuard
 from xlatrain.models.building import build_model
 from xlatrain.models.lightning.modules import defines
 from xlatrain.recipe.lookup import is_builtin

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from xlatrain.sharding.deferred import Deferred
-from xlatrain.sharding.pieces import Pieces
+from xlatrain.sharding.shards import Pieces
 from xlatrain.trees import Named
 
 # For each sharded tensor: its `shape`, `dtype` and `piece_shape`.

@@ -21,7 +21,7 @@ from xlatrain.runs.folder import Heartbeat, RunFolder, refuse_newer
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from xlatrain.sharding.pieces import Pieces
+    from xlatrain.sharding.shards import Pieces
 
 FORMAT = 3
 MANIFEST = "manifest.json"
@@ -72,7 +72,7 @@ def write(
 ) -> None:
     """Write the shards, add them to the manifest's `files`, and then write that."""
     from xlatrain.runs.tensor_files import write_one_by_one
-    from xlatrain.sharding.pieces import Pieces
+    from xlatrain.sharding.shards import Pieces
 
     mine = {n: t for n, t in tensors.items() if team.host == 0 and not isinstance(t, Pieces)}
     attempt, files = secrets.token_hex(4), {}

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from xlatrain.compiled.loops import LoopStyle
+from xlatrain.compiled.transforms.loops import LoopStyle
 from xlatrain.errors import InputError
-from xlatrain.training.batches import DeviceChunk
-from xlatrain.training.hooks import Hooks, Request
-from xlatrain.training.programs import Execution
+from xlatrain.training.hooks.hooks import Hooks, Request
 from xlatrain.training.run import Run
+from xlatrain.training.step.batches import DeviceChunk
+from xlatrain.training.step.programs import Execution
 from xlatrain.trees import Signature
 
 

@@ -21,10 +21,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset, Subset
 
 from xlatrain.data.doubts import Doubt, refusing
-from xlatrain.data.feed.batches import Fetcher
-from xlatrain.data.fetch.files import Report
+from xlatrain.data.io.files import Report
+from xlatrain.data.loading.batches import Fetcher
+from xlatrain.data.sources.streams.stream import Stream, own_copy
 from xlatrain.data.splits import Arrays, Splits
-from xlatrain.data.streams.stream import Stream, own_copy
 from xlatrain.errors import InputError
 from xlatrain.seeding import seeded
 from xlatrain.sharding.deferred import Deferred, loaded

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from xlatrain.recipe.schema import Recipe
-from xlatrain.training.forward import Forward
 from xlatrain.training.progress import Timetable
-from xlatrain.training.update import Update
+from xlatrain.training.step.forward import Forward
+from xlatrain.training.step.update import Update
 
 
 def doubts(recipe: Recipe, forward: Forward, update: Update, timetable: Timetable) -> Iterator[str]:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from xlatrain.backends import load_backend
-from xlatrain.backends.interface import Backend
-from xlatrain.training import inference, loop
-from xlatrain.training.checking.steps import check
+from xlatrain.backends.protocols import Backend
+from xlatrain.training import loop
+from xlatrain.training.evaluation import inference
+from xlatrain.training.verify.steps import check
 from xlatrain.worker.events import Connected, Done
 from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Worker

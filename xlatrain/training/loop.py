@@ -3,7 +3,7 @@
 from typing import Any
 
 from xlatrain.training.agreement import agreed_executions
-from xlatrain.training.hooks import Hooks
+from xlatrain.training.hooks.hooks import Hooks
 from xlatrain.training.run import Run
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job

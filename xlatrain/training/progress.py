@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import suggest
 from xlatrain.recipe.schema import Recipe
-from xlatrain.training.metrics import is_higher_better
+from xlatrain.training.objectives.metrics import is_higher_better
 
 # In place of a step among `Position.scores`: a plateau schedule forgets those before it.
 RESTART = 0

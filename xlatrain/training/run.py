@@ -4,17 +4,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from xlatrain.compiled.state import PackedState
-from xlatrain.data.feed.chunks import Chunk
+from xlatrain.data.loading.chunks import Chunk
 from xlatrain.errors import InputError
 from xlatrain.reporting.wording import TO_VALIDATE
 from xlatrain.runs.checkpoints import Checkpoint
-from xlatrain.training.batches import DeviceChunk, to_device
-from xlatrain.training.checkpointing import Checkpoints, find_checkpoint
-from xlatrain.training.evaluation import Evaluator
-from xlatrain.training.log import Log
-from xlatrain.training.own_step import make_step
+from xlatrain.training.build import Source, build
+from xlatrain.training.checkpoint.checkpointing import Checkpoints, find_checkpoint
+from xlatrain.training.evaluation.evaluator import Evaluator
+from xlatrain.training.hooks.log import Log
 from xlatrain.training.progress import too_few_examples
-from xlatrain.training.setup import Source, build
+from xlatrain.training.step.batches import DeviceChunk, to_device
+from xlatrain.training.step.own_step import make_step
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job
 from xlatrain.worker.rendezvous import share_folder

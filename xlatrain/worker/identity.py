@@ -6,10 +6,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
-from xlatrain.backends.interface import Backend
+from xlatrain.backends.protocols import Backend
+from xlatrain.worker.all_gather import Exchange
 from xlatrain.worker.clock import Clock
 from xlatrain.worker.events import Event, Line, Loading, Notice, Phase
-from xlatrain.worker.exchange import Exchange
 from xlatrain.worker.job import Hardware
 from xlatrain.worker.link import STOP, Link
 from xlatrain.worker.sharing import Once

@@ -6,11 +6,11 @@ import threading
 import time
 from contextlib import suppress
 
-from xlatrain.backends.interface import Backend
+from xlatrain.backends.protocols import Backend
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs.folder import RunFolder
+from xlatrain.worker.all_gather import Exchange, free_address
 from xlatrain.worker.events import TakeFolder
-from xlatrain.worker.exchange import Exchange, free_address
 from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Rank, Worker
 from xlatrain.worker.job import Launch

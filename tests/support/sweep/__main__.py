@@ -14,7 +14,7 @@ from sweep.fallbacks import accept_fallbacks, known_fallbacks, new_fallbacks
 from sweep.running import CRASHES, DIFFERS, FALLS_BACK, OUTCOMES, sweep
 from sweep.runtimes import RUNTIMES
 from sweep.samples import COSTLY, MANY, SLOW, subjects
-from xlatrain.compiled.operations.corrections import corrected
+from xlatrain.compiled.ops.corrections import corrected
 
 
 def read(path):

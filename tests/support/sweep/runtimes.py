@@ -10,7 +10,7 @@ import os
 from itertools import islice
 
 from xlatrain.backends import load_backend
-from xlatrain.backends.interface import Untraceable
+from xlatrain.backends.protocols import Untraceable
 from xlatrain.tpu.environment import KEEP_NAN
 from xlatrain.trees import shapes
 

@@ -16,7 +16,7 @@ from xlatrain.backends import SpawnMode
 from xlatrain.backends.fx import collectives, passes, processes
 from xlatrain.backends.fx.graph import Graph, call, recorder, trace, tracer
 from xlatrain.backends.fx.recorder import has_no_value, is_placeholder, mark_placeholder
-from xlatrain.backends.interface import Body, Place, Sharding
+from xlatrain.backends.protocols import Body, Place, Sharding
 from xlatrain.errors import InputError
 from xlatrain.seeding import GENERATORS
 from xlatrain.trees import Tensors, Tree, flatten, map_tensors, shapes

@@ -12,7 +12,7 @@ from torch.distributed._functional_collectives import REDUCE_OP_TO_STR
 from torch.overrides import TorchFunctionMode
 
 from xlatrain.backends.fx.graph import call
-from xlatrain.backends.interface import Untraceable
+from xlatrain.backends.protocols import Untraceable
 from xlatrain.errors import RunError
 from xlatrain.trees import Tensors, shapes
 

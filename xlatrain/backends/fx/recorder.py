@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from xlatrain.backends.interface import Untraceable
+from xlatrain.backends.protocols import Untraceable
 from xlatrain.trees import Tensors, shapes, tensors_in
 
 aten = torch.ops.aten

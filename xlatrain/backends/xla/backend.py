@@ -1,7 +1,7 @@
 """PyTorch/XLA as a `Backend`: this module is the object that implements the interface."""
 # ruff: noqa: F401
 
-from xlatrain.backends.interface import Sharding
+from xlatrain.backends.protocols import Sharding
 from xlatrain.backends.xla import sharding as _sharding
 from xlatrain.backends.xla.collectives import (
     all_reduce,
@@ -11,6 +11,8 @@ from xlatrain.backends.xla.collectives import (
     rendezvous,
     route_rendezvous,
 )
+from xlatrain.backends.xla.compiler import Program as compile
+from xlatrain.backends.xla.compiler import get_seed, materialize, set_seed, wait
 from xlatrain.backends.xla.graph import barrier, depends_on, is_unchanged, roll, trace
 from xlatrain.backends.xla.intercepting import agree_on, uncompiled_collectives, without_collectives
 from xlatrain.backends.xla.loops import while_loop
@@ -23,8 +25,6 @@ from xlatrain.backends.xla.measuring import (
     start_profile,
     stop_profile,
 )
-from xlatrain.backends.xla.program import Program as compile
-from xlatrain.backends.xla.program import get_seed, materialize, set_seed, wait
 from xlatrain.backends.xla.runtime import (
     cpu_threads,
     host_address,

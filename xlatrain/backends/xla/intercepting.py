@@ -16,10 +16,10 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 import torch_xla.runtime as xr
 
-from xlatrain.backends.interface import Program
+from xlatrain.backends.protocols import Program
 from xlatrain.backends.xla.collectives import route_rendezvous
+from xlatrain.backends.xla.compiler import materialize
 from xlatrain.backends.xla.measuring import step_closures
-from xlatrain.backends.xla.program import materialize
 from xlatrain.backends.xla.transfer import download, upload
 from xlatrain.errors import InputError, RunError
 from xlatrain.trees import Tensors

@@ -3,7 +3,7 @@
 import torch
 import torch_xla.core.xla_builder as xb
 
-from xlatrain.backends.interface import Body
+from xlatrain.backends.protocols import Body
 from xlatrain.backends.xla.graph import Graph, call, trace_shapes
 from xlatrain.backends.xla.transfer import placeholder
 from xlatrain.trees import Tree, flatten, map_tensors

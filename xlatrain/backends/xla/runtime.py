@@ -13,7 +13,7 @@ import torch_xla.runtime as xr
 from torch_xla._internal import pjrt, tpu
 
 from xlatrain.backends import SpawnMode
-from xlatrain.backends.interface import Place
+from xlatrain.backends.protocols import Place
 from xlatrain.errors import RUNTIME_DID_NOT_START
 
 PLANNING = "XLATRAIN_LOWERS_FOR_TPU"

@@ -9,7 +9,7 @@ from torch_xla.distributed.spmd import ShardingType
 
 from xlatrain.backends.xla.transfer import READING, XLAC
 from xlatrain.sharding.mesh import Mesh, PartitionSpec
-from xlatrain.sharding.pieces import Pieces, region
+from xlatrain.sharding.shards import Pieces, region
 
 
 def cores_of_process() -> list[int]:

@@ -1,0 +1,1 @@
+"""The TorchTPU back end, which compiles the graphs that `fx` traces."""

@@ -1,0 +1,239 @@
+"""Tracing a function, and checking that its graph can stand for every later call."""
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from xlatrain.backends.protocols import Backend, Graph, Untraceable, is_on_device
+from xlatrain.compiled.capture.locating import first_line_where
+from xlatrain.compiled.capture.python_state import Entry, PythonState, Slot, changes
+from xlatrain.compiled.capture.snapshot import Snapshot
+from xlatrain.compiled.ops.kernels import host_runs
+from xlatrain.errors import InputError
+from xlatrain.origins import users_line
+from xlatrain.seeding import generator_states, keeping_generators
+from xlatrain.trees import Tree, Unusable, flatten, map_tensors
+
+_QUIET_SECONDS, _MOST_QUIET_WAITS, _CONFIRMATIONS = 0.2, 150, 2
+
+
+@dataclass(frozen=True)
+class Unsafe:
+    """Why a function cannot be replayed."""
+
+    cause: str
+    fix: str
+    line: str | None = None
+    changes_state: bool = False
+    has_collective: bool = False
+
+    def note(self, name: str) -> str:
+        return (
+            f"{self._why(name)}It is traced at every step, which is right but costs the host ten "
+            f"times as much or more. {self.fix}"
+        )
+
+    def refusal(self, name: str, way_out: str) -> str:
+        return f"{self._why(name)}{self.fix} {way_out}"
+
+    def _why(self, name: str) -> str:
+        where = f"\n  at {self.line}\n" if self.line else " "
+        return f"{name} cannot be replayed: {self.cause}.{where}"
+
+
+@dataclass(frozen=True)
+class _Suspicion:
+    cause: str
+    fix: str
+    # Starts watching for the cause, and gives a test of whether it has happened since.
+    watch: Callable[[], Callable[[], bool]] | None = None
+    # It rests on a count that the whole process shares.
+    may_be_another_thread: bool = False
+
+
+def capture(
+    backend: Backend,
+    function: Callable[..., Tree],
+    arguments: Tree,
+    state: PythonState,
+    is_alone: bool = True,
+) -> Graph | Unsafe:
+    """Trace `function`, and give its graph or the reason why that may not be replayed.
+
+    It leaves `state` as it was. `arguments` hold real values, in case `function` reads them.
+    `is_alone` promises that no other thread reads a device or draws a random number meanwhile.
+    """
+    snapshot = Snapshot(state, copies_all=backend.device().type == "cpu")
+    run = partial(backend.trace, function, *arguments)
+    try:
+        with backend.without_collectives() as collectives:
+            verdict, scratch = _try_out(backend, run, arguments, snapshot, state)
+            for _ in range(0 if is_alone else _CONFIRMATIONS):
+                if isinstance(verdict, _Suspicion) and verdict.may_be_another_thread:
+                    snapshot.restore()
+                    _wait_for_quiet(backend)
+                    verdict, scratch = _try_out(backend, run, arguments, snapshot, state)
+            if isinstance(verdict, _Suspicion):
+                changed = bool(_changes_since(snapshot, state.look()))
+                snapshot.restore()
+                line = first_line_where(verdict.watch(), run) if verdict.watch else None
+                return Unsafe(verdict.cause, verdict.fix, line, changed, bool(collectives))
+        graph = run() if collectives else verdict
+    except Untraceable as stop:
+        # The trace stopped short, so only a real call can show what else the function does.
+        snapshot.restore()
+        with backend.without_collectives() as collectives, keeping_generators():
+            function(*map_tensors(torch.clone, arguments))
+        changed = bool(_changes_since(snapshot, state.look()))
+        line = users_line(reversed(list(traceback.walk_tb(stop.__traceback__))))
+        return Unsafe(stop.cause, stop.fix, line, changed, bool(collectives))
+    finally:
+        snapshot.restore()
+    _make_unusable(scratch)
+    return graph
+
+
+def _try_out(
+    backend: Backend,
+    run: Callable[[], Graph],
+    arguments: Tree,
+    snapshot: Snapshot,
+    state: PythonState,
+) -> tuple[Graph | _Suspicion, list[Slot]]:
+    """Trace twice, and judge. Also give the slots where each call leaves a tensor for itself."""
+    graphs: list[Graph] = []
+    looks: list[dict[str, Entry]] = []
+    for trial in range(2):
+        backend.set_seed(trial)  # A step that reads or resets the seed then traces unalike.
+        reads, fallbacks, generators = _counts(backend)
+        graphs.append(run())
+        looks.append(state.look())
+        suspicion = _fell_back(backend, fallbacks) or _read_on_host(backend, reads)
+        if suspicion := suspicion or _drew(generators):
+            return suspicion, []
+
+    # What only the first call changes is a cache, as long as both calls trace alike.
+    changing = changes(*looks)
+    scratch = [slot for slot in changing if _holds_new_tensor(backend, slot, *looks)]
+    alike = graphs[0].matches(graphs[1])
+    for slot in changing:
+        if slot not in scratch or not alike:
+            return _changed(slot), []
+    first_changes = _changes_since(snapshot, looks[0])
+    if not alike:
+        return _changed(first_changes[0]) if first_changes else _DRIFT, []
+    for slot in first_changes:
+        # The first batch's mean, say, is no cache: a replay would take it from each new batch.
+        kept = PythonState({"kept": slot.get()}, state.managed).device_tensors(backend)
+        is_scratch = slot.path in {other.path for other in scratch}
+        if not is_scratch and backend.depends_on(kept, flatten(arguments)[1]):
+            return _changed(slot), []
+    for slot in scratch:
+        if not _runs_without(slot, run):
+            return _changed(slot), []
+    return graphs[0], scratch
+
+
+def _counts(backend: Backend) -> tuple[int, dict[str, int], dict[str, object]]:
+    return backend.host_reads(), _fallbacks(backend), generator_states()
+
+
+def _wait_for_quiet(backend: Backend) -> None:
+    """A loader stops drawing once its queue is full, and another core once it needs the lock."""
+    for _ in range(_MOST_QUIET_WAITS):
+        before = _counts(backend)
+        time.sleep(_QUIET_SECONDS)
+        if _counts(backend) == before:
+            return
+
+
+def _changes_since(snapshot: Snapshot, look: dict[str, Entry]) -> list[Slot]:
+    return [slot for slot in changes(snapshot.entries, look) if slot.key != "training"]
+
+
+def _fallbacks(backend: Backend) -> dict[str, int]:
+    return backend.fallbacks() | host_runs
+
+
+def _fell_back(backend: Backend, before: dict[str, int]) -> _Suspicion | None:
+    names = sorted(name for name, n in _fallbacks(backend).items() if n != before.get(name))
+    if not names:
+        return None
+    why, watch = Untraceable.unsupported(", ".join(names)), _watcher(partial(_fallbacks, backend))
+    return _Suspicion(why.cause, why.fix, watch, may_be_another_thread=True)
+
+
+def _read_on_host(backend: Backend, before: int) -> _Suspicion | None:
+    if backend.host_reads() == before:
+        return None
+    why = Untraceable.host_read()
+    return _Suspicion(why.cause, why.fix, _watcher(backend.host_reads), may_be_another_thread=True)
+
+
+def _drew(before: dict[str, object]) -> _Suspicion | None:
+    used = [name for name, state in generator_states().items() if state != before[name]]
+    if not used:
+        return None
+    return _Suspicion(
+        f"it draws from {used[0]} random generator",
+        "Draw on the device, as in torch.rand((), device=x.device), and choose with torch.where.",
+        _watcher(lambda: generator_states()[used[0]]),
+        may_be_another_thread=True,
+    )
+
+
+def _changed(slot: Slot) -> _Suspicion:
+    return _Suspicion(
+        f"it changes {slot.path}, which lives in Python",
+        "Keep changing values in a tensor (a registered buffer, or the optimizer's state), or "
+        "take the step's number as a tensor, such as an objective's `step` parameter.",
+        lambda: Entry.of(slot).changed,
+    )
+
+
+_DRIFT = _Suspicion(
+    "it does something different each time it is called",
+    "Look for a clock, a counter or a random generator, and use the step's number as a tensor, "
+    "or torch.rand on the device, in its place.",
+)
+
+
+def _watcher(measure: Callable[[], object]) -> Callable[[], Callable[[], bool]]:
+    def watch() -> Callable[[], bool]:
+        start = measure()
+        return lambda: measure() != start
+
+    return watch
+
+
+def _holds_new_tensor(
+    backend: Backend, slot: Slot, before: dict[str, Entry], after: dict[str, Entry]
+) -> bool:
+    old, new = (look[slot.path].value if slot.path in look else None for look in (before, after))
+    both = isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)
+    is_setting = isinstance(slot.holder, dict) and "params" in slot.holder  # An optimizer's.
+    return both and old is not new and not is_setting and is_on_device(slot.get(), backend)
+
+
+def _runs_without(slot: Slot, run: Callable[[], Graph]) -> bool:
+    """Whether a call writes the slot before it reads it."""
+    _make_unusable([slot])
+    try:
+        run()
+    except InputError:
+        return False
+    return True
+
+
+def _make_unusable(scratch: list[Slot]) -> None:
+    """A replay will not update these, so other code must not take them for current."""
+    for slot in scratch:
+        why = (
+            f"{slot.path} is set inside a compiled step, and is gone after it. To keep it, make "
+            "it a registered buffer, or turn `capture` off."
+        )
+        slot.set(Unusable(why))

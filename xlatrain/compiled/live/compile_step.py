@@ -1,0 +1,281 @@
+"""`compile_step`: a user's own step function, traced once and replayed in their own loop."""
+
+import atexit
+import sys
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import update_wrapper
+from types import MethodType
+from typing import Any, Generic, Literal, ParamSpec, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from xlatrain.backends import load_backend
+from xlatrain.backends.protocols import Backend, Program, is_on_device
+from xlatrain.compiled.asserts import Alarms, sound
+from xlatrain.compiled.capture.checks import Unsafe
+from xlatrain.compiled.capture.python_state import Wrapper
+from xlatrain.compiled.live.arguments import Arguments
+from xlatrain.compiled.live.graph import Inputs, LiveGraph
+from xlatrain.compiled.live.objects import LiveObjects
+from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.ops.flags import is_tracing
+from xlatrain.compiled.transforms.attention.choosing import Attention, attending, retracing
+from xlatrain.compiled.transforms.optimizer_settings import LiveSettings
+from xlatrain.errors import InputError
+from xlatrain.seeding import derive
+from xlatrain.trees import Tree, flatten
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# It stops replaying once one value has needed so many graphs within so many calls.
+_MOST_VALUES, _WITHIN_CALLS = 4, 16
+_MOST_GRAPHS = 64
+# Reading a call's alarms waits for the device, so it is done for many calls at once.
+_CALLS_BETWEEN_ALARMS = 32
+
+_DIFFERENTIABLE_ARGUMENT = Unsafe(
+    "an argument requires a gradient, which a replay would not give it",
+    "Detach it, or compute it inside the step.",
+)
+_UNSETTLED = Unsafe("each trace of it leaves new objects behind", "Return what it computes.")
+
+
+def compile_step(
+    function: Callable[P, R],
+    *,
+    modules: Iterable[nn.Module] = (),
+    optimizers: Iterable[Optimizer] = (),
+    capture: bool | Literal["auto"] = "auto",
+    backend: Literal["auto", "torch_xla", "torch_tpu", "torch"] = "auto",
+) -> Callable[P, R]:
+    """Make `function`, a training or evaluation step, trace once and replay at later calls.
+
+    `modules` and `optimizers` are those that it uses, already on the device. They stay live: each
+    call updates them, and reads the optimizers' `param_groups` anew. A step that is unsafe to
+    replay is traced at each call, with a note; `capture=True` makes that an error. `backend`
+    is by default the runtime that this process has loaded, or else PyTorch's own CPU.
+    """
+    if not callable(function):
+        raise InputError(f"compile_step takes a function, not {type(function).__name__}.")
+    if capture not in (True, False, "auto"):
+        raise InputError(f"capture must be True, False or 'auto', not {capture!r}.")
+    roots = {
+        "modules": _listed("modules", modules, nn.Module),
+        "optimizers": _listed("optimizers", optimizers, Optimizer),
+    }
+    runtime = load_backend(_loaded_runtime() if backend == "auto" else backend)
+    for module in roots["modules"]:
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise InputError(
+                "DistributedDataParallel cannot be replayed. Use the module inside it, and call "
+                "torch.distributed.all_reduce on each gradient in the step."
+            )
+        for name, weight in module.named_parameters():
+            if not is_on_device(weight, runtime):
+                raise InputError(f"{name} is on the CPU. Move the model to the device first.")
+    return _LiveStep(function, roots, capture, runtime)
+
+
+def _loaded_runtime() -> str:
+    if "torch_xla" in sys.modules:
+        return "torch_xla"
+    return "torch_tpu" if hasattr(torch, "tpu") else "torch"
+
+
+def _listed(name: str, given: Any, kind: type) -> list[Any]:
+    is_one = isinstance(given, kind) or not isinstance(given, Iterable)
+    items = [given] if is_one else list(given.values() if isinstance(given, dict) else given)
+    for item in items:
+        if not isinstance(item, kind):
+            raise InputError(f"{name} must list {kind.__name__}s, not a {type(item).__name__}.")
+    return items
+
+
+def _sound_unread(unread: list[Alarms], backend: Backend) -> None:
+    found = backend.download(unread)
+    unread.clear()
+    for alarms in found:
+        sound(alarms)
+
+
+@contextmanager
+def _outside_inference_mode(arguments: Tree) -> Iterator[Tree]:
+    """Make it `no_grad`, and yield ordinary tensors: its own would skip the corrected kernels."""
+    if not torch.is_inference_mode_enabled():
+        yield arguments
+        return
+    skeleton, given = flatten(arguments)
+    with torch.inference_mode(False), torch.no_grad():
+        copies = {id(t): t.clone() for t in given if t.is_inference()}
+        yield skeleton.fill([copies.get(id(t), t) for t in given])
+    for tensor in given:
+        if id(tensor) in copies and copies[id(tensor)]._version:
+            tensor.copy_(copies[id(tensor)])
+
+
+class _LiveStep(Wrapper, Generic[P, R]):
+    """What `compile_step` returns. It keeps a graph for each state of the Python it reaches."""
+
+    def __init__(
+        self, function: Callable[P, R], roots: dict[str, Any], mode: bool | str, backend: Backend
+    ) -> None:
+        update_wrapper(self, function, updated=())
+        self._function, self._roots, self._mode, self._backend = function, roots, mode, backend
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._live: LiveObjects | None = None
+        self._settings = LiveSettings(backend)
+        self._objects: list[Any] = []
+        # By the live objects' key, and then by the call's.
+        self._by_state: dict[Hashable, dict[Hashable, LiveGraph]] = {}
+        self._by_call: dict[Hashable, LiveGraph] = {}
+        # The last calls that needed a new graph, with the values that each saw.
+        self._recent: deque[tuple[int, dict[str, Any]]] = deque(maxlen=_MOST_VALUES)
+        self._is_retraced = mode is False
+        self._alarms: list[Alarms] = []
+        atexit.register(_sound_unread, self._alarms, backend)  # Those of a loop's last calls.
+        self._calls = 0
+        self._attention = Attention("auto", self._notice)
+
+    def __get__(self, owner: Any, _: Any = None) -> Any:
+        """As a method's decorator, give each instance a step of its own."""
+        if owner is None:
+            return self
+        bound = _LiveStep(MethodType(self._function, owner), self._roots, self._mode, self._backend)
+        return vars(owner).setdefault(self._name, bound)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if is_tracing():  # It is part of a larger step.
+            return self._function(*args, **kwargs)
+        with self._seeding() as seed, attending(self._attention, {}):
+            result, alarms = self._run(Arguments(args, kwargs), seed)
+        self._heed(alarms)
+        return result
+
+    @contextmanager
+    def _seeding(self) -> Iterator[int | None]:
+        """This call's seed. None on the CPU, whose generator a replay moves as the step would."""
+        backend = self._backend
+        if backend.device().type == "cpu":
+            yield None
+            return
+        with backend.tracing_alone():  # Waits out another core's trial, which must hear no reads.
+            seed = backend.get_seed()
+        try:
+            yield derive(seed, 0)
+        finally:
+            backend.set_seed(derive(seed, 1))
+
+    def _run(self, arguments: Arguments, seed: int | None) -> tuple[R, Alarms]:
+        backend = self._backend
+        on_device = None if seed is None else backend.upload(torch.tensor(seed))
+
+        def build() -> tuple[LiveGraph, LiveObjects, Inputs, Program] | Unsafe | None:
+            found = None if self._is_retraced else self._find(arguments)
+            if not isinstance(found, tuple):
+                return found
+            return *found, found[0].program(found[2], on_device)
+
+        found = self._attention.or_without_kernels(build, self._forget)
+        if isinstance(found, Unsafe):
+            self._give_up(found)
+        elif found:
+            traced, live, inputs, program = found
+            if not traced.graph.has_collective or backend.agree_on(program):
+                return traced.finish(program(*inputs, on_device), live, arguments.tensors)
+        return self._retrace(arguments, seed)
+
+    def _find(self, arguments: Arguments) -> tuple[LiveGraph, LiveObjects, Inputs] | Unsafe:
+        """The graph for this call and its inputs, or the reason why there can be none."""
+        backend, kind = self._backend, self._backend.device().type
+        if any(tensor.requires_grad for tensor in arguments.tensors):
+            return _DIFFERENTIABLE_ARGUMENT
+        tensors = [t if is_on_device(t, backend) else backend.upload(t) for t in arguments.tensors]
+        autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+        for captures in range(3):  # A capture may change what is live, which then needs another.
+            live = self._look(arguments.objects)
+            settings_key, settings = self._settings.read(live.optimizers)
+            inputs = Inputs(list(live.tensors), *live.gradients(), settings, tensors)
+            backend.materialize([*live.tensors, *inputs.gradients, *tensors])
+            key = (
+                arguments.key,
+                inputs.with_gradient,
+                settings_key,
+                torch.is_grad_enabled(),
+                autocast,
+            )
+            if key in self._by_call:
+                seen = {"an argument": arguments.values, "an optimizer's setting": settings_key}
+                unsafe = self._changes_too_often(live.summary | seen) if captures else None
+                return unsafe or (self._by_call[key], live, inputs)
+            traced = LiveGraph(self._function, live, self._settings, backend)
+            if unsafe := traced.capture(arguments, inputs):
+                return unsafe
+            if sum(map(len, self._by_state.values())) >= _MOST_GRAPHS:
+                self._by_state.clear()
+            self._by_call = self._by_state.setdefault(live.key, {})
+            self._by_call[key] = traced
+        return _UNSETTLED
+
+    def _look(self, objects: list[Any]) -> LiveObjects:
+        same_objects = list(map(id, objects)) == list(map(id, self._objects))
+        if self._live is None or not same_objects or not self._live.is_current():
+            roots = self._roots | {self._name: self._function, "arguments": objects}
+            self._objects, self._live = objects, LiveObjects(roots, self._function, self._backend)
+            self._by_call = self._by_state.get(self._live.key, {})
+        return self._live
+
+    def _changes_too_often(self, seen: dict[str, Any]) -> Unsafe | None:
+        self._recent.append((self._calls, seen))
+        recent = [values for call, values in self._recent if call > self._calls - _WITHIN_CALLS]
+        for path in seen:
+            if len({values.get(path) for values in recent}) == _MOST_VALUES:
+                return Unsafe(
+                    f"it can reach {path}, which keeps changing between calls",
+                    "If the step needs that value, pass it as a tensor on the device.",
+                )
+        return None
+
+    def _give_up(self, unsafe: Unsafe) -> None:
+        if self._mode is True:
+            raise InputError(unsafe.refusal(self._name, "Or leave out capture=True."))
+        self._notice(unsafe.note(self._name))
+        self._is_retraced = True
+        self._forget()
+
+    def _forget(self) -> None:
+        self._by_state.clear()
+        self._by_call.clear()
+
+    def _retrace(self, arguments: Arguments, seed: int | None) -> tuple[R, Alarms]:
+        backend = self._backend
+        if seed is not None:
+            backend.set_seed(seed)
+        # Autograd has no thread for a device that was loaded after the process's first backward().
+        on_this_thread = torch.autograd.set_multithreading_enabled(False)
+        with (
+            on_this_thread,
+            _outside_inference_mode(arguments.given) as (args, kwargs),
+            backend.uncompiled_collectives(),
+            retracing(),
+            corrected() as corrections,
+        ):
+            result = self._function(*args, **kwargs)
+        live = self._look(arguments.objects)
+        results = flatten((result, corrections.bad_indices, arguments.tensors))[1]
+        on_device = [tensor for tensor in results if is_on_device(tensor, backend)]
+        backend.materialize([*live.tensors, *live.gradients()[1], *on_device])
+        return result, corrections.bad_indices
+
+    def _heed(self, alarms: Alarms) -> None:
+        self._alarms.append(alarms)
+        if self._calls % _CALLS_BETWEEN_ALARMS == 0:
+            _sound_unread(self._alarms, self._backend)
+        self._calls += 1
+
+    def _notice(self, text: str) -> None:
+        self._backend.master_print(f"Note: {text}", sys.stdout)

@@ -1,0 +1,179 @@
+"""A user's step as a graph over its live objects: capturing one, and replaying it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from xlatrain.backends.protocols import Backend, Graph, Program, Untraceable
+from xlatrain.compiled.asserts import Alarms
+from xlatrain.compiled.capture.checks import Unsafe, capture
+from xlatrain.compiled.capture.python_state import PLAIN, Slot, changes
+from xlatrain.compiled.capture.snapshot import Snapshot
+from xlatrain.compiled.live.arguments import Arguments
+from xlatrain.compiled.live.objects import Effects, LiveObjects, Places
+from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.transforms.chunked_loss.tracking import ChunkingLosses
+from xlatrain.compiled.transforms.optimizer_settings import LiveSettings
+from xlatrain.seeding import keeping_generators
+from xlatrain.trees import Tensors, flatten, map_tensors
+
+_NO_BACKWARD = b"A compiled step's results have no graph. Call backward() inside the step."
+
+
+class Inputs(NamedTuple):
+    """All that a replay reads, but for its seed."""
+
+    live: Tensors
+    # Which of those have a `grad`, and those gradients.
+    with_gradient: Places
+    gradients: Tensors
+    settings: torch.Tensor | None
+    arguments: Tensors
+
+
+class _Outputs(NamedTuple):
+    effects: Effects
+    # The new values of arguments that were changed in place, by their place.
+    arguments: dict[int, torch.Tensor]
+    result: Any
+    alarms: Alarms
+
+
+class LiveGraph:
+    """One trace of `function`, good for as long as `live`'s key and the arguments' hold."""
+
+    graph: Graph
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        live: LiveObjects,
+        settings: LiveSettings,
+        backend: Backend,
+    ) -> None:
+        # `live` is held, as the graph's key has the ids of its objects.
+        self._function, self._live, self._settings = function, live, settings
+        self._backend = backend
+        self._program: Program | None = None
+        # What tracing finds: which results required a gradient; the plain values that every call
+        # sets, as `model.eval()` does; and the parameters whose optimizer took a step.
+        self._differentiable: list[bool] = []
+        self._assignments: dict[str, tuple[Slot, Any]] = {}
+        self._updated: set[int] = set()
+        self._changes_arguments = self._clears_gradients = False
+
+    def capture(self, arguments: Arguments, inputs: Inputs) -> Unsafe | None:
+        """Trace and check the step. Give the reason if it may not be replayed."""
+        backend, has_gradients = self._backend, torch.is_grad_enabled()
+        if backend.bytes_on_core(inputs.live) != sum(tensor.nbytes for tensor in inputs.live):
+            fix = "`Trainer` replays a sharded model, with parallel: spmd or fsdp."
+            return Unsafe("its model is sharded, which a replay would not keep", fix)
+
+        def step(*traced: Any) -> _Outputs:
+            return self._trace(arguments, Inputs(*traced))
+
+        with ExitStack() as stack:
+            stack.enter_context(backend.tracing_alone())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(has_gradients))
+            # Copies of a model and small constants share buffers, and a trace would mix them up.
+            examples = backend.upload(backend.download(inputs))
+            generators = stack.enter_context(ExitStack())
+            generators.enter_context(keeping_generators())
+            verdict = capture(backend, step, examples, self._live.python_state(), is_alone=False)
+            if isinstance(verdict, Unsafe):
+                return verdict
+            if backend.device().type != "cpu":  # There the trial has seeded the host's generator.
+                generators.pop_all()  # The step drew nothing, and a loader's draws must stand.
+            self.graph = verdict
+            self._clears_gradients = bool(self._updated) and not self._reads_gradients(
+                step, examples
+            )
+        return self._escapes()
+
+    def program(self, inputs: Inputs, seed: torch.Tensor | None) -> Program:
+        def replay(*given: Any) -> _Outputs:
+            outputs: _Outputs = self.graph(*given[:-1], seed=given[-1])
+            # Gradients are a quarter of a replay's cost, and no later call needs these.
+            unneeded = self._updated if self._clears_gradients else set()
+            return outputs._replace(effects=outputs.effects.without_gradients(unneeded))
+
+        self._program = self._program or self._backend.compile(replay, *inputs, seed)
+        return self._program
+
+    def finish(self, outputs: _Outputs, live: LiveObjects, given: Tensors) -> tuple[Any, Alarms]:
+        """Leave the live objects and the `given` arguments as the step itself would have."""
+        live.apply(outputs.effects)
+        for place, value in outputs.arguments.items():
+            self._backend.assign([given[place]], [value.to(given[place].device)])
+        for slot, value in self._assignments.values():
+            slot.set(value)
+        return _without_graph(outputs.result, self._differentiable), outputs.alarms
+
+    def _trace(self, like: Arguments, inputs: Inputs) -> _Outputs:
+        backend, live = self._backend, self._live
+        arguments, state = like.holding([t.clone() for t in inputs.arguments]), live.python_state()
+        torch.clear_autocast_cache()
+        with ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(live.bound(inputs.live, inputs.with_gradient, inputs.gradients))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            with (
+                live.noting_updates(self._updated),
+                self._settings.bound(live.optimizers, inputs.settings),
+            ):
+                before = state.look()
+                with ChunkingLosses(backend), corrected() as corrections:
+                    result = self._function(*arguments.given[0], **arguments.given[1])
+                effects = live.take_effects(inputs.live, inputs.with_gradient, inputs.gradients)
+                changed = [(slot, slot.get()) for slot in changes(before, state.look())]
+            self._assignments |= {s.path: (s, v) for s, v in changed if isinstance(v, PLAIN)}
+            self._changes_arguments |= arguments.were_changed()
+            self._differentiable = [tensor.requires_grad for tensor in flatten(result)[1]]
+            now = [tensor.detach().clone() for tensor in arguments.tensors]
+            kept = backend.is_unchanged(now, inputs.arguments)
+            written = {place: now[place] for place, is_kept in enumerate(kept) if not is_kept}
+            result = map_tensors(lambda t: t.detach().to(backend.device(), copy=True), result)
+            return _Outputs(effects, written, result, corrections.bad_indices)
+
+    def _reads_gradients(self, step: Callable[..., _Outputs], examples: Inputs) -> bool:
+        """Trace once more with a gradient on every parameter, to see whether any is read."""
+        backend, trained, reads = self._backend, self._live.trained, [True]
+
+        def probe(*traced: Any) -> None:
+            reads[0] = backend.depends_on(flatten(step(*traced))[1], Inputs(*traced).gradients)
+
+        like = (examples.live[place] for place in trained)
+        zeros = backend.upload([torch.zeros((), dtype=t.dtype).expand(t.shape) for t in like])
+        snapshot = Snapshot(self._live.python_state())
+        try:
+            with backend.without_collectives(), suppress(Untraceable):
+                backend.trace(probe, *examples._replace(with_gradient=trained, gradients=zeros))
+        finally:
+            snapshot.restore()
+        return reads[0]
+
+    def _escapes(self) -> Unsafe | None:
+        """Objects that the step hands back would be those of its trace, at every call."""
+        fix = "Return tensors and numbers, alone or in tuples, lists and dicts."
+        if self._changes_arguments:
+            return Unsafe("it changes a list, dict or record that it is given", fix)
+        for leaf in tree_leaves(self.graph.result_placeholders().result):
+            if not isinstance(leaf, (torch.Tensor, torch.dtype, torch.device, *PLAIN)):
+                return Unsafe(f"it returns a {type(leaf).__name__}", fix)
+        return None
+
+
+def _without_graph(result: Any, differentiable: list[bool]) -> Any:
+    """Make `backward()` on a result raise. Merely detached, it could be lost in a larger loss."""
+    if not any(differentiable):
+        return result
+    skeleton, tensors = flatten(result)
+    refuse = torch._C._functions.DelayedError
+    pairs = zip(tensors, differentiable, strict=True)
+    return skeleton.fill(
+        [refuse(_NO_BACKWARD, 1)(t.requires_grad_()) if d else t for t, d in pairs]
+    )

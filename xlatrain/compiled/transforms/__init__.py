@@ -1,0 +1,1 @@
+"""Changes to how a step is computed that leave its result as it is."""

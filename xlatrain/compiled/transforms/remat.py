@@ -1,0 +1,279 @@
+"""`remat`: a module's activations are dropped, and computed again for its backward pass.
+
+torch.utils.checkpoint does the bookkeeping. Alone it would save nothing, as XLA merges equal
+computations, and it cannot rewind the device's random numbers.
+"""
+
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from xlatrain.backends.protocols import Backend
+from xlatrain.compiled.capture.rewinding import Moment
+from xlatrain.compiled.transforms.attention.masks import copy_with_note, noted
+from xlatrain.compiled.transforms.layers import runs_of_layers, wrapping_forward
+from xlatrain.errors import InputError
+from xlatrain.patterns import matching
+from xlatrain.trees import Tensors, Tree, flatten, shapes, tensors_in
+
+Context = Callable[[], AbstractContextManager[Any]]
+
+_aten = torch.ops.aten
+_PRODUCTS = (_aten.mm, _aten.addmm, _aten.convolution, _aten.convolution_overrideable)
+_BATCHED_PRODUCTS = (_aten.bmm, _aten.baddbmm)
+_running: ContextVar["_Products | None"] = ContextVar("products", default=None)
+
+
+def modules_to_recompute(model: nn.Module, patterns: list[str] | bool) -> list[nn.Module]:
+    """The outermost modules that match and can be called, which a ModuleList cannot."""
+    modules = {name: module for name, module in model.named_modules() if name}
+    if isinstance(patterns, bool):
+        patterns = _every_layer(model) if patterns else []
+    chosen: list[str] = []
+    for name in matching(modules, patterns, "remat", "module"):
+        is_inside = any(name.startswith(f"{outer}.") for outer in chosen)
+        if not is_inside and type(modules[name]).forward is not nn.Module.forward:
+            chosen.append(name)
+    return [modules[name] for name in chosen]
+
+
+def _every_layer(model: nn.Module) -> list[str]:
+    names = [name for run in runs_of_layers(model, lambda _, m: type(m), 2) for name in run]
+    if not names:
+        raise InputError(
+            "remat: true finds no layers, as no ModuleList or Sequential of the model repeats a "
+            "class. Name the modules to recompute."
+        )
+    return names
+
+
+def kept_as_product(compute: Callable[[], Tensors], kind: Hashable = None) -> Tensors:
+    """Call a kernel whose results `remat_keeps: products` should keep, such as attention's.
+
+    For use in an autograd function's `forward`: no gradient passes through it. `kind` tells apart
+    the calls that one line of the model makes.
+    """
+    products = _running.get()
+    return products.once(compute, kind) if products else compute()
+
+
+@contextmanager
+def recomputing(
+    modules: list[nn.Module], backend: Backend, context: Context, keeps_products: bool = False
+) -> Iterator[None]:
+    """Recompute `modules`. `context` is what the forward pass runs in, and is entered again."""
+
+    def wrap(module: nn.Module, forward: Callable[..., Tree]) -> Callable[..., Tree]:
+        return partial(_forward, module, forward, backend, context, keeps_products)
+
+    with wrapping_forward(modules, wrap):
+        yield
+
+
+def _forward(
+    module: nn.Module,
+    forward: Callable[..., Tree],
+    backend: Backend,
+    context: Context,
+    keeps_products: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Tree:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    call = _Call(module, forward, backend, context, keeps_products, (args, kwargs))
+    skeleton, outputs = flatten(checkpoint(call, use_reentrant=False, preserve_rng_state=False))
+    live = [output for output in outputs if output.requires_grad]
+    gated = iter(_Gate.apply(call, *live) if live else ())
+    return skeleton.fill([next(gated) if output.requires_grad else output for output in outputs])
+
+
+class _Call:
+    """Runs the module, and the second time on copies of all that the first run started from."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Tree],
+        backend: Backend,
+        context: Context,
+        keeps_products: bool,
+        arguments: Tree,
+    ) -> None:
+        self._forward, self._context, self._arguments = forward, context, arguments
+        self._barrier, kind = backend.barrier, backend.device().type
+        self._skeleton, inputs = flatten(arguments)
+        self._places = [
+            (holder, key)
+            for part in module.modules()
+            for holder in (part._parameters, part._buffers)
+            for key, tensor in holder.items()
+            if tensor is not None
+        ]
+        self._first: Tensors = [*(holder[key] for holder, key in self._places), *inputs]  # type: ignore[list-item]
+        self._needs_gradient = [tensor.requires_grad for tensor in self._first]
+        self._kept = [copy_with_note(tensor) for tensor in self._first]
+        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._start = Moment(module)
+        self._draws: _Draws | None = None
+        self._products = _Products(self._barrier) if keeps_products else None
+
+    def wait_for(self, gradients: Tensors) -> Tensors:
+        """Put off the second run until the backward pass has got here."""
+        # A barrier would write out an attention mask whose structure is known, and hide that.
+        places = [place for place, tensor in enumerate(self._kept) if not noted(tensor)]
+        tied = self._barrier([*(self._kept[place] for place in places), *gradients])
+        for place, tensor in zip(places, tied, strict=False):
+            self._kept[place] = tensor
+        if self._products:
+            self._products.after = tied[len(places) :][:1]
+        return tied[len(places) :]
+
+    def __call__(self) -> Tree:
+        if self._draws is None:
+            self._draws, (args, kwargs) = _Draws(self._barrier), self._arguments
+            with self._draws, self._keeping(is_first=True):
+                return self._forward(*args, **kwargs)
+        distinct: dict[int, torch.Tensor] = {}  # Attention asks whether `query is key`.
+        copies = [
+            distinct.setdefault(id(first), _fresh(tensor, needs))
+            for first, tensor, needs in zip(
+                self._first, self._kept, self._needs_gradient, strict=True
+            )
+        ]
+        args, kwargs = self._skeleton.fill(copies[len(self._places) :])
+        current = [holder[key] for holder, key in self._places]
+        try:
+            self._put(copies)  # So BatchNorm's statistics are not moved twice.
+            autocast, keeping = torch.autocast(*self._autocast), self._keeping(is_first=False)
+            with self._start.again(), self._context(), autocast, self._draws.again(), keeping:
+                return self._forward(*args, **kwargs)
+        finally:
+            self._put(current)
+
+    def _keeping(self, is_first: bool) -> AbstractContextManager[None]:
+        return self._products.running(is_first) if self._products else nullcontext()
+
+    def _put(self, tensors: list[Any]) -> None:
+        for (holder, key), tensor in zip(self._places, tensors, strict=False):
+            holder[key] = tensor
+
+
+def _fresh(tensor: torch.Tensor, needs_gradient: bool) -> torch.Tensor:
+    return tensor.detach().requires_grad_().clone() if needs_gradient else copy_with_note(tensor)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, call: _Call, *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        context.call = call
+        context.set_materialize_grads(False)
+        return tuple(output.clone() for output in outputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():  # These will be differentiated, which a barrier would stop.
+            return None, *gradients
+        skeleton, given = flatten(gradients)
+        return None, *skeleton.fill(context.call.wait_for(given))
+
+
+class _Draws(TorchDispatchMode):
+    """Keeps what random operations gave, for a second run. A dropout mask takes a byte a value."""
+
+    def __init__(self, barrier: Callable[[Tensors], Tensors]) -> None:
+        super().__init__()
+        self._barrier = barrier
+        self._kept: list[Tensors] = []
+        self._to_repeat: Iterator[Tensors] | None = None
+
+    def again(self) -> "_Draws":
+        self._to_repeat = iter(self._kept)
+        return self
+
+    def __torch_dispatch__(
+        self, operation: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        if torch.Tag.nondeterministic_seeded not in operation.tags:
+            return result
+        skeleton, drawn = flatten(result)
+        if self._to_repeat is None:
+            is_mask = operation.overloadpacket in (_aten.bernoulli, _aten.bernoulli_)
+            self._kept.append(kept := self._barrier([t.bool() if is_mask else t for t in drawn]))
+        else:
+            kept = self._barrier(next(self._to_repeat))
+        if operation._schema.is_mutable and result is args[0]:
+            return result.copy_(kept[0])
+        return skeleton.fill([old.to(new.dtype) for old, new in zip(kept, drawn, strict=True)])
+
+
+class _Products(TorchDispatchMode):
+    """Keeps what matrix products and convolutions gave, so that a second run does only the rest."""
+
+    def __init__(self, barrier: Callable[[Tensors], Tensors]) -> None:
+        super().__init__()
+        self._barrier = barrier
+        # By where each was computed, as a second run may skip some: one that filled a cache, say.
+        self._kept: dict[Hashable, list[Tensors]] = defaultdict(list)
+        self._to_repeat: dict[Hashable, Iterator[Tensors]] | None = None
+        # What the second run waits for.
+        self.after: Tensors = []
+
+    @contextmanager
+    def running(self, is_first: bool) -> Iterator[None]:
+        self._to_repeat = None if is_first else {at: iter(k) for at, k in self._kept.items()}
+        token = _running.set(self)
+        try:
+            with self:
+                yield
+        finally:
+            _running.reset(token)
+
+    def once(self, compute: Callable[[], Tensors], kind: Hashable) -> Tensors:
+        place = kind, *_callers()
+        if self._to_repeat is not None and (kept := next(self._to_repeat.get(place, iter(())), [])):
+            # A barrier each, or one that the backward pass has no use for would stay in memory.
+            return self._barrier([*kept, *self.after])[: len(kept)]
+        token = _running.set(None)  # Nor are the products inside a kernel kept.
+        try:
+            results = compute()
+        finally:
+            _running.reset(token)
+        if self._to_repeat is None:
+            self._kept[place].append([result.detach().clone() for result in results])
+        return results
+
+    def __torch_dispatch__(
+        self, operation: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if _running.get() is self and _is_worth_keeping(operation.overloadpacket, args):
+            kind = operation, *shapes(tensors_in(args))
+            return self.once(lambda: [operation(*args, **(kwargs or {}))], kind)[0]
+        return operation(*args, **(kwargs or {}))
+
+
+def _callers() -> Iterator[tuple[Any, int]]:
+    """The lines of the model's own code that have led here, inside the recomputed module."""
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_code is _Call.__call__.__code__:
+            return
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "xlatrain"):
+            yield frame.f_code, line
+
+
+def _is_worth_keeping(operation: Any, args: Any) -> bool:
+    if operation in _BATCHED_PRODUCTS:  # Attention's output, but not its scores, which are larger.
+        (_, rows, inner), columns = args[-2].shape, args[-1].shape[2]
+        return bool(min(rows, columns) <= inner)
+    return operation in _PRODUCTS

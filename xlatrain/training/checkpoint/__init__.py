@@ -1,0 +1,1 @@
+"""What a checkpoint holds, and whether a run may resume from it."""

@@ -1,0 +1,1 @@
+"""Running a model without training it: validation, `evaluate` and `predict`."""

@@ -1,0 +1,177 @@
+"""Jobs that use a trained model: scoring it, and predicting with it."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import IterableDataset
+
+from xlatrain import pickling
+from xlatrain.compiled.function import StateFunction
+from xlatrain.compiled.state import PackedState
+from xlatrain.data.sources.predicting import augmented, load_inputs, require_targets, stand_in
+from xlatrain.data.sources.streams.huggingface import drop_unused_columns
+from xlatrain.data.sources.vision.pictures import is_picture
+from xlatrain.data.sources.vision.transformed import Transformed
+from xlatrain.data.splits import Splits
+from xlatrain.errors import InputError
+from xlatrain.models.building import for_saved_weights
+from xlatrain.models.files import restore_attributes
+from xlatrain.recipe.schema import WHOLE
+from xlatrain.runs.resuming import require_same_classes
+from xlatrain.seeding import Purpose, derive, seeded
+from xlatrain.training.build import Setup, Source, build
+from xlatrain.training.evaluation.augmented import augmented_outputs
+from xlatrain.training.evaluation.evaluator import Evaluator
+from xlatrain.training.evaluation.passes import DataPass
+from xlatrain.trees import flatten
+from xlatrain.worker.events import Heartbeat, Predicted
+from xlatrain.worker.identity import Worker
+from xlatrain.worker.job import Job
+
+
+def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
+    """Score the job's inputs, or else its recipe's validation split."""
+    setup, model = _load(worker, job)
+    if job.inputs is not None:
+        given = _given(setup, needs_targets=True)
+        setup.data = replace(
+            setup.data, val=given.train, val_ids=None, collate=given.collate, classes=given.classes
+        )
+    require_same_classes(job.trained_classes, setup.data.classes)
+    if setup.data.val is None:
+        raise InputError(
+            "The data has no validation split. To score all of it, add --whole, or pass it to "
+            "`evaluate`."
+        )
+    if setup.forward.objective is None:
+        raise InputError("A run with its own `step` is scored only if it has a loss or objective.")
+    if job.inputs is None and 0 < (share := job.recipe.data.val_fraction or 0) < WHOLE:
+        worker.notice(
+            f"Scoring only the share that data.val_fraction={share:g} holds out. For data that "
+            "the run did not train on, add --whole."
+        )
+    if job.inputs is None and job.recipe.data.folds and job.recipe.data.val_fraction != WHOLE:
+        worker.notice(
+            f"Scoring only the held-out fold, one of {job.recipe.data.folds}. For data that the "
+            "run did not train on, add --whole."
+        )
+    if job.inputs is None and setup.data.test_split:
+        worker.notice(f"The val_ metrics score {setup.data.test_split}.")
+    return {"metrics": Evaluator(setup).score(model, job.trained_steps)}
+
+
+def predict(worker: Worker, job: Job) -> dict[str, Any]:
+    """Send each host's caller every batch's outputs, once for each pass.
+
+    The first pass is as validation. Each later one is augmented, under a seed of its own.
+    """
+    setup, model = _load(worker, job)
+    if getattr(setup.cpu_model.forward, "__func__", None) is nn.Module.forward:
+        raise InputError(
+            f"predict calls the model, but a {type(setup.cpu_model).__name__} has no `forward`. "
+            "Call one of the parts of `result.model`, or train a module that has one."
+        )
+    inputs, arguments = _given(setup), _argument_count(setup)
+
+    def data_pass(dataset: Any, function: StateFunction) -> DataPass:
+        return DataPass(setup, "Prediction", function, setup.feed(dataset, collate=inputs.collate))
+
+    plain = partial(setup.forward.outputs, arguments=arguments)
+    _send_outputs(worker, data_pass(inputs.train, plain), model, job.recipe.seed)
+    if job.passes > 1:
+        dataset = augmented(inputs.train, setup.data)
+        is_moved_on_host = isinstance(dataset, Transformed)
+        again = data_pass(dataset, partial(augmented_outputs, setup, arguments, is_moved_on_host))
+        for number in range(1, job.passes):
+            seed = derive(job.recipe.seed, Purpose.AUGMENTED_PASS, number)
+            if not isinstance(dataset, IterableDataset):  # Its order could follow the seed.
+                again.feed = setup.feed(dataset, collate=inputs.collate, seed=seed)
+            _send_outputs(worker, again, model, seed)
+    worker.link.ask(Heartbeat())  # Or other processes' outputs could arrive after `Done`.
+    return {}
+
+
+def _send_outputs(worker: Worker, outputs_of: DataPass, model: PackedState, seed: int) -> None:
+    """The batches are numbered in the data's order."""
+    is_spread = worker.hardware.hosts > 1 and worker.replicas > 1
+    kept: dict[int, bytes] = {}
+    results = outputs_of(model, outputs_of.feed.in_order(None), 0, seed)
+    for turn, (size, result) in enumerate(results):
+        skeleton, tensors = flatten(result.output)
+        if any(tensor.shape[:1] != (size,) for tensor in tensors):
+            found = [list(tensor.shape) for tensor in tensors]
+            raise InputError(f"predict needs one output row an example, but {size} gave {found}.")
+        output = pickling.dumps(skeleton.fill([torch.clone(tensor) for tensor in tensors]))
+        number = worker.replica + turn * worker.replicas
+        if is_spread:
+            kept[number] = output
+        else:
+            worker.link.send(Predicted(number, output))
+    for outputs in worker.exchange(kept):
+        for number, output in outputs.items():
+            worker.tell(Predicted(number, output))
+
+
+def _given(setup: Setup, needs_targets: bool = False) -> Splits:
+    worker, recipe = setup.worker, setup.recipe
+
+    def load() -> Splits:
+        with seeded(recipe.seed):
+            if needs_targets and setup.data.read_pictures:
+                require_targets(setup.job.inputs)
+            return load_inputs(
+                setup.job.inputs,
+                recipe.data,
+                setup.data,
+                worker.notice,
+                recipe.model,
+                setup.job.passes,
+            )
+
+    with worker.long_phase("loading"):
+        inputs = worker.once(load)
+    drop_unused_columns(inputs, setup.cpu_model)
+    return inputs
+
+
+def _argument_count(setup: Setup) -> int | None:
+    """How many of an example's parts go to the model, where the last one is a target."""
+    if setup.recipe.loss is None:
+        # A bare picture is given a label to fill its place, which a model must not take as true.
+        inputs, data = setup.job.inputs, setup.data
+        first = inputs[0] if isinstance(inputs, list | tuple) and inputs else None
+        is_reshaped = data.collate or setup.recipe.data.device_transform is not None
+        return 1 if data.read_pictures and is_picture(first) and not is_reshaped else None
+    train, collate = setup.data.train, setup.data.collate
+    with seeded(setup.recipe.seed):
+        example = next(iter(train)) if isinstance(train, IterableDataset) else train[0]
+        return len(collate([example]) if collate else example) - 1 or None
+
+
+class _TrainedSource(Source):
+    """Leaves out what only training needed: published weights, and if it can, the data."""
+
+    is_new = False
+
+    def __init__(self, worker: Worker, job: Job) -> None:
+        super().__init__(worker, job.recipe)
+        self._job = job
+
+    def data(self) -> Splits:
+        facts = self._job.data_facts
+        return stand_in(facts, self.recipe.data, self.recipe.model) if facts else super().data()
+
+    def model(self, facts: dict[str, Any]) -> nn.Module:
+        recipe = self.recipe.model_copy(update={"model": for_saved_weights(self.recipe.model)})
+        return Source(self.worker, recipe).model(facts)
+
+
+def _load(worker: Worker, job: Job) -> tuple[Setup, PackedState]:
+    setup = build(worker, job, job.recipe.init_from, _TrainedSource(worker, job))
+    restore_attributes(
+        setup.model.module, str(job.recipe.init_from), job.trained_steps, worker.backend.upload
+    )
+    return setup, setup.packing.upload(setup.initial_state)

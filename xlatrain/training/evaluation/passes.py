@@ -1,0 +1,151 @@
+"""Running the model over a core's batches, with no collective and no change to the state."""
+
+import time
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from xlatrain.backends.protocols import Graph, Program
+from xlatrain.compiled.asserts import sound
+from xlatrain.compiled.function import StateFunction
+from xlatrain.compiled.state import PackedState
+from xlatrain.compiled.transforms.loops import LoopStyle, scan
+from xlatrain.data.loading.chunks import Chunk, pad_rows
+from xlatrain.data.loading.feeding import Feed
+from xlatrain.data.loading.table import Table
+from xlatrain.seeding import Purpose, derive
+from xlatrain.training.build import Setup
+from xlatrain.training.step.batches import Batch, DeviceChunk, to_device
+from xlatrain.training.step.executions import loop_bounds
+from xlatrain.training.step.forward import BatchResult
+from xlatrain.trees import Signature, flatten, map_tensors
+
+# Batches with their seeds.
+Rows = tuple[Batch, torch.Tensor]
+
+
+class Stopped(Exception):
+    """A signal has asked the run to stop, and all cores have agreed to."""
+
+
+class _Launched(NamedTuple):
+    """An execution's results, still on the device."""
+
+    batch_size: int
+    # The rows of `results` that it fills, or None if those are one batch's.
+    rows: range | None
+    results: BatchResult
+    began: float
+
+
+class DataPass:
+    """Applies one of `Forward`'s functions to each batch of a feed, many in one execution."""
+
+    def __init__(self, setup: Setup, name: str, function: StateFunction, feed: Feed) -> None:
+        self._setup, self._worker, self._backend = setup, setup.worker, setup.backend
+        self._function, self.feed = setup.compiled(name, function), feed
+        self._programs: dict[Signature, Program] = {}
+        self._batches_done, self._seconds, self._read_at = 0, 0.0, 0.0
+
+    def __call__(
+        self, state: PackedState, chunks: Iterator[Chunk], step: int, seed: int | None = None
+    ) -> Iterator[tuple[int, BatchResult]]:
+        """Yield each batch's size and its result, on the host."""
+        worker, seed = self._worker, self._setup.recipe.seed if seed is None else seed
+        # Each execution is read once the next is launched, so the device is never left idle.
+        launches = chain(self._launches(state, chunks, step, seed), [None])
+        for launched, _ in pairwise(launches):
+            if launched is None:
+                continue
+            for result in self._read(launched):
+                if any(worker.within_replica(worker.tick())):
+                    raise Stopped
+                sound(result.alarms)
+                yield launched.batch_size, result
+
+    def _launches(
+        self, state: PackedState, chunks: Iterator[Chunk], step: int, seed: int
+    ) -> Iterator[_Launched | None]:
+        """None says that the last one should be read now."""
+        worker, number = self._worker, self._backend.upload(torch.tensor(step))
+        position = 0
+        for chunk in to_device(chunks, self.feed, self._setup.placement, worker.clock):
+            # By the batch's place among all cores' batches, so the same on any number of cores.
+            places = [worker.replica + (position + i) * worker.replicas for i in range(chunk.steps)]
+            seeds = [derive(seed, Purpose.EVALUATION, place) for place in places]
+            position += chunk.steps
+            yield from self._launch(state, chunk, seeds, number)
+
+    def graph(self, state: PackedState, chunk: DeviceChunk, number: torch.Tensor) -> Graph | None:
+        def first_batch() -> tuple[Any, ...]:
+            return *chunk.batches(0), self.feed.table, number
+
+        return self._function.graph(chunk.batch_signatures[0], state, first_batch)
+
+    def compile(
+        self, graph: Graph, state: PackedState, rows: Rows, number: torch.Tensor
+    ) -> Program:
+        """Compile `graph` in a loop over a chunk."""
+        backend, style = self._backend, self._setup.executions.style(graph)
+
+        def batches(
+            state: PackedState,
+            rows: Rows,
+            table: Table | None,
+            step: torch.Tensor,
+            bounds: torch.Tensor,
+        ) -> BatchResult:
+            named = self._setup.packing.unpack(state)
+
+            def one_batch(_: None, row: Rows) -> tuple[None, BatchResult]:
+                batch = map_tensors(lambda column: column[0], row[0])
+                return None, graph(named, batch, table, step, seed=row[1])[1]
+
+            return scan(backend, one_batch, None, rows, bounds, style)[1]
+
+        with self._worker.long_phase("compiling"):
+            bounds = loop_bounds(backend, 0, 1)
+            return backend.compile(batches, state, rows, self.feed.table, number, bounds)
+
+    def _launch(
+        self, state: PackedState, chunk: DeviceChunk, seeds: list[int], number: torch.Tensor
+    ) -> Iterator[_Launched | None]:
+        backend, executions, table = self._backend, self._setup.executions, self.feed.table
+        rows = chunk.parts[0], backend.upload(pad_rows(torch.tensor(seeds), chunk.rows))
+
+        def build() -> None:
+            if graph := self.graph(state, chunk, number):
+                self._programs[chunk.signature] = self.compile(graph, state, rows, number)
+
+        if chunk.signature not in self._programs:
+            yield None  # Or its time would include the compiler's.
+            self._function.or_without_kernels(build)
+        if (graph := self.graph(state, chunk, number)) is None:
+            for row, seed in enumerate(seeds):
+                (batch,), (signature,) = chunk.batches(row), chunk.batch_signatures
+                _, result = self._function(signature, seed, state, batch, table, number)
+                yield _Launched(chunk.batch_size, None, result, time.perf_counter())
+                yield None  # The next batch's Python may change these very tensors.
+            return
+
+        program, start = self._programs[chunk.signature], 0
+        while start < chunk.steps:
+            most = executions.most_steps(self._batches_done, self._seconds)
+            most = 1 if executions.style(graph) is LoopStyle.SINGLE else most
+            stop = int(min(start + min(self._worker.within_replica(most)), chunk.steps))
+            began = time.perf_counter()
+            results = program(state, rows, table, number, loop_bounds(backend, start, stop))
+            yield _Launched(chunk.batch_size, range(start, stop), results, began)
+            start = stop
+
+    def _read(self, launched: _Launched) -> list[BatchResult]:
+        results = self._backend.download(launched.results)
+        if launched.rows is None:
+            return [results]
+        began, self._read_at = max(launched.began, self._read_at), time.perf_counter()
+        self._batches_done += len(launched.rows)
+        self._seconds += self._read_at - began
+        skeleton, columns = flatten(results)
+        return [skeleton.fill([column[row] for column in columns]) for row in launched.rows]

@@ -1,0 +1,1 @@
+"""What happens between executions: logging, evaluating, saving and stopping."""

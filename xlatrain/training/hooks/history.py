@@ -1,0 +1,117 @@
+"""The run's records, from scores that stay on the device until they are logged."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from xlatrain.compiled.asserts import sound
+from xlatrain.errors import RunError
+from xlatrain.training.objectives.metrics import HostSums, add_up, means
+from xlatrain.training.step.train_step import StepResult
+from xlatrain.worker.events import Record
+from xlatrain.worker.identity import Worker
+
+# The final training metrics are means over at most this many steps.
+_MOST_RECENT = 100
+
+
+class Diverged(RunError):
+    """The loss or a weight is not finite. All cores read the same sums, so all raise it."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what}, so the run was stopped, and these weights were not saved. Lower the learning "
+            "rate, set optimizer.clip_norm, or look for a NaN in the data."
+        )
+
+
+@dataclass(frozen=True)
+class UnreadResult:
+    """What an execution reported, still on the device."""
+
+    last_step: int
+    epoch: int
+    # The rows of `result` that it filled; None if it is one step's, with no rows.
+    rows: range | None
+    result: StepResult
+
+
+class History:
+    """Turns the steps' results into records of their means."""
+
+    def __init__(self, worker: Worker, log_every: int, step: int = 0) -> None:
+        self._worker = worker
+        self.records: list[Record] = []
+        self.steps_read = step
+        self._log_every = log_every
+        self._unread: deque[UnreadResult] = deque()
+        # Each step's sums: since the last record, and for the last few.
+        self._since_record: list[HostSums] = []
+        self._recent: deque[HostSums] = deque(maxlen=min(log_every, _MOST_RECENT))
+
+    def add(self, result: UnreadResult) -> None:
+        self._unread.append(result)
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)
+
+    def is_due(self) -> bool:
+        """Whether a step to log lies before the execution that is still running."""
+        if len(self._unread) < 2:
+            return False
+        return self._unread[-2].last_step // self._log_every > self.steps_read // self._log_every
+
+    def read(self, leave_running: bool = False, hold_last: bool = False) -> list[Record]:
+        """Read the scores from the device, and give the records that they complete.
+
+        Waiting for the newest execution would leave the device idle, hence `leave_running`.
+        With `hold_last`, the last step's record is left for its evaluation to close.
+        """
+        executions = [self._unread.popleft() for _ in range(len(self._unread) - leave_running)]
+        records = []
+        results = self._worker.backend.download([execution.result for execution in executions])
+        for execution, result in zip(executions, results, strict=True):
+            for alarms in result.alarms:
+                sound(alarms)
+            rows = execution.rows
+            filled = None if rows is None else slice(rows.start, rows.stop)
+            sums = {name: column[filled].tolist() for name, column in result.sums.items()}
+            for pairs in zip(*sums.values(), strict=True):
+                self._count(dict(zip(sums, pairs, strict=True)))
+                is_held = hold_last and self.steps_read == executions[-1].last_step
+                if self.steps_read % self._log_every == 0 and not is_held:
+                    records.append(self.close_record(execution.epoch))
+        return records
+
+    def close_record(self, epoch: int) -> Record:
+        """Make a record of the means since the last one."""
+        record = {
+            "step": self.steps_read,
+            "epoch": epoch + 1,
+            **means(self._since_record, "train_"),
+        }
+        self._since_record = []
+        return record
+
+    def recent_means(self) -> dict[str, float]:
+        return means(self._recent, "train_")
+
+    def _count(self, row: HostSums) -> None:
+        self.steps_read += 1
+        if not all(map(math.isfinite, row["loss"])):
+            raise Diverged(f"The loss became {row['loss'][0]} at step {self.steps_read}")
+        self._since_record.append(row)
+        self._recent.append(row)
+
+    def save(self) -> dict[str, Any]:
+        return {
+            "since_record": [add_up(self._since_record)],
+            "recent": list(self._recent),
+        }
+
+    def load(self, saved: dict[str, Any], records: list[Record]) -> None:
+        self.records = list(records)
+        self._since_record = list(saved["since_record"])
+        self._recent.extend(saved["recent"])

@@ -1,0 +1,271 @@
+"""Compiling the step for each shape of chunk, and running an execution of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from xlatrain.backends.protocols import Graph, Program
+from xlatrain.compiled.capture.checks import Unsafe
+from xlatrain.compiled.function import CompiledFunction
+from xlatrain.compiled.state import NamedState, PackedState
+from xlatrain.compiled.transforms.loops import LoopStyle, scan
+from xlatrain.data.loading.chunks import Chunk, pad_rows
+from xlatrain.data.loading.table import Table
+from xlatrain.errors import InputError
+from xlatrain.seeding import Purpose, derive
+from xlatrain.training.build import Setup
+from xlatrain.training.objectives.reductions import UNTRIED, Reduction
+from xlatrain.training.step.batches import Batch, DeviceChunk, StepScalars
+from xlatrain.training.step.executions import loop_bounds
+from xlatrain.training.step.train_step import (
+    FusedParts,
+    HostInputs,
+    SplitParts,
+    StepResult,
+    for_all_reduce,
+    train_step,
+)
+from xlatrain.trees import Signature, map_tensors
+
+# One step inside a trace: (state, its batches, its scalars, the table) -> (state, result).
+TracedStep = Callable[[NamedState, Batch, StepScalars, Table | None], tuple[NamedState, StepResult]]
+
+NOT_PRIMED = Unsafe(
+    "its first step differs from the rest",
+    "Start its state from values that do not depend on the first gradient, such as zeros.",
+)
+_CORES_DIFFER = (
+    "The cores trace different steps, so each runs its own, one at a time, which is slower. Look "
+    "for code in the step that depends on the core."
+)
+_HOSTS_DIFFER = (
+    "The hosts trace different steps, and under spmd and fsdp they must run one program. Look for "
+    "code in the step that depends on the host."
+)
+_SLOW_CONVOLUTIONS = (
+    "On the CPU device, convolutions are several times slower inside the loops of "
+    "steps_per_execution and accumulate."
+)
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Many whole steps as one program."""
+
+    program: Program
+    style: LoopStyle
+
+    def __call__(self, state: PackedState, *inputs: Any) -> tuple[PackedState, StepResult]:
+        changes, result = self.program(state.changing(), state.only("frozen"), *inputs)
+        return state.updated(changes), result
+
+
+@dataclass(frozen=True)
+class Execution:
+    """The rows of a chunk that all cores have agreed to run next."""
+
+    chunk: DeviceChunk
+    rows: range
+    first_step: int
+    # None for one step that the host drives.
+    fused: Fused | None
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.chunk.ends_epoch and self.rows.stop == self.chunk.steps
+
+
+class CompiledStep(ABC):
+    """A run's step: fused wherever all cores can run one program, else driven by the host."""
+
+    # The function that runs the model.
+    main: CompiledFunction
+
+    def __init__(self, setup: Setup, table: Table | None) -> None:
+        assert setup.update is not None
+        self.setup, self.table, self.update = setup, table, setup.update
+        self._fused: dict[tuple[Signature, bool], Fused | None] = {}
+        # Once a schedule has changed: the first step of the chunk whose scalars follow it, or -1.
+        self._rescheduled: int | None = None
+
+    @property
+    @abstractmethod
+    def is_retraced(self) -> bool: ...
+
+    @abstractmethod
+    def trace(self, state: PackedState, chunk: DeviceChunk) -> TracedStep | None:
+        """Capture the step for this chunk's batches; None if it cannot be replayed."""
+
+    @abstractmethod
+    def run_from_host(
+        self, state: PackedState, inputs: HostInputs
+    ) -> tuple[PackedState, StepResult]: ...
+
+    def __call__(self, state: PackedState, execution: Execution) -> tuple[PackedState, StepResult]:
+        chunk, rows, fused = execution.chunk, execution.rows, execution.fused
+        with self.setup.worker.clock.waiting_for("device" if fused else "host"):
+            if fused is None:
+                inputs = self.host_inputs(chunk, rows.start, execution.first_step)
+                return self.run_from_host(state, inputs)
+            if self._rescheduled not in (None, first := execution.first_step - rows.start):
+                scalars = self._padded_scalars(first, chunk.steps, chunk.rows)
+                chunk.scalars, self._rescheduled = self.setup.backend.upload(scalars), first
+            bounds = loop_bounds(self.setup.backend, rows.start, rows.stop)
+            return fused(state, chunk.parts[0], chunk.scalars, self.table, bounds)
+
+    def scalars(self, first: int, count: int) -> StepScalars:
+        """Those of `count` steps from step `first` on, on the host."""
+        seed, replica = self.setup.recipe.seed, self.setup.worker.replica
+        steps, rounds = range(first, first + count), range(self.setup.recipe.accumulate)
+        return StepScalars(
+            torch.arange(first, first + count),
+            torch.tensor(
+                [[derive(seed, Purpose.STEP, s, replica, r) for r in rounds] for s in steps]
+            ),
+            torch.tensor([derive(seed, Purpose.STEP, step, -1) for step in steps]),
+            torch.from_numpy(self.update.scheduled(np.arange(first, first + count))).float(),
+        )
+
+    def with_scalars(self, chunk: Chunk, first: int) -> Chunk:
+        rows = len(chunk.parts[0]["indices"])
+        return replace(chunk, extras=self._padded_scalars(first, chunk.steps, rows))
+
+    def reschedule(self) -> None:
+        """Note that a schedule has changed. Chunks are sent ahead, so theirs are out of date."""
+        self._rescheduled = -1
+
+    def _padded_scalars(self, first: int, count: int, rows: int) -> StepScalars:
+        return map_tensors(lambda column: pad_rows(column, rows), self.scalars(first, count))
+
+    def host_inputs(self, chunk: DeviceChunk, row: int, step: int) -> HostInputs:
+        scalars = map_tensors(lambda column: column[0], self.scalars(step, 1))
+        scheduled = self.update.scheduled(np.array([step]))[0]
+        return HostInputs(chunk.batches(row), chunk.batch_signatures, scalars, scheduled)
+
+    def fused(self, state: PackedState, chunk: DeviceChunk, steps: int) -> Fused | None:
+        """The program for `steps` steps of this chunk, if all cores have compiled the same one."""
+        worker = self.setup.worker
+        key = chunk.signature, self.setup.executions.unrolls(steps, chunk.rows)
+        if key not in self._fused:
+            fused = self._compile_with_shared_kernels(state, chunk, unrolled=key[1])
+            with worker.long_phase("compiling"):
+                fingerprints = set(worker.exchange(fused and fused.program.fingerprint))
+            self._fused[key] = fused if len(fingerprints) == 1 else None
+            if len(fingerprints) > 1 and self.setup.placement.mesh:
+                raise InputError(_HOSTS_DIFFER)
+            if len(fingerprints) > 1 and None not in fingerprints:
+                worker.notice(_CORES_DIFFER)
+        return self._fused[key]
+
+    def _compile_with_shared_kernels(
+        self, state: PackedState, chunk: DeviceChunk, unrolled: bool
+    ) -> Fused | None:
+        """Compile, and do so again until all cores have given up the same kernels."""
+        worker, build = self.setup.worker, partial(self.compile, state, chunk, unrolled)
+        while True:
+            fused = self.main.or_without_kernels(build) if len(chunk.parts) == 1 else None
+            with worker.long_phase("compiling"):
+                if not self.setup.forward.attention.agree(worker.exchange):
+                    return fused
+            self.main.forget()
+
+    def compile(self, state: PackedState, chunk: DeviceChunk, unrolled: bool) -> Fused | None:
+        setup, one_step = self.setup, self.trace(state, chunk)
+        if one_step is None:
+            return None
+        graph = self.main.graphs[chunk.batch_signatures[0]]
+        style = setup.executions.style(graph, unrolled)
+        loops = setup.recipe.accumulate > 1 or (chunk.rows > 1 and style is LoopStyle.WHILE)
+        if loops and graph.is_slow_in_a_loop:
+            setup.worker.notice(_SLOW_CONVOLUTIONS)
+
+        def steps(
+            state: PackedState,
+            frozen: PackedState,
+            batches: Batch,
+            scalars: StepScalars,
+            table: Table | None,
+            bounds: torch.Tensor,
+        ) -> tuple[PackedState, StepResult]:
+            def body(
+                named: NamedState, row: tuple[Batch, StepScalars]
+            ) -> tuple[NamedState, StepResult]:
+                named, result = one_step(named.updated(setup.packing.unpack(frozen)), *row, table)
+                return named.changing(), result
+
+            named, rows = setup.packing.unpack(state), (batches, scalars)
+            named, results = scan(setup.backend, body, named, rows, bounds, style)
+            return setup.packing.pack(named), results
+
+        examples = (
+            state.changing(),
+            state.only("frozen"),
+            chunk.parts[0],
+            chunk.scalars,
+            self.table,
+            loop_bounds(setup.backend, 0, 1),
+        )
+        with setup.worker.long_phase("compiling"):
+            return Fused(setup.backend.compile(steps, *examples, donate=True), style)
+
+    def count_flops(self, chunk: DeviceChunk) -> int:
+        """Those of one of the chunk's steps on one replica; 0 for a step that has no graph."""
+        graphs = self.main.graphs
+        return sum(graphs[s].count_flops() for s in chunk.batch_signatures if s in graphs)
+
+
+class StandardStep(CompiledStep):
+    """`train_step`, over the recipe's objective and optimizers."""
+
+    def __init__(self, setup: Setup, table: Table | None, reduction: Reduction = UNTRIED) -> None:
+        super().__init__(setup, table)
+        forward, update = setup.forward, self.update
+        gradients = partial(forward.gradients, reduction=reduction)
+        self.main = setup.compiled("The training step", gradients, taints=forward.python_state)
+        self.optimizer = setup.compiled("The optimizer", update, update.python_state)
+        if not update.is_primed and not self.optimizer.is_retraced:
+            self.optimizer.give_up(NOT_PRIMED)
+        self._split = SplitParts(setup, self.main, self.optimizer, table)
+
+    @property
+    def is_retraced(self) -> bool:
+        return self.main.is_retraced or self.optimizer.is_retraced
+
+    def first_batch(self, chunk: DeviceChunk) -> Any:
+        """What `main` is traced on."""
+        return chunk.batches(0)[0]
+
+    def trace(self, state: PackedState, chunk: DeviceChunk) -> TracedStep | None:
+        setup = self.setup
+
+        def arguments() -> tuple[Any, ...]:
+            return self.first_batch(chunk), self.table, setup.backend.upload(torch.tensor(0))
+
+        gradients = self.main.graph(chunk.batch_signatures[0], state.of_model(), arguments)
+        if gradients is None or (update := self._trace_update(state, gradients)) is None:
+            return None
+        return lambda named, *inputs: train_step(
+            FusedParts(setup, gradients, update, *inputs), named
+        )
+
+    def run_from_host(
+        self, state: PackedState, inputs: HostInputs
+    ) -> tuple[PackedState, StepResult]:
+        self._split.inputs = inputs
+        return train_step(self._split, state)
+
+    def _trace_update(self, state: PackedState, gradients: Graph) -> Graph | None:
+        setup, used = self.setup, gradients.result_placeholders()[1].gradients
+
+        def trial() -> tuple[Any, ...]:
+            ones = {name: torch.ones((), dtype=g.dtype) for name, g in used.items()}
+            ones = {n: one.expand(used[n].shape) for n, one in for_all_reduce(ones, setup).items()}
+            numbers = torch.tensor(1.0), self.scalars(0, 1).scheduled[0]
+            return setup.placement.upload(ones), *setup.backend.upload(numbers)
+
+        return self.optimizer.graph(tuple(used), state.only("weights", "optimizer"), trial)

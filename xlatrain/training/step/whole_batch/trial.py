@@ -1,0 +1,204 @@
+"""Deciding by trial whether a loss adds up over batches.
+
+Before the first step, the master runs the loss in plain PyTorch on a few real examples, and on two
+parts of them. If the parts' values and gradients add up to the whole's, each core and each round of
+accumulation can compute its own loss. If not, the loss is computed on the whole batch.
+"""
+
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+
+from torch.utils._pytree import tree_leaves
+
+from xlatrain.compiled.transforms.remat import modules_to_recompute
+from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher
+from xlatrain.origins import users_line
+from xlatrain.seeding import GENERATORS, keeping_generators
+from xlatrain.training.build import Setup
+from xlatrain.training.objectives.objective import is_known_to_add_up
+from xlatrain.training.objectives.reductions import UNTRIED, Reduction, RowwiseCalls
+from xlatrain.training.step.batches import Batch
+from xlatrain.training.step.whole_batch.examples import Examples
+from xlatrain.training.step.whole_batch.plain import PlainLoss, Result
+from xlatrain.training.step.whole_batch.slicing import Alternating, RowwiseFinder, SlicedCalls
+from xlatrain.training.step.whole_batch.structure import Structure
+from xlatrain.trees import tensors_in
+
+# How many examples are tried: the first number that the loss accepts, as `topk(32)` needs many.
+# They are primes, so that no other axis is taken for the rows.
+_ROWS, _FEW_ROWS = (13, 53, 211), (3, 13)
+# Past either, the model or an example counts as large, and the trial is kept small.
+_MANY_PARAMETERS, _MANY_VALUES = 30_000_000, 50_000
+# Shares of the value and of the gradient. In a large net, rounding flips a few ReLUs.
+_VALUE_GAP, _GRADIENT_GAP, _LARGE_GRADIENT_GAP = 3e-5, 1e-3, 2e-2
+_MOST_SCORED_BYTES = 2**31
+_MOST_DEPTHS_TRIED = 3
+
+_WHOLE = "The loss does not add up over batches, so it is computed on each step's whole batch."
+_UNSLICED = (
+    " No call of the model could be split by rows, so each core computes all of that batch. To "
+    "share the work, have the modules return tensors with a row for each example."
+)
+
+
+def find_reduction(setup: Setup, is_training: bool) -> Reduction:
+    """Try what the job trains on, or else what it validates by. All cores call this together."""
+    recipe, worker, task = setup.recipe, setup.worker, setup.job.task
+    is_shared = setup.forward.batches_in_step > 1
+    is_needed = task == "train" and is_shared if is_training else task in ("train", "evaluate")
+    is_known = not (is_training and recipe.step) and is_known_to_add_up(recipe, setup.cpu_model)
+    if not is_needed or recipe.whole_batch_loss is False or is_known:
+        return UNTRIED
+    with worker.long_phase("loading"):
+        worker.exchange(None)  # Cores on other threads now leave the user's globals alone.
+        found = worker.exchange(_decide(setup, is_training) if worker.is_master else UNTRIED)[0]
+    if found.kind == "whole" and is_training:
+        worker.notice(_WHOLE + _UNSLICED * (not found.rowwise_calls))
+    return found
+
+
+def _decide(setup: Setup, is_training: bool) -> Reduction:
+    data, failure = setup.data, ""
+    dataset, epoch = (data.train, 0) if is_training else (data.val, EVALUATION_EPOCH)
+    examples = Examples(Fetcher(dataset, data.collate, setup.recipe.seed), epoch)
+    with GENERATORS, keeping_generators(), setup.backend.without_collectives() as collectives:
+        trial = _Trial(setup, examples, is_training)
+        for rows in _FEW_ROWS if trial.is_large else _ROWS:
+            if len(chosen := examples.read(rows)) < 2:
+                return UNTRIED
+            try:
+                found = trial.decide(*examples.batch_and_parts(chosen))
+            except Exception as error:  # If it is a fault of the loss, the run raises it again.
+                failure = failure or _describe(error)
+            else:  # One that runs collectives has its own idea of the whole batch.
+                return UNTRIED if collectives else found
+    return Reduction("unknown", failure=failure)
+
+
+def _describe(error: Exception) -> str:
+    line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return f"{type(error).__name__}: {error}" + (f"\n  at {line}" if line else "")
+
+
+class _Trial:
+    def __init__(self, setup: Setup, examples: Examples, is_training: bool) -> None:
+        self._recipe, self._examples = setup.recipe, examples
+        self._of_step = is_training and setup.recipe.step is not None
+        is_deep = sum(w.numel() for w in setup.cpu_model.parameters()) > _MANY_PARAMETERS
+        first = tensors_in(list(examples.read(1).values()))
+        self.is_large = is_deep or sum(tensor.numel() for tensor in first) > _MANY_VALUES
+        self._loss = PlainLoss(setup, is_training, skips_layers=is_deep)
+
+    def decide(self, batch: Batch, parts: list[Batch]) -> Reduction:
+        results = self._try(parts[:1])
+        whole = results[0] if results and _is_weighed(results[0]) else self._loss(batch)
+        if _is_weighed(whole):
+            return UNTRIED
+        # Only two sizes show along which axis random numbers have their rows.
+        results = self._try(parts) if self._loss.draws.changes else results + self._try(parts[1:])
+        structure, found = Structure(), None
+        if len(results) == len(parts):
+            structure = Structure.of(results[-1].graphs, whole.graphs, results[-1].rows, whole.rows)
+            is_suspect = structure.has_kink or structure.most_compared is not None
+            if not is_suspect and self._recipe.whole_batch_loss == "auto":
+                found = self._adding_up(whole, results, structure)
+        return found or Reduction(
+            "whole",
+            rowwise_calls=self._rowwise_calls(batch, whole),
+            most_scored_examples=_most_scored(whole, structure),
+        )
+
+    def _try(self, parts: list[Batch]) -> list[Result]:
+        """Gives none if the loss needs more rows than a part has."""
+        with suppress(Exception):
+            return list(map(self._loss, parts))
+        return []
+
+    def _adding_up(
+        self, whole: Result, parts: list[Result], structure: Structure
+    ) -> Reduction | None:
+        """How the parts add up to the whole, if they do. A user's step can only be averaged."""
+        by_examples = [part.rows / whole.rows for part in parts]
+        if not whole.denominators:
+            if not structure.selects_evenly and self._agree(whole, parts, by_examples):
+                return Reduction("examples")
+            is_sum = not self._of_step and self._agree(whole, parts, [1.0] * len(parts))
+            return Reduction("sum") if is_sum else None
+        if not all(part.denominators for part in parts):
+            return None
+
+        total, *counts = (float(result.denominators[0].last.count) for result in (whole, *parts))
+        by_count, is_alone = (
+            [count / (total or 1) for count in counts],
+            whole.denominators[0].is_alone,
+        )
+        is_even = abs(by_count[0] - by_examples[0]) < 1e-6
+        if not self._of_step and (is_alone or not is_even):
+            fits = (is_alone and not total) or self._agree(whole, parts, by_count)
+            return Reduction("denominator") if fits else None
+        # Its terms have other denominators, which these examples happen to keep in proportion.
+        every = [one for found in whole.denominators for one in found.by_key.values()]
+        if self._stay_even({d.ignore_index for d in every}) and self._agree(
+            whole, parts, by_examples
+        ):
+            return Reduction("examples", tuple({float(d.count) / whole.rows for d in every}))
+        return None
+
+    def _stay_even(self, ignored: Iterable[int | None]) -> bool:
+        """Whether cross entropies that leave these labels out weigh all examples alike."""
+        return all(i is not None and self._examples.have_even_labels(i) for i in ignored)
+
+    def _agree(self, whole: Result, parts: list[Result], weights: list[float]) -> bool:
+        """Whether the parts, so weighed, add up to the whole."""
+        # A mean over nothing is NaN.
+        counted = [(part, weight) for part, weight in zip(parts, weights, strict=True) if weight]
+        values = [part.value * weight for part, weight in counted]
+        gradient = sum(part.gradient * weight for part, weight in counted)
+        gap = _LARGE_GRADIENT_GAP if self.is_large else _GRADIENT_GAP
+        return _can_tell(whole) and bool(
+            abs(sum(values) - whole.value) <= _VALUE_GAP * sum(map(abs, values)) + 1e-7
+            and (whole.gradient - gradient).norm() <= gap * whole.gradient.norm()
+        )
+
+    def _rowwise_calls(self, batch: Batch, whole: Result) -> RowwiseCalls:
+        """The outermost calls that can run in slices, and leave the loss as it is."""
+        # `remat` runs these again in the backward pass, where they would not be sliced.
+        recomputed = modules_to_recompute(self._loss.model, self._recipe.remat)
+        inner = {id(part) for module in recomputed for part in list(module.modules())[1:]}
+        modules = {name: m for name, m in self._loss.modules.items() if id(m) not in inner}
+        for _ in range(_MOST_DEPTHS_TRIED):
+            finder = RowwiseFinder(modules, whole.rows)
+            self._loss(batch, finder.active())
+            # A module may leave more than its output behind, such as a KL term. Its parts do not.
+            with suppress(Exception):
+                sliced = self._loss(
+                    batch, SlicedCalls(modules, finder.found, Alternating()).active()
+                )
+                if not _can_tell(whole) or self._agree(whole, [sliced], [1.0]):
+                    return finder.found
+            tried = {name for name, _ in finder.found}
+            modules = {name: module for name, module in modules.items() if name not in tried}
+        return {}
+
+
+def _is_weighed(result: Result) -> bool:
+    """Whether the user has said, with `weight`, what the loss is a mean over."""
+    return result.scores.normalizer is not None
+
+
+def _can_tell(result: Result) -> bool:
+    """NaN and zero prove nothing."""
+    is_finite = result.value.isfinite() and result.gradient.isfinite().all()
+    return bool(is_finite and (result.value != 0 or result.gradient.any()))
+
+
+def _most_scored(whole: Result, structure: Structure) -> int:
+    """Of how many examples the host can compute a `loss`. None, if their outputs do not join."""
+    leaves = [leaf for leaf in tree_leaves(whole.scores.scored) if leaf is not None]
+    if not leaves or not all(
+        getattr(leaf, "ndim", 0) and len(leaf) % whole.rows == 0 for leaf in leaves
+    ):
+        return 0
+    most = _MOST_SCORED_BYTES * whole.rows // sum(leaf.nbytes for leaf in leaves)
+    return min(most, structure.most_compared or most)
