@@ -46,10 +46,10 @@ def _cold_if_marked(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def played_tpu(tmp_path_factory):
-    from chips import PlayedTPU  # It imports torch, which must see the settings above.
+def fake_tpu(tmp_path_factory):
+    from chips import FakeTPU  # It imports torch, which must see the settings above.
 
-    return PlayedTPU(tmp_path_factory.mktemp("played_tpu"))
+    return FakeTPU(tmp_path_factory.mktemp("fake_tpu"))
 
 
 @pytest.fixture(scope="module", params=installed_backends())

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from benchmarks.meters import cost_of_children
 from xlatrain import Trainer
-from xlatrain.training.progress import Timetable
+from xlatrain.training.progress import RunSchedule
 
 _CORES = 8
 # With 22 layers, 1.1B parameters.
@@ -69,7 +69,7 @@ def _tokens() -> dict[str, torch.Tensor]:
 
 def _tokens_for_no_step() -> dict[str, torch.Tensor]:
     """The worker calls this. No recipe can ask for a run of no steps."""
-    Timetable.is_finished = lambda *_: True  # type: ignore[method-assign]
+    RunSchedule.is_finished = lambda *_: True  # type: ignore[method-assign]
     return _tokens()
 
 

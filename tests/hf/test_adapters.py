@@ -19,7 +19,7 @@ from xlatrain.hf.lora import write_adapter
 from xlatrain.hf.merging import merged
 from xlatrain.models.building import build_model
 from xlatrain.models.files import start_from
-from xlatrain.models.frozen import base_of, frozen_names, narrow
+from xlatrain.models.frozen import base_of, downcast_frozen, frozen_names
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.recipe.schema import Model
 
@@ -198,7 +198,7 @@ def test_how_frozen_matrices_are_held(stored, lora, wish, precision, held):
     recipe = make_recipe(model={"name": "hf_causal_lm", **keys}, data="text", precision=precision)
     model = build_model(recipe.model, None, None, deferred=True)
     base = base_of(model)
-    narrow(model, frozen_names(model, recipe, base), recipe, base)
+    downcast_frozen(model, frozen_names(model, recipe, base), recipe, base)
     for name, weight in model.named_parameters():
         is_frozen_matrix = weight.ndim > 1 and not weight.requires_grad
         assert weight.dtype == (held if is_frozen_matrix else torch.float32), name

@@ -48,11 +48,11 @@ ENDLESS = [*COMMAND, "recipe.yaml", "device=tpu", "cores=auto"]
 
 
 @pytest.fixture
-def pod(played_tpu):
+def pod(fake_tpu):
     @contextmanager
     def start(command_of, chips=2):
         """Host 1 starts first: the master need not."""
-        environments = played_tpu.pod(hosts=2, chips=chips)
+        environments = fake_tpu.pod(hosts=2, chips=chips)
         with ExitStack() as stack:
             runs = [running(command=command_of(h), environment=environments[h]) for h in (1, 0)]
             yield [stack.enter_context(run) for run in runs][::-1]
@@ -128,10 +128,10 @@ def test_hosts_whose_inputs_differ_are_refused(keys, message, pod):
         assert all(message in host.ends(1) for host in hosts)
 
 
-def test_a_pod_with_no_folder_is_refused(played_tpu):
+def test_a_pod_with_no_folder_is_refused(fake_tpu):
     Path("recipe.yaml").write_text(RECIPE)
     keys = "device=tpu", "cores=auto", "output_dir=null"
-    assert "a pod of 2 hosts" in xlatrain("recipe.yaml", *keys, status=2, env=played_tpu.pod()[0])
+    assert "a pod of 2 hosts" in xlatrain("recipe.yaml", *keys, status=2, env=fake_tpu.pod()[0])
 
 
 @pytest.fixture

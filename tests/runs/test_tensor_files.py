@@ -19,7 +19,7 @@ from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.tensor_files import open_tensors, write_one_by_one
 from xlatrain.sharding.deferred import Deferred, NotInMemory, loaded
-from xlatrain.sharding.shards import Pieces, deferred_pieces
+from xlatrain.sharding.shards import Shards, deferred_shards
 
 DTYPES = [torch.bool, torch.int8, torch.bfloat16, torch.float32, torch.int64, torch.complex64]
 FORMS = st.tuples(st.lists(st.integers(0, 3), max_size=3), st.sampled_from(DTYPES))
@@ -67,8 +67,8 @@ def test_a_file_that_changes_before_it_is_read_is_refused():
 def test_a_checkpoint_goes_from_deferred_pieces_to_deferred_tensors(folder):
     whole, corners = torch.arange(35.0).view(7, 5), [(0, 0), (3, 0), (6, 0), (9, 0)]
     held = {corner: whole[corner[0] :][:3] for corner in corners[:3]}
-    pieces = deferred_pieces(
-        whole, (3, 5), corners, lambda: Pieces((7, 5), whole.dtype, (3, 5), held)
+    pieces = deferred_shards(
+        whole, (3, 5), corners, lambda: Shards((7, 5), whole.dtype, (3, 5), held)
     )
     CheckpointStore(folder, 1).save(Checkpoint(1, {"split": pieces, "count": torch.tensor(3)}, {}))
     found = CheckpointStore(folder, 1, deferred=True).latest(print).tensors

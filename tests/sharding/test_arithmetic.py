@@ -18,8 +18,8 @@ from xlatrain.runs.checkpoints import Checkpoint, CheckpointStore
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.stored import Team
 from xlatrain.sharding.mesh import Mesh, fully_sharded, mesh_axes, specs_by_rule
-from xlatrain.sharding.shards import Pieces, region
-from xlatrain.worker.all_gather import Exchange, free_address
+from xlatrain.sharding.shards import Shards, region
+from xlatrain.worker.all_gather import HostAllGather, free_address
 from xlatrain.worker.identity import Rank
 
 quickly = settings(derandomize=True, deadline=None, max_examples=60)
@@ -78,7 +78,7 @@ def test_under_spmd_each_host_reads_just_the_rows_that_its_cores_hold(by_host, b
     for mesh in by_host:
         index, parts = mesh.data_share
         read = training_indices(3 * whole, 0, 42, index, parts, 1, whole // parts)[0, 0]
-        (length,) = mesh.piece_shape([whole], ("data",))
+        (length,) = mesh.shard_shape([whole], ("data",))
         held = {start + i for (start,) in mesh.corners([whole], ("data",)) for i in range(length)}
         assert held == set(range(index * len(read), (index + 1) * len(read)))
         for row, example in zip(sorted(held), read.tolist(), strict=True):
@@ -88,11 +88,11 @@ def test_under_spmd_each_host_reads_just_the_rows_that_its_cores_hold(by_host, b
     )
 
 
-def pieces_of(tensor, mesh, spec):
-    shape = mesh.piece_shape(tensor.shape, spec)
+def shards_of(tensor, mesh, spec):
+    shape = mesh.shard_shape(tensor.shape, spec)
     held = {corner: tensor[region(corner, shape)] for corner in mesh.corners(tensor.shape, spec)}
     held = {corner: piece for corner, piece in held.items() if piece.numel()}
-    return Pieces(tuple(tensor.shape), tensor.dtype, shape, held)
+    return Shards(tuple(tensor.shape), tensor.dtype, shape, held)
 
 
 @settings(quickly, max_examples=15)
@@ -103,8 +103,8 @@ def test_hosts_write_each_piece_once_and_any_reader_gets_the_whole(by_host, rows
     address, key = free_address("127.0.0.1"), secrets.token_bytes(8)
 
     def save(mesh):
-        mine = tensors | {name: pieces_of(tensors[name], mesh, s) for name, s in specs.items()}
-        team = Team(Exchange(address, key, mesh.host, len(by_host)).branch(), mesh.host)
+        mine = tensors | {name: shards_of(tensors[name], mesh, s) for name, s in specs.items()}
+        team = Team(HostAllGather(address, key, mesh.host, len(by_host)).branch(), mesh.host)
         store = CheckpointStore(RunFolder(folder), 1, team)
         for step in (1, 2):
             store.save(Checkpoint(step, mine, {"host": mesh.host}))

@@ -1,6 +1,6 @@
 """A TPU host or pod played on the CPU, with one process for each chip, as on a real one.
 
-libtpu is never loaded, and no server is asked. played_tpu/ holds what runs inside the processes.
+libtpu is never loaded, and no server is asked. fake_tpu/ holds what runs inside the processes.
 """
 
 import importlib.util
@@ -11,17 +11,17 @@ from pathlib import Path
 
 from harness import ROOT, SUPPORT
 
-_PLAYED = SUPPORT / "played_tpu"
+_FAKE = SUPPORT / "fake_tpu"
 # xla::CustomCallTargetRegistry's Global() and Register(), which the library does not export.
 _SYMBOLS = "_ZN3xla24CustomCallTargetRegistry6Global", "_ZN3xla24CustomCallTargetRegistry8Register"
 _V5E = {"vendor": "0x1ae0", "device": "0x0063"}
 
 
-class PlayedTPU:
+class FakeTPU:
     def __init__(self, folder):
         self._folder = folder
         compiler = ["gcc", "-shared", "-fPIC", "-O1", "-pthread"]
-        subprocess.run([*compiler, "-o", folder / "sum.so", _PLAYED / "sum.c"], check=True)
+        subprocess.run([*compiler, "-o", folder / "sum.so", _FAKE / "sum.c"], check=True)
         listing = ["nm", "--no-sort", "--defined-only", importlib.util.find_spec("_XLAC").origin]
         lines = subprocess.check_output(listing, text=True).splitlines()
         offsets = (
@@ -43,10 +43,10 @@ class PlayedTPU:
             for name, text in _V5E.items():
                 Path(devices, str(chip), name).write_text(text)
         shared = {
-            "PYTHONPATH": os.pathsep.join(map(str, (_PLAYED, SUPPORT, ROOT))),
-            "PLAYED_TPU_BUILD": str(self._folder),
-            "PLAYED_TPU_DEVICES": str(devices),
-            "PLAYED_TPU_ADDRESS": f"played-tpu-{secrets.token_hex(8)}",
+            "PYTHONPATH": os.pathsep.join(map(str, (_FAKE, SUPPORT, ROOT))),
+            "FAKE_TPU_BUILD": str(self._folder),
+            "FAKE_TPU_DEVICES": str(devices),
+            "FAKE_TPU_ADDRESS": f"played-tpu-{secrets.token_hex(8)}",
             "TPU_LIBRARY_PATH": str(self._folder / "libtpu.so"),  # Empty, so it cannot be loaded.
             "TPU_SKIP_MDS_QUERY": "1",
             "TPU_ACCELERATOR_TYPE": f"v5litepod-{hosts * chips}",

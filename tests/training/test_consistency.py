@@ -18,7 +18,7 @@ from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 from xlatrain import InputError, Trainer
 from xlatrain.data.splits import Splits
 from xlatrain.training.consistency import require_same_data
-from xlatrain.worker.all_gather import Exchange, free_address
+from xlatrain.worker.all_gather import HostAllGather, free_address
 from xlatrain.worker.job import Hardware
 
 X, Y = blobs(96)
@@ -66,9 +66,9 @@ def unseeded_split():
     return TensorDataset(X[order[:64]], Y[order[:64]]), TensorDataset(X[order[64:]], Y[order[64:]])
 
 
-def test_chips_that_draw_their_own_weights_train_the_masters_as_plain_pytorch(played_tpu):
+def test_chips_that_draw_their_own_weights_train_the_masters_as_plain_pytorch(fake_tpu):
     Path("recipe.yaml").write_text(RECIPE)
-    assert "on 4 TPU cores" in xlatrain("recipe.yaml", env=played_tpu.host(chips=4))
+    assert "on 4 TPU cores" in xlatrain("recipe.yaml", env=fake_tpu.host(chips=4))
     seeds = [int(Path(f"seed-{ordinal}").read_text()) for ordinal in range(4)]
     assert len(set(seeds)) == 4
     expected, _ = train(
@@ -78,9 +78,9 @@ def test_chips_that_draw_their_own_weights_train_the_masters_as_plain_pytorch(pl
     assert summary("run")["metrics"]["val_examples"] == 32
 
 
-def test_chips_that_split_the_data_differently_are_refused(played_tpu):
+def test_chips_that_split_the_data_differently_are_refused(fake_tpu):
     Path("recipe.yaml").write_text(RECIPE.replace("seeded_split", "unseeded_split"))
-    said = xlatrain("recipe.yaml", status=2, env=played_tpu.host())
+    said = xlatrain("recipe.yaml", status=2, env=fake_tpu.host())
     assert "different training data" in said
     assert "default_rng(0)" in said
 
@@ -142,7 +142,7 @@ PROCESSES = 4
 
 def messages_of_one_process(address, ordinal):
     worker = SimpleNamespace(
-        exchange=Exchange(address, b"key", ordinal, PROCESSES),
+        all_gather=HostAllGather(address, b"key", ordinal, PROCESSES),
         hardware=Hardware("tpu", PROCESSES),
         ordinal=ordinal,
         replicas=PROCESSES,
@@ -182,7 +182,7 @@ def objective(model, batch):
 """
 
 
-def test_chips_see_each_example_of_a_shuffled_webdataset_once(played_tpu):
+def test_chips_see_each_example_of_a_shuffled_webdataset_once(fake_tpu):
     for number, rows in enumerate([range(60), range(60, 65), range(65, 96)]):
         with webdataset.TarWriter(f"shard-{number}.tar") as shard:
             for row in rows:
@@ -193,7 +193,7 @@ def test_chips_see_each_example_of_a_shuffled_webdataset_once(played_tpu):
         " optimizer: {name: sgd, lr: 8}, num_workers: 0, output_dir: run}"
     )
     for steps in (7, 24):
-        xlatrain("r.yaml", f"max_steps={steps}", env=played_tpu.host(chips=2))
+        xlatrain("r.yaml", f"max_steps={steps}", env=fake_tpu.host(chips=2))
     assert weights("run")["weight"].flatten().tolist() == [2.0] * 96
 
 

@@ -9,7 +9,7 @@ import torch
 
 from xlatrain.backends import SpawnMode
 from xlatrain.sharding.mesh import Mesh, PartitionSpec
-from xlatrain.sharding.shards import Pieces
+from xlatrain.sharding.shards import Shards
 from xlatrain.trees import Tensors, Tree
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ class Sharding(Protocol):
         start: Sequence[int] | None = None,
     ) -> torch.Tensor: ...
 
-    def download_pieces(self, tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Pieces: ...
+    def download_shards(self, tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Shards: ...
 
     def pin(self, tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor: ...
 
@@ -225,8 +225,8 @@ class Backend(Protocol):
 
     def rendezvous(self, tag: str) -> None: ...
 
-    def route_rendezvous(self, exchange: Callable[[bytes], list[bytes]]) -> None:
-        """Make the runtime's rendezvous, in users' code too, go through `exchange`."""
+    def route_rendezvous(self, all_gather: Callable[[bytes], list[bytes]]) -> None:
+        """Make the runtime's rendezvous, in users' code too, go through `all_gather`."""
 
     def master_print(self, text: str, stream: TextIO) -> None: ...
 

@@ -7,9 +7,9 @@ import torch
 from xlatrain.errors import InputError
 
 # The kind of fault, and for an index the size that it must stay under.
-Alarm = tuple[str, int]
+AssertKind = tuple[str, int]
 # Zeros, unless there was a fault. For an index, that is the index itself.
-Alarms = dict[Alarm, torch.Tensor]
+Asserts = dict[AssertKind, torch.Tensor]
 
 UNEVEN_LABELS = ("uneven labels", 0)
 MISREAD_MASK, DIVISION_BY_ZERO = ("misread mask", 0), ("division by zero", 0)
@@ -56,11 +56,13 @@ _ERRORS = {
 }
 
 
-def sound(alarms: Mapping[Alarm, torch.Tensor]) -> None:
-    """Raise the error of whatever `alarms`, on the host, have caught."""
-    for alarm, found in alarms.items():
+def raise_if_failed(asserts: Mapping[AssertKind, torch.Tensor]) -> None:
+    """Raise the error of whatever `asserts`, on the host, have caught."""
+    for assert_kind, found in asserts.items():
         if found.any():
-            raise InputError(_ERRORS.get(alarm) or _out_of_range(*alarm, int(found[found != 0][0])))
+            raise InputError(
+                _ERRORS.get(assert_kind) or _out_of_range(*assert_kind, int(found[found != 0][0]))
+            )
 
 
 def _out_of_range(kind: str, size: int, index: int) -> str:

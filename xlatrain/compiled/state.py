@@ -75,7 +75,7 @@ class Packing:
         return buffers
 
     def download(self, state: PackedState, deferred: bool = False) -> TrainState[Any]:
-        """Copy to the host, by name. A tensor that is split comes as this host's `Pieces`."""
+        """Copy to the host, by name. A tensor that is split comes as this host's `Shards`."""
         deferred &= not self._stacks  # Each row that was read would fetch its whole stack.
         pairs, download = zip(self._groups, state, strict=True), self.placement.download
         groups = (g.unpack(download(g.label(b), deferred)) for g, b in pairs)

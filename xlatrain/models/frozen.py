@@ -102,7 +102,9 @@ def frozen_names(model: nn.Module, recipe: Recipe, base: Base | None) -> list[st
     return [name for name, w in weights if not w.requires_grad and name.startswith(inside)]
 
 
-def narrow(model: nn.Module, frozen: Iterable[str], recipe: Recipe, base: Base | None) -> None:
+def downcast_frozen(
+    model: nn.Module, frozen: Iterable[str], recipe: Recipe, base: Base | None
+) -> None:
     """Put frozen matrices in bf16, as `model.frozen_dtype` says. Vectors are too small to gain."""
     wish = recipe.model.frozen_dtype
     if wish == "bf16" or (wish == "auto" and base and recipe.precision == "bf16"):

@@ -19,7 +19,7 @@ from xlatrain.seeding import seeded
 from xlatrain.sharding.mesh import Mesh, PartitionSpec
 from xlatrain.tpu.compiler import HloProgram
 from xlatrain.trees import Tree, flatten, map_tensors
-from xlatrain.worker.all_gather import Exchange
+from xlatrain.worker.all_gather import HostAllGather
 from xlatrain.worker.events import Event, Notice
 from xlatrain.worker.identity import Rank, Worker
 from xlatrain.worker.job import Hardware
@@ -84,7 +84,7 @@ class ShapesOnly:
         total = 0
         for tensor in flatten(tree)[1]:
             _, mesh, spec = self._split.get(id(tensor), (tensor, None, ()))
-            shape = mesh.piece_shape(tensor.shape, spec) if mesh else tensor.shape
+            shape = mesh.shard_shape(tensor.shape, spec) if mesh else tensor.shape
             total += torch.Size(shape).numel() * tensor.element_size()
         return total
 
@@ -134,5 +134,5 @@ class _Notes(Link):
 
 def planning_worker(hardware: Hardware, backend: ShapesOnly, notes: list[str]) -> Worker:
     """The first of the run's workers, with no other to meet."""
-    alone, once = Exchange("", b"", 0, 1), Once(SharedValues())
+    alone, once = HostAllGather("", b"", 0, 1), Once(SharedValues())
     return Worker(Rank(0, 0, 1), hardware, _Notes(notes), alone, cast(Backend, backend), once)

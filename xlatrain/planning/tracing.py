@@ -76,7 +76,7 @@ def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Trace
         Job("plan", recipe, {}, batch_size_per_core(recipe, cores)),
     )
     setup = build(worker, job, None, source)
-    assert setup.timetable is not None
+    assert setup.run_schedule is not None
     if setup.data.collate is not None:
         notes.append("Every batch is taken to have the shapes of the first.")
 
@@ -91,7 +91,7 @@ def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Trace
     fused = step.compile(state, chunk, unrolled)
     assert fused is not None
 
-    total_steps = setup.timetable.total_steps if source.size_is_known else recipe.max_steps
+    total_steps = setup.run_schedule.total_steps if source.size_is_known else recipe.max_steps
     validation = Evaluator(setup).validation
     waiting = [chunk.parts] * _WAITING_CHUNKS, validation and validation.feed.table
     return Traced(
@@ -132,11 +132,11 @@ def _evaluation(
     chunk = _on_device(first, feed, setup)
     number, seeds = setup.backend.upload((torch.tensor(0), torch.arange(chunk.rows)))
     graph = validation.graph(model, chunk, number)
-    assert graph is not None and setup.timetable is not None
+    assert graph is not None and setup.run_schedule is not None
     program = validation.compile(graph, model, (chunk.parts[0], seeds), number)
 
     examples = min(filter(None, (feed.examples, section.max_examples)), default=0)
-    period = section.every_steps or setup.timetable.steps_per_epoch
+    period = section.every_steps or setup.run_schedule.steps_per_epoch
     times = math.ceil(total_steps / period) if total_steps and period else 1
     each_time = math.ceil(examples / feed.share.global_batch_size)
     return Evaluation(cast(Exported, program).source, chunk.rows, times * each_time)

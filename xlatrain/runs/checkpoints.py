@@ -26,7 +26,7 @@ class Checkpoint:
     """All that is saved of one step: tensors by name, and the rest as JSON values."""
 
     step: int
-    # One that is being saved may hold `Pieces` too.
+    # One that is being saved may hold `Shards` too.
     tensors: dict[str, Tensor]
     meta: dict[str, Any]
     # The run's metrics so far. A later checkpoint's must start with an earlier one's.

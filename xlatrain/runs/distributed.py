@@ -21,20 +21,20 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
 from xlatrain.sharding.deferred import Deferred
-from xlatrain.sharding.shards import Pieces
+from xlatrain.sharding.shards import Shards
 from xlatrain.trees import Named
 
 # For each sharded tensor: its `shape`, `dtype` and `piece_shape`.
 Index = dict[str, dict[str, Any]]
 
 
-def pieces_to_write(
-    sharded: dict[str, Pieces], exchange: Callable[[Any], list[Any]], host: int
+def shards_to_write(
+    sharded: dict[str, Shards], all_gather: Callable[[Any], list[Any]], host: int
 ) -> tuple[Named, Index]:
     """This host's, by their names in the files. Every host calls this."""
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     planner.set_up_planner({name: _Writable(pieces) for name, pieces in sharded.items()})
-    plans, _ = planner.create_global_plan(exchange(planner.create_local_plan()))
+    plans, _ = planner.create_global_plan(all_gather(planner.create_local_plan()))
     mine = {
         _key(item.index): sharded[item.index.fqn].held[tuple(item.index.offset or ())]
         for item in plans[host].items
@@ -43,7 +43,7 @@ def pieces_to_write(
         name: {
             "shape": pieces.shape,
             "dtype": str(pieces.dtype).removeprefix("torch."),
-            "piece_shape": pieces.piece_shape,
+            "piece_shape": pieces.shard_shape,
         }
         for name, pieces in sharded.items()
     }
@@ -83,7 +83,7 @@ def put_together_later(stored: Iterable[tuple[str, torch.Tensor]], index: Index)
 
 
 class _Writable:
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, pieces: Shards) -> None:
         self._pieces = pieces
 
     def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
@@ -98,10 +98,10 @@ class _Writable:
         ]
 
 
-def _described(shape: list[int], dtype: str, piece_shape: list[int]) -> TensorStorageMetadata:
+def _described(shape: list[int], dtype: str, shard_shape: list[int]) -> TensorStorageMetadata:
     along = [
         [(start, min(step, size - start)) for start in range(0, size, step)]
-        for size, step in zip(shape, piece_shape, strict=True)
+        for size, step in zip(shape, shard_shape, strict=True)
     ]
     chunks = [_chunk(*zip(*spans, strict=True)) for spans in itertools.product(*along)]
     return TensorStorageMetadata(TensorProperties(getattr(torch, dtype)), torch.Size(shape), chunks)

@@ -21,7 +21,7 @@ from xlatrain.runs.folder import Heartbeat, RunFolder, refuse_newer
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from xlatrain.sharding.shards import Pieces
+    from xlatrain.sharding.shards import Shards
 
 FORMAT = 3
 MANIFEST = "manifest.json"
@@ -58,36 +58,36 @@ class Manifest(TypedDict):
 class Team:
     """The hosts that write a checkpoint together. Host 0 also writes all that is not sharded."""
 
-    exchange: Callable[[Any], list[Any]] = lambda value: [value]
+    all_gather: Callable[[Any], list[Any]] = lambda value: [value]
     host: int = 0
 
 
 def write(
     folder: RunFolder,
     directory: str,
-    tensors: Mapping[str, Tensor | Pieces],
+    tensors: Mapping[str, Tensor | Shards],
     manifest: Manifest,
     progress: Heartbeat,
     team: Team,
 ) -> None:
     """Write the shards, add them to the manifest's `files`, and then write that."""
     from xlatrain.runs.tensor_files import write_one_by_one
-    from xlatrain.sharding.shards import Pieces
+    from xlatrain.sharding.shards import Shards
 
-    mine = {n: t for n, t in tensors.items() if team.host == 0 and not isinstance(t, Pieces)}
+    mine = {n: t for n, t in tensors.items() if team.host == 0 and not isinstance(t, Shards)}
     attempt, files = secrets.token_hex(4), {}
     try:
-        if sharded := {n: t for n, t in tensors.items() if isinstance(t, Pieces)}:
-            from xlatrain.runs.distributed import pieces_to_write
+        if sharded := {n: t for n, t in tensors.items() if isinstance(t, Shards)}:
+            from xlatrain.runs.distributed import shards_to_write
 
-            pieces, manifest["sharded"] = pieces_to_write(sharded, team.exchange, team.host)
+            pieces, manifest["sharded"] = shards_to_write(sharded, team.all_gather, team.host)
             mine |= pieces
         for index, shard in enumerate(_shards(mine) if mine or team.host == 0 else ()):
             name = f"tensors-{attempt}-{index:03}.safetensors"
             with folder.writing(_join(directory, name), progress) as draft:
                 write_one_by_one(draft, shard, {}, progress)
                 files[name] = _file_checksum(draft, progress)
-        manifest["files"] = {n: f for theirs in team.exchange(files) for n, f in theirs.items()}
+        manifest["files"] = {n: f for theirs in team.all_gather(files) for n, f in theirs.items()}
     except RunError:
         with suppress(RunError, Damaged):  # Give a full disk its space back.
             sweep(folder, directory)

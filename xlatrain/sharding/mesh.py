@@ -69,13 +69,13 @@ class Mesh:
         order = [*filter(None, spec), *(axis for axis in names if axis not in spec)]
         return grid.transpose([names.index(a) for a in order]).reshape(*map(self.size, spec), -1)
 
-    def piece_shape(self, shape: Sequence[int], spec: PartitionSpec) -> tuple[int, ...]:
+    def shard_shape(self, shape: Sequence[int], spec: PartitionSpec) -> tuple[int, ...]:
         """Where a dimension does not divide, XLA pads the last pieces."""
         return tuple(-(-n // self.size(axis)) for n, axis in zip(shape, spec, strict=True))
 
     def corners(self, shape: Sequence[int], spec: PartitionSpec) -> list[tuple[int, ...]]:
         """Where the piece of each of this host's cores starts."""
-        tiles, piece = self.tiles(spec), self.piece_shape(shape, spec)
+        tiles, piece = self.tiles(spec), self.shard_shape(shape, spec)
         places = (np.argwhere(tiles == core)[0][:-1] for core in self.hosts[self.host])
         return [tuple((place * piece).tolist()) for place in places]
 

@@ -19,16 +19,16 @@ _LEADING = 3
 
 
 @dataclass(frozen=True)
-class Pieces:
+class Shards:
     """The pieces of a tensor that one host's cores hold, without padding, by where each starts."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     # That of all pieces but the last along a dimension, which may be shorter.
-    piece_shape: tuple[int, ...]
+    shard_shape: tuple[int, ...]
     held: dict[Corner, torch.Tensor]
 
-    def loaded(self) -> "Pieces":
+    def loaded(self) -> "Shards":
         return replace(self, held={corner: loaded(piece) for corner, piece in self.held.items()})
 
 
@@ -37,12 +37,12 @@ def region(corner: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))
 
 
-def deferred_pieces(
+def deferred_shards(
     like: torch.Tensor,
-    piece_shape: tuple[int, ...],
+    shard_shape: tuple[int, ...],
     corners: Iterable[Corner],
-    fetch: Callable[[], Pieces],
-) -> Pieces:
+    fetch: Callable[[], Shards],
+) -> Shards:
     """What `fetch` would give, which is not called until a piece is read."""
 
     def read(corner: Corner) -> torch.Tensor:
@@ -50,13 +50,13 @@ def deferred_pieces(
 
     held: dict[Corner, torch.Tensor] = {}
     for corner in corners:
-        spans = zip(piece_shape, like.shape, corner, strict=True)
+        spans = zip(shard_shape, like.shape, corner, strict=True)
         if min(shape := [min(most, size - start) for most, size, start in spans]) > 0:
             held[corner] = Deferred(shape, like.dtype, partial(read, corner))
-    return Pieces(tuple(like.shape), like.dtype, piece_shape, held)
+    return Shards(tuple(like.shape), like.dtype, shard_shape, held)
 
 
-def join(from_each_host: Iterable[Pieces]) -> torch.Tensor:
+def join(from_each_host: Iterable[Shards]) -> torch.Tensor:
     first, *others = from_each_host
     whole = torch.empty(first.shape, dtype=first.dtype)
     for pieces in (first, *others):

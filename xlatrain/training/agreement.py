@@ -26,7 +26,7 @@ def agreed_executions(run: Run, chunks: Iterator[DeviceChunk], hooks: Hooks) -> 
         while row < chunk.steps:
             steps = int(min(chunk.steps - row, run.feed.capacity, hooks.most_steps()))
             mine = _Proposal(chunk.signature, run.step.is_retraced, steps, hooks.requests())
-            proposals = run.worker.exchange(mine)
+            proposals = run.worker.all_gather(mine)
             if requests := {request for proposal in proposals for request in proposal.requests}:
                 hooks.grant(requests)
             else:

@@ -26,7 +26,7 @@ from xlatrain.hf.experts import use_dense_experts
 from xlatrain.hf.packing import guard_calls
 from xlatrain.models.building import build_model
 from xlatrain.models.files import start_from
-from xlatrain.models.frozen import Base, base_of, frozen_names, narrow
+from xlatrain.models.frozen import Base, base_of, downcast_frozen, frozen_names
 from xlatrain.models.lightning.adapting import keys_from_model
 from xlatrain.models.lightning.modules import set_device
 from xlatrain.models.memory import load_all, spill
@@ -41,8 +41,8 @@ from xlatrain.training.consistency import (
     take_masters_weights,
 )
 from xlatrain.training.doubts import doubts
-from xlatrain.training.progress import Timetable
-from xlatrain.training.state import DeviceModel, state_of, widen_weights
+from xlatrain.training.progress import RunSchedule
+from xlatrain.training.state import DeviceModel, state_of, upcast_weights
 from xlatrain.training.step.executions import ExecutionPolicy
 from xlatrain.training.step.forward import Forward
 from xlatrain.training.step.update import Update
@@ -87,7 +87,7 @@ class Source:
         take_masters_weights(self.worker, inputs.cpu_model)
 
     def cores_by_host(self) -> list[list[int]]:
-        return self.worker.exchange(self.worker.backend.sharding().cores_of_process())
+        return self.worker.all_gather(self.worker.backend.sharding().cores_of_process())
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ class Setup:
     initial_state: NamedState
     packing: Packing
     # Only for a job that takes steps.
-    timetable: Timetable | None
+    run_schedule: RunSchedule | None
     update: Update | None
     _tables: dict[int, Table | None] = field(default_factory=dict)
 
@@ -175,7 +175,7 @@ class Setup:
             self._tables[id(dataset)],
             worker.tick,
             in_lockstep=mesh is not None and len(mesh.hosts) > 1,
-            exchange=worker.exchange,
+            all_gather=worker.all_gather,
             notice=worker.notice,
             weights=self.data.sample_weights if dataset is self.data.train else None,
         )
@@ -201,22 +201,22 @@ def build(
         set_device(model.module, worker.backend.device())
         examples = len(train) if hasattr(train, "__len__") else None
         batch_size = job.batch_size * worker.hardware.cores * recipe.accumulate
-        timetable = Timetable(recipe, examples, batch_size) if job.takes_steps else None
-        job = _with_models_methods(job, cpu_model, timetable, worker)
+        run_schedule = RunSchedule(recipe, examples, batch_size) if job.takes_steps else None
+        job = _with_models_methods(job, cpu_model, run_schedule, worker)
         recipe = job.recipe
         with seeded(recipe.seed):  # A loss that is a class may draw weights of its own.
             forward = Forward(recipe, model, inputs.data, examples, worker)
         state, update = state_of(cpu_model, inputs.frozen), None
-        if timetable:
-            update = Update(recipe, cpu_model, model, timetable, worker)
+        if run_schedule:
+            update = Update(recipe, cpu_model, model, run_schedule, worker)
             state = state._replace(optimizer=update.initial_state)
-            for doubt in doubts(recipe, forward, update, timetable):
+            for doubt in doubts(recipe, forward, update, run_schedule):
                 if source.is_new:
                     raise InputError(doubt)
                 worker.notice(doubt)
         packing = Packing(state, placement)
     return Setup(
-        worker, job, source, inputs, placement, model, forward, state, packing, timetable, update
+        worker, job, source, inputs, placement, model, forward, state, packing, run_schedule, update
     )
 
 
@@ -256,7 +256,7 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
         drop_unused_columns(data, model)
     if isinstance(data.train, PackedApart):
         guard_calls(model)
-    widen_weights(model, notice)
+    upcast_weights(model, notice)
     if is_builtin(recipe.model.name):
         model.train()  # Its mode was no choice of the user's.
     modes = set_training_modes(model, recipe.model.keep_eval)
@@ -267,17 +267,17 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
     else:
         base = None if source.resumes_whole else base_of(model)
     frozen = frozen_names(model, recipe, base)
-    narrow(model, frozen, recipe, base)
+    downcast_frozen(model, frozen, recipe, base)
     if not is_fsdp:
         load_all(model)
     return Inputs(data, model, facts, modes, frozen, base)
 
 
 def _with_models_methods(
-    job: Job, cpu_model: nn.Module, timetable: Timetable | None, worker: Worker
+    job: Job, cpu_model: nn.Module, run_schedule: RunSchedule | None, worker: Worker
 ) -> Job:
     """The job with a LightningModule's own loss and optimizer, where its recipe gives none."""
-    steps = timetable.total_steps if timetable else None
+    steps = run_schedule.total_steps if run_schedule else None
     with seeded(job.recipe.seed):
         keys = keys_from_model(job.recipe, cpu_model, job.takes_steps, steps, worker.notice)
     # So that a run with the recipe's defaults is not resumed as this one, or the reverse.

@@ -54,7 +54,9 @@ def require_same_recipe(worker: Worker, recipe: dict[str, Any]) -> None:
     if worker.hardware.hosts == 1:
         return
     shared = recipe | {"data": recipe["data"] | {"root": None}} | dict.fromkeys(_PATHS)
-    texts = worker.exchange({key: json.dumps(value, default=repr) for key, value in shared.items()})
+    texts = worker.all_gather(
+        {key: json.dumps(value, default=repr) for key, value in shared.items()}
+    )
     if keys := [key for key in texts[0] if any(t.get(key) != texts[0][key] for t in texts)]:
         raise InputError(
             f"The hosts' recipes differ in {', '.join(keys)}. Give all the same recipe, and the "
@@ -72,7 +74,7 @@ def take_masters_weights(worker: Worker, model: nn.Module) -> None:
     distinct = {id(value): value for value in held if isinstance(value, torch.Tensor)}
     tensors = [tensor.detach() for tensor in distinct.values() if tensor.is_cpu]
     mine = (shapes(tensors), [_digest(tensor) for tensor in tensors]) if speaks else None
-    everyones = list(filter(None, worker.exchange(mine)))
+    everyones = list(filter(None, worker.all_gather(mine)))
     if any(theirs[0] != everyones[0][0] for theirs in everyones):
         raise InputError(
             "The cores' processes built models of different shapes. Give every host the same "
@@ -82,10 +84,10 @@ def take_masters_weights(worker: Worker, model: nn.Module) -> None:
         if len({digests[i] for _, digests in everyones}) > 1:
             if isinstance(tensor, Deferred):
                 raise InputError("The hosts read different weights. Give them all the same files.")
-            masters = worker.exchange(tensor.clone() if worker.is_master else None)[0]
+            masters = worker.all_gather(tensor.clone() if worker.is_master else None)[0]
             if speaks and masters is not None:
                 tensor.copy_(masters)
-    worker.exchange(None)  # The other core of a process must not read the model sooner.
+    worker.all_gather(None)  # The other core of a process must not read the model sooner.
 
 
 def require_same_data(worker: Worker, data: Splits, seed: int, is_new: bool = True) -> None:
@@ -96,7 +98,7 @@ def require_same_data(worker: Worker, data: Splits, seed: int, is_new: bool = Tr
             continue
         if isinstance(dataset, Stream) and processes == 1:  # Its parts come from one object.
             continue
-        if isinstance(dataset, Stream) and len(set(worker.exchange(dataset.source.order()))) > 1:
+        if isinstance(dataset, Stream) and len(set(worker.all_gather(dataset.source.order()))) > 1:
             raise InputError(
                 f"The cores read the {split} stream in different orders. {_SEED_IT} Sort its list "
                 "of files too."
@@ -118,7 +120,7 @@ def _require_same_order(worker: Worker, fetcher: Fetcher, split: str, notice: Re
     mine: list[Digests] = []
     for count in _EXAMPLES_COMPARED, _STREAM_EXAMPLES_SEARCHED:
         mine += itertools.islice(examples, count - len(mine))
-        everyones = worker.exchange(mine)
+        everyones = worker.all_gather(mine)
         parts = [
             [tuple(example.get(path) for example in theirs) for theirs in everyones]
             for path in _paths(itertools.chain(*everyones))
@@ -130,7 +132,7 @@ def _require_same_order(worker: Worker, fetcher: Fetcher, split: str, notice: Re
         if len(agreed) == len(parts) or any(len(values) > 1 for values in agreed):
             return
     again = list(itertools.islice(_stream_digests(fetcher), _EXAMPLES_COMPARED))
-    if all(worker.exchange(again == mine[:_EXAMPLES_COMPARED])):
+    if all(worker.all_gather(again == mine[:_EXAMPLES_COMPARED])):
         notice(Doubt(_SHARDS_ITSELF.format(split=split)))
         return
     notice(
@@ -141,7 +143,7 @@ def _require_same_order(worker: Worker, fetcher: Fetcher, split: str, notice: Re
 
 def _processes(worker: Worker) -> tuple[int, bool]:
     """How many processes the cores span, and whether this core is the first of its own."""
-    everyones = worker.exchange((socket.gethostname(), os.getpid()))
+    everyones = worker.all_gather((socket.gethostname(), os.getpid()))
     # Hosts in containers can share both.
     is_first = everyones.index(everyones[worker.ordinal]) == worker.ordinal or worker.leads_host
     return max(len(set(everyones)), worker.hardware.hosts), is_first
@@ -150,7 +152,7 @@ def _processes(worker: Worker) -> tuple[int, bool]:
 def _differs(worker: Worker, fetcher: Fetcher, speaks: bool) -> bool:
     """Goes by all that is in memory, and by a few examples. Random augmentation is left out."""
     dataset = fetcher.dataset
-    outlines = worker.exchange(_outline(dataset) if speaks else None)
+    outlines = worker.all_gather(_outline(dataset) if speaks else None)
     if any(theirs not in (None, outlines[0]) for theirs in outlines):
         return True
     if isinstance(dataset, Arrays):
@@ -162,11 +164,11 @@ def _differs(worker: Worker, fetcher: Fetcher, speaks: bool) -> bool:
 
     noisy: set[str] = set()
     for index in range(0, len(dataset), max(len(dataset) // _EXAMPLES_COMPARED, 1)):
-        if suspects := _varying(worker.exchange(read(index))) - noisy:
+        if suspects := _varying(worker.all_gather(read(index))) - noisy:
             # One reading may be a rare augmentation. Many that are all alike are the example.
             readings = [read(index) for _ in range(_READINGS_OF_A_SUSPECT)]
-            noisy = noisy.union(*worker.exchange(_varying(readings)))
-            if (suspects - noisy) & _varying(worker.exchange(readings[0])):
+            noisy = noisy.union(*worker.all_gather(_varying(readings)))
+            if (suspects - noisy) & _varying(worker.all_gather(readings[0])):
                 return True
     return False
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 from xlatrain.recipe.schema import Recipe
-from xlatrain.training.progress import Timetable
+from xlatrain.training.progress import RunSchedule
 from xlatrain.training.step.forward import Forward
 from xlatrain.training.step.update import Update
 
 
-def doubts(recipe: Recipe, forward: Forward, update: Update, timetable: Timetable) -> Iterator[str]:
+def doubts(
+    recipe: Recipe, forward: Forward, update: Update, run_schedule: RunSchedule
+) -> Iterator[str]:
     """Each one's cause and way out. A new run is refused for any, and a resumed one is told."""
     for key, function in (("loss", forward.objective), ("step", forward.own_step)):
         if function and function.untrained:
@@ -19,7 +21,7 @@ def doubts(recipe: Recipe, forward: Forward, update: Update, timetable: Timetabl
             )
     for optimizer in update.optimizers:
         yield from optimizer.doubts
-    if timetable.metric_rises is None:
+    if run_schedule.metric_rises is None:
         yield (
             f"The name {recipe.eval.metric} does not tell which way is better. Set eval.mode to "
             "min or max."

@@ -43,7 +43,7 @@ def run_core(ordinal: int, launch: Launch, shared: SharedValues) -> None:
         backend.set_matmul_precision(job.recipe.matmul_precision)
         outcome = _TASKS[job.task](worker, job)
         with worker.waiting_for_hosts():
-            worker.exchange(None)
+            worker.all_gather(None)
         worker.tell(Done(outcome))
     except BaseException as error:
         # Raising would leave the other cores waiting, and `xmp.spawn` waiting for them.
@@ -61,7 +61,7 @@ def _set_up_process(launch: Launch, backend: Backend) -> Link:
 def _rendezvous(payload: bytes) -> list[bytes]:
     """Meet on the host. A download guard in a data function meets nobody, as ours does its job."""
     worker: Worker = _this_thread.worker
-    return [payload] if worker.once.is_making else worker.exchange(payload)
+    return [payload] if worker.once.is_making else worker.all_gather(payload)
 
 
 def _read_job(launch: Launch) -> Job:

@@ -44,7 +44,7 @@ class Position:
             self.epoch, self.step_in_epoch, self.epoch_is_over = self.epoch + 1, 0, False
 
 
-class Timetable:
+class RunSchedule:
     """Says what is due. That follows from the recipe and the position, so all cores agree."""
 
     def __init__(self, recipe: Recipe, examples: int | None, global_batch_size: int) -> None:

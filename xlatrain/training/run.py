@@ -33,8 +33,8 @@ class Run:
         source.is_new = checkpoint is None
         weights_from = None if checkpoint else job.recipe.init_from
         self.setup = setup = build(worker, job, weights_from, source)
-        assert setup.timetable is not None
-        self.timetable = setup.timetable
+        assert setup.run_schedule is not None
+        self.run_schedule = setup.run_schedule
         with worker.long_phase("loading"):
             self.feed = setup.feed(setup.data.train, for_training=True)
             if setup.executions.can_share_chunks:
@@ -54,7 +54,7 @@ class Run:
             )
             start = self.checkpoints.start(checkpoint)
             self.state: PackedState = setup.packing.upload(start.state)
-            worker.exchange(None)
+            worker.all_gather(None)
             worker.once.forget()  # The checkpoint is as large as the state.
         self.position, self.history = start.position, start.history
         self.log = Log(setup, self.feed, self.history, self.state)
@@ -69,7 +69,7 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self.was_told_to_finish or self.timetable.is_finished(self.position)
+        return self.was_told_to_finish or self.run_schedule.is_finished(self.position)
 
     def require_validation(self) -> None:
         """Raises InputError if the recipe needs a score that the data cannot give."""
@@ -87,7 +87,7 @@ class Run:
         at = self.position
         while not self.is_finished:
             at.begin_epoch()
-            chunks = self.feed.epoch(at.epoch, at.step_in_epoch, self.timetable.steps_left(at))
+            chunks = self.feed.epoch(at.epoch, at.step_in_epoch, self.run_schedule.steps_left(at))
             numbered = self._with_scalars(chunks, at.step)
             yield to_device(numbered, self.feed, self.setup.placement, self.worker.clock)
             if not (at.epoch_is_over or self.is_finished):
@@ -131,7 +131,7 @@ class Run:
                 f"checkpoint and stop nothing. {TO_VALIDATE}"
             )
             return
-        worker.print(self.timetable.describe_metric())
+        worker.print(self.run_schedule.describe_metric())
         if test_split:
             worker.notice(
                 f"The val_ metrics score {test_split}. This run began with that as its validation "

@@ -87,7 +87,7 @@ def _shell(weight: nn.Parameter, value: torch.Tensor) -> nn.Parameter:
     return shell
 
 
-def widen_weights(cpu_model: nn.Module, notice: Callable[[str], None]) -> None:
+def upcast_weights(cpu_model: nn.Module, notice: Callable[[str], None]) -> None:
     if any(weight.dtype in HALVES for weight in cpu_model.parameters()):
         notice("The model's weights are trained in fp32. For speed, set precision: bf16.")
         cpu_model.float()

@@ -28,7 +28,7 @@ _TCP_OPTIONS = {
 }
 
 
-class Exchange:
+class HostAllGather:
     """An all-gather on the host, through core 0. It is also a barrier.
 
     It needs no compiled program, never drains the device's queue, and can wait for hours.
@@ -42,13 +42,13 @@ class Exchange:
 
     def __call__(self, value: T) -> list[T]:
         """Every core's value, by ordinal. Each core gets copies of its own."""
-        return self._exchange(value, to_all=True)
+        return self._all_gather(value, to_all=True)
 
     def to_master(self, value: T) -> list[T]:
         """For large values. Core 0 gets them, its own uncopied. The others get an empty list."""
         if self._hub is not None:
-            return self._exchange(value, to_all=False)
-        return [value, *self._exchange(cast(T, None), to_all=False)[1:]]
+            return self._all_gather(value, to_all=False)
+        return [value, *self._all_gather(cast(T, None), to_all=False)[1:]]
 
     def deliver(self, parcels: dict[int, T]) -> dict[int, T]:
         """Send each value to the core of its key alone. Gives those for this core, by sender."""
@@ -70,11 +70,11 @@ class Exchange:
             raise self._loss() from None
         return {sender: pickle.loads(value) for sender, value in mine.items()}
 
-    def branch(self) -> "Exchange":
+    def branch(self) -> "HostAllGather":
         """Another among the same cores, for a thread that keeps its own order of calls."""
         host = None if isinstance(self._address, str) else self._address[0]
         address = self(free_address(host) if self._hub is None else "")[0]
-        return Exchange(address, self._key, self._ordinal, self._cores)
+        return HostAllGather(address, self._key, self._ordinal, self._cores)
 
     def wait_for_a_loss(self) -> RunError:
         """Block until another core's process has ended, whatever this core is doing meanwhile."""
@@ -88,7 +88,7 @@ class Exchange:
         elsewhere = "" if isinstance(self._address, str) else " Its host's output says why."
         return RunError(f"Another core's process ended before its work was done.{elsewhere}")
 
-    def _exchange(self, value: T, to_all: bool) -> list[T]:
+    def _all_gather(self, value: T, to_all: bool) -> list[T]:
         # Not `Connection.send`, which would put tensors in shared memory.
         mine = pickle.dumps(value)
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from xlatrain.backends.protocols import Backend
-from xlatrain.worker.all_gather import Exchange
+from xlatrain.worker.all_gather import HostAllGather
 from xlatrain.worker.clock import Clock
 from xlatrain.worker.events import Event, Line, Loading, Notice, Phase
 from xlatrain.worker.job import Hardware
@@ -56,12 +56,12 @@ class Worker:
         rank: Rank,
         hardware: Hardware,
         link: Link,
-        exchange: Exchange,
+        all_gather: HostAllGather,
         backend: Backend,
         once: Once,
     ) -> None:
         self.backend, self.once = backend, once
-        self.rank, self.hardware, self.link, self.exchange = rank, hardware, link, exchange
+        self.rank, self.hardware, self.link, self.all_gather = rank, hardware, link, all_gather
         self.ordinal, self.is_master, self.leads_host = (
             rank.ordinal,
             rank.is_master,
@@ -73,11 +73,11 @@ class Worker:
         self._log = _Log(link)
 
     def from_replicas(self, value: T) -> list[T]:
-        return self.exchange(value)[: self.replicas]
+        return self.all_gather(value)[: self.replicas]
 
     def within_replica(self, value: T) -> list[T]:
         """Exchange with the workers that must run every program together with this one."""
-        return self.exchange(value) if self.shares_replica else [value]
+        return self.all_gather(value) if self.shares_replica else [value]
 
     def print(self, text: str) -> None:
         if self.is_master:

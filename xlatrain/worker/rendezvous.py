@@ -9,7 +9,7 @@ from contextlib import suppress
 from xlatrain.backends.protocols import Backend
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs.folder import RunFolder
-from xlatrain.worker.all_gather import Exchange, free_address
+from xlatrain.worker.all_gather import HostAllGather, free_address
 from xlatrain.worker.events import TakeFolder
 from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Rank, Worker
@@ -33,19 +33,21 @@ def connect(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
             "TPU_PROCESS_BOUNDS."
         )
     if hardware.hosts == 1:
-        exchange = Exchange(f"{launch.address}-cores", launch.key, place.ordinal, place.count)
+        all_gather = HostAllGather(
+            f"{launch.address}-cores", launch.key, place.ordinal, place.count
+        )
     else:
-        exchange = Exchange(
+        all_gather = HostAllGather(
             *_invitation(launch, backend, place.ordinal), place.ordinal, place.count
         )
-        threading.Thread(target=_report_a_lost_host, args=(exchange, link), daemon=True).start()
-    rank = Rank.among(exchange(launch.address), place.ordinal)
-    return Worker(rank, hardware, link, exchange, backend, once)
+        threading.Thread(target=_report_a_lost_host, args=(all_gather, link), daemon=True).start()
+    rank = Rank.among(all_gather(launch.address), place.ordinal)
+    return Worker(rank, hardware, link, all_gather, backend, once)
 
 
-def _report_a_lost_host(exchange: Exchange, link: Link) -> None:
+def _report_a_lost_host(all_gather: HostAllGather, link: Link) -> None:
     """A core that is inside an all-reduce with a dead one would wait until the run's timeout."""
-    error = exchange.wait_for_a_loss()
+    error = all_gather.wait_for_a_loss()
     time.sleep(_ENDING_SECONDS)
     link.send(describe_exception(error))
 
@@ -67,11 +69,11 @@ def share_folder(worker: Worker, folder: RunFolder) -> None:
         if worker.is_master:
             worker.link.ask(TakeFolder())
             folder.write_text(_PROBE, token)
-        token = worker.exchange(token)[0]
-        seen = worker.exchange(not worker.leads_host or _appears(folder, token))
+        token = worker.all_gather(token)[0]
+        seen = worker.all_gather(not worker.leads_host or _appears(folder, token))
         if worker.is_master:
             folder.remove(_PROBE)
-        worker.exchange(None)
+        worker.all_gather(None)
     if not all(seen):
         raise InputError(
             f"{seen.count(False)} of the pod's {worker.hardware.hosts} hosts cannot see what the "

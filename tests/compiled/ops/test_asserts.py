@@ -17,7 +17,7 @@ from torch import distributions, nn
 
 from xlatrain import InputError, RunError, Trainer, compile_step
 from xlatrain.backends import load_backend
-from xlatrain.compiled.ops import value_checks as asserts
+from xlatrain.compiled.ops import value_checks
 
 X = torch.arange(1.0, 13).view(3, 4)
 CUBE = torch.arange(24.0).view(2, 3, 4)
@@ -122,7 +122,7 @@ def outcome(function, *arguments):
 def all_outcomes(name):
     from xlatrain.compiled.live import compile_step as step
 
-    step._CALLS_BETWEEN_ALARMS = 1  # One program then serves all the values.
+    step._CALLS_BETWEEN_CHECKS = 1  # One program then serves all the values.
     backend, found = load_backend(name), {}
     for case, function in (OF_INDICES | CONSTANT).items():
         compiled = compile_step(function, backend=name)
@@ -173,7 +173,7 @@ def test_any_subscript_is_out_of_range_just_when_pytorch_says_so(parts, ellipsis
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That a list stands for a tuple.
         theirs = outcome(CUBE.__getitem__, kind(parts))
-    is_at_fault = any(value for _, value in asserts._subscript(CUBE, kind(parts)))
+    is_at_fault = any(value for _, value in value_checks._subscript(CUBE, kind(parts)))
     if not isinstance(theirs, str) or "out of bounds" in theirs:
         assert is_at_fault == isinstance(theirs, str)
 

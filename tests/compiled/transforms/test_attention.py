@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xlatrain import Trainer
 from xlatrain.backends import load_backend
-from xlatrain.compiled.asserts import MISREAD_MASK, sound
+from xlatrain.compiled.asserts import MISREAD_MASK, raise_if_failed
 from xlatrain.compiled.ops.corrections import corrected
 from xlatrain.compiled.transforms.attention.choosing import Attention
 from xlatrain.compiled.transforms.attention.masks import structure_of
@@ -136,11 +136,11 @@ def compare(function, form="splash", dtype=torch.float32, queries=LENGTH, keys=L
 
     with corrected(Attention(form, notes.append)) as corrections:
         results = run(*backend.upload(inputs))
-    results, alarms = backend.download((results, corrections.bad_indices))
+    results, asserts = backend.download((results, corrections.bad_indices))
     with sdpa_kernel(SDPBackend.MATH):  # The CPU's own kernel has no second order.
         pairs = zip(results, run(*(tensor.float() for tensor in inputs)), strict=True)
     errors = [(ours - right).norm() / right.norm() for ours, right in pairs]
-    return torch.stack(errors).max().item(), notes, alarms
+    return torch.stack(errors).max().item(), notes, asserts
 
 
 def behind_its_back(query):
@@ -179,8 +179,8 @@ def results():
 
 @pytest.mark.parametrize("name", BY_KERNEL)
 def test_the_kernel_gives_pytorchs_output_and_gradients(results, name):
-    error, notes, alarms = results[name]
-    assert notes == [] and not any(alarms.values())
+    error, notes, asserts = results[name]
+    assert notes == [] and not any(asserts.values())
     assert error < 1e-5
 
 
@@ -198,10 +198,10 @@ def test_the_lean_form_loses_no_more_than_bf16s_rounding(results, name):
 
 
 def test_a_mask_that_is_not_what_it_seemed_raises_an_alarm(results):
-    error, _, alarms = results["misread"]
-    assert error > 0.1 and alarms[MISREAD_MASK]
+    error, _, asserts = results["misread"]
+    assert error > 0.1 and asserts[MISREAD_MASK]
     with pytest.raises(InputError, match="attention: lean"):
-        sound(alarms)
+        raise_if_failed(asserts)
 
 
 def test_dropout_keeps_its_rate_and_rules_the_kernel_out(results):
@@ -263,8 +263,8 @@ def across(query, key, value):
     ids=["several blocks", "bf16", "cross-attention", "not causal"],
 )
 def test_other_kernels_match_too(function, options, tolerance):
-    error, notes, alarms = on_device(partial(compare, function, **options))
-    assert notes == [] and not any(alarms.values())
+    error, notes, asserts = on_device(partial(compare, function, **options))
+    assert notes == [] and not any(asserts.values())
     assert error < tolerance
 
 
@@ -393,8 +393,8 @@ reference.assert_same_weights(result.model, expected)
     ],
     ids=["absent", "refused"],
 )
-def test_a_kernel_that_one_host_lacks_is_given_up_by_all(played_tpu, tmp_path, fault, reason):
-    environments = played_tpu.pod(hosts=2, chips=1)
+def test_a_kernel_that_one_host_lacks_is_given_up_by_all(fake_tpu, tmp_path, fault, reason):
+    environments = fake_tpu.pod(hosts=2, chips=1)
     with ExitStack() as stack:
         runs = []
         for host, text in enumerate([REAL_JAX + "lower_for('cpu')", fault]):

@@ -36,7 +36,7 @@ from xlatrain.data.sources.vision import shards
 from xlatrain.data.splits import Collate
 from xlatrain.recipe.schema import Data
 from xlatrain.runs.fingerprints import differences
-from xlatrain.worker.all_gather import Exchange, free_address
+from xlatrain.worker.all_gather import HostAllGather, free_address
 
 SIZES = [30, 7, 19, 1, 24]
 EDGES = np.cumsum([0, *SIZES]).tolist()
@@ -54,11 +54,11 @@ def on_cores(stream, cores, work, workers=0, batch=12, capacity=3, ordinals=None
     ordinals = ordinals or range(cores)
 
     def core(seat):
-        exchange = Exchange(address, key, seat, len(ordinals))
+        all_gather = HostAllGather(address, key, seat, len(ordinals))
         share = Share(ordinals[seat], cores, batch // cores)
         fetcher, tick = Fetcher(stream, collate, 0), lambda: random.SystemRandom().random() < 0.2
         return work(
-            Feed(fetcher, share, capacity, workers, None, tick, False, exchange, notices.append)
+            Feed(fetcher, share, capacity, workers, None, tick, False, all_gather, notices.append)
         )
 
     with ThreadPoolExecutor(len(ordinals)) as threads:

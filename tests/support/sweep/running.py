@@ -112,7 +112,7 @@ def _run(references, runtime, setting, announce):
     for results, (_, reference, order, outcome) in zip(found, started, strict=True):
         count = len(reference.results[order])
         difference = reference.difference(order, results[:count])
-        if any(alarm.any() for alarm in results[count:]):
+        if any(assert_kind.any() for assert_kind in results[count:]):
             difference = "a device-side assert fails, where PyTorch raises nothing"
         outcomes[_case(reference, order)] = (DIFFERS, difference) if difference else (outcome, "")
     return outcomes

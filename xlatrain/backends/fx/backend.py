@@ -283,10 +283,10 @@ class TorchBackend:
         return nullcontext()
 
     def rendezvous(self, tag: str) -> None:
-        self._exchange(b"")
+        self._all_gather(b"")
 
-    def route_rendezvous(self, exchange: Callable[[bytes], list[bytes]]) -> None:
-        self._exchange = exchange
+    def route_rendezvous(self, all_gather: Callable[[bytes], list[bytes]]) -> None:
+        self._all_gather = all_gather
 
     def master_print(self, text: str, stream: TextIO) -> None:
         if self.place().ordinal == 0:

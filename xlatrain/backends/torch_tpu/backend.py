@@ -52,12 +52,12 @@ class TorchTpuBackend(TorchBackend):
 
     def __init__(self) -> None:
         super().__init__()
-        self._is_rehearsal = os.getenv("PJRT_DEVICE") == "CPU" or not find_chips()
-        self.is_slow_to_convolve_in_a_loop = self._is_rehearsal
+        self._is_simulated = os.getenv("PJRT_DEVICE") == "CPU" or not find_chips()
+        self.is_slow_to_convolve_in_a_loop = self._is_simulated
         self._compiled: WeakKeyDictionary[Graph, Callable[..., Tensors]] = WeakKeyDictionary()
 
     def prepare_cores(self) -> int:
-        if self._is_rehearsal:
+        if self._is_simulated:
             return 1
         # In another process, as one that has loaded TorchTPU cannot fork.
         command = [sys.executable, "-P", "-c", _PRINT_LAUNCH_ENVIRONMENT]
@@ -78,7 +78,7 @@ class TorchTpuBackend(TorchBackend):
         return 1
 
     def place(self) -> Place:
-        return replace(super().place(), device="cpu" if self._is_rehearsal else "tpu")
+        return replace(super().place(), device="cpu" if self._is_simulated else "tpu")
 
     def set_matmul_precision(self, precision: str) -> None:
         if precision != "default":
@@ -96,7 +96,7 @@ class TorchTpuBackend(TorchBackend):
         return torch.zeros(()).to("tpu").device  # The first transfer starts the runtime.
 
     def _load(self) -> None:
-        if not self._is_rehearsal:
+        if not self._is_simulated:
             from torch_tpu import _loader
 
             _loader.load()  # What `import torch` does, but for AUTOLOAD.
@@ -178,7 +178,7 @@ class TorchTpuBackend(TorchBackend):
         torch.accelerator.synchronize()
 
     def device_memory(self) -> dict[str, int]:
-        if self._is_rehearsal:
+        if self._is_simulated:
             return {}
         limit = torch.tpu.get_device_properties().total_memory  # type: ignore[attr-defined]
         return {

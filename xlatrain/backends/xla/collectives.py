@@ -67,14 +67,14 @@ def rendezvous(tag: str) -> None:
     xm.rendezvous(tag)
 
 
-def route_rendezvous(exchange: Callable[[bytes], list[bytes]]) -> None:
+def route_rendezvous(all_gather: Callable[[bytes], list[bytes]]) -> None:
     """Make `xm.rendezvous` and `xm.mesh_reduce` meet on the host, in users' code too.
 
     Their own all-gather hangs on the CPU device, and compiles for each payload's size on a TPU.
     """
 
     def meet(payload: bytes = b"", ordinals: Any = None, tag: Any = None) -> list[bytes]:
-        return exchange(payload)
+        return all_gather(payload)
 
     xm.xla_rendezvous = meet
 

@@ -66,7 +66,7 @@ def agree_on(program: Program) -> bool:
     if (threads := _cpu_threads()) is None:
         return True
     _require_pool(threads.count)
-    agreed = set(threads.exchange(program.fingerprint)) == {program.fingerprint}
+    agreed = set(threads.all_gather(program.fingerprint)) == {program.fingerprint}
     _this_thread.has_disagreed = not agreed
     return agreed
 
@@ -80,7 +80,7 @@ def uncompiled_collectives() -> Iterator[None]:
 
     def reduce(kind: str, tensors: Tensors, groups: _Groups) -> Tensors:
         if not getattr(_this_thread, "has_disagreed", False):
-            threads.exchange(None)  # Cores that have a program are waiting in `agree_on`.
+            threads.all_gather(None)  # Cores that have a program are waiting in `agree_on`.
             _this_thread.has_disagreed = True
         return threads.reduce(kind, tensors, groups)
 
@@ -137,7 +137,7 @@ class _Threads:
         self._barrier = threading.Barrier(count, timeout=_MOST_WAIT_SECONDS)
         self._values: list[Any] = [None] * count
 
-    def exchange(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         self._values[xr.local_ordinal()] = value
         self._wait()
         values = list(self._values)
@@ -146,7 +146,7 @@ class _Threads:
 
     def reduce(self, kind: str, tensors: Tensors, groups: _Groups) -> Tensors:
         materialize(tensors)
-        everyones, me = self.exchange(download(tensors)), xr.local_ordinal()
+        everyones, me = self.all_gather(download(tensors)), xr.local_ordinal()
         mine = next((group for group in groups or () if me in group), range(self.count))
         by_tensor = zip(*(everyones[core] for core in mine), strict=True)
         return upload([_ON_HOST[kind](torch.stack(copies), 0) for copies in by_tensor])
@@ -169,7 +169,7 @@ def _make_threads() -> _Threads | None:
     if xr.device_type() != "CPU" or count == 1:
         return None
     threads = _Threads(count)
-    route_rendezvous(threads.exchange)  # So that `xm.mesh_reduce` works there too.
+    route_rendezvous(threads.all_gather)  # So that `xm.mesh_reduce` works there too.
     return threads
 
 

@@ -9,7 +9,7 @@ from torch_xla.distributed.spmd import ShardingType
 
 from xlatrain.backends.xla.transfer import READING, XLAC
 from xlatrain.sharding.mesh import Mesh, PartitionSpec
-from xlatrain.sharding.shards import Pieces, region
+from xlatrain.sharding.shards import Shards, region
 
 
 def cores_of_process() -> list[int]:
@@ -29,16 +29,16 @@ def upload_sharded(
     `part` is the whole tensor, or else what lies at `start` in one of `shape`.
     """
     shape, start = shape or part.shape, start or [0] * part.ndim
-    piece_shape, pieces = mesh.piece_shape(shape, spec), []
+    shard_shape, pieces = mesh.shard_shape(shape, spec), []
     for corner in mesh.corners(shape, spec):
         inside = [at - first for at, first in zip(corner, start, strict=True)]
-        found = part.detach()[region(inside, piece_shape)]
-        pieces.append(piece := part.new_zeros(piece_shape))
+        found = part.detach()[region(inside, shard_shape)]
+        pieces.append(piece := part.new_zeros(shard_shape))
         piece[region([0] * part.ndim, found.shape)] = found
     return XLAC._global_tensor_from_cpu_shards(pieces, _sharding(mesh, spec), list(shape))
 
 
-def download_pieces(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Pieces:
+def download_shards(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Shards:
     """A plain download would first gather the whole tensor on every core."""
     if XLAC._get_xla_sharding_spec(tensor) != sharding_text(mesh, spec):
         raise RuntimeError("a tensor is not sharded as it was meant to be")
@@ -49,7 +49,7 @@ def download_pieces(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Pi
         left = [max(size - start, 0) for size, start in zip(tensor.shape, corner, strict=True)]
         if all(left):
             held[corner] = shard[region([0] * tensor.ndim, left)]
-    return Pieces(tuple(tensor.shape), tensor.dtype, mesh.piece_shape(tensor.shape, spec), held)
+    return Shards(tuple(tensor.shape), tensor.dtype, mesh.shard_shape(tensor.shape, spec), held)
 
 
 def pin(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from xlatrain.backends import load_backend
 from xlatrain.backends.protocols import Backend, Program, is_on_device
-from xlatrain.compiled.asserts import Alarms, sound
+from xlatrain.compiled.asserts import Asserts, raise_if_failed
 from xlatrain.compiled.capture.checks import Unsafe
 from xlatrain.compiled.capture.python_state import Wrapper
 from xlatrain.compiled.live.arguments import Arguments
@@ -36,7 +36,7 @@ R = TypeVar("R")
 _MOST_VALUES, _WITHIN_CALLS = 4, 16
 _MOST_GRAPHS = 64
 # Reading a call's alarms waits for the device, so it is done for many calls at once.
-_CALLS_BETWEEN_ALARMS = 32
+_CALLS_BETWEEN_CHECKS = 32
 
 _DIFFERENTIABLE_ARGUMENT = Unsafe(
     "an argument requires a gradient, which a replay would not give it",
@@ -96,11 +96,11 @@ def _listed(name: str, given: Any, kind: type) -> list[Any]:
     return items
 
 
-def _sound_unread(unread: list[Alarms], backend: Backend) -> None:
+def _check_unread(unread: list[Asserts], backend: Backend) -> None:
     found = backend.download(unread)
     unread.clear()
-    for alarms in found:
-        sound(alarms)
+    for asserts in found:
+        raise_if_failed(asserts)
 
 
 @contextmanager
@@ -136,8 +136,8 @@ class _LiveStep(Wrapper, Generic[P, R]):
         # The last calls that needed a new graph, with the values that each saw.
         self._recent: deque[tuple[int, dict[str, Any]]] = deque(maxlen=_MOST_VALUES)
         self._is_retraced = mode is False
-        self._alarms: list[Alarms] = []
-        atexit.register(_sound_unread, self._alarms, backend)  # Those of a loop's last calls.
+        self._asserts: list[Asserts] = []
+        atexit.register(_check_unread, self._asserts, backend)  # Those of a loop's last calls.
         self._calls = 0
         self._attention = Attention("auto", self._notice)
 
@@ -152,8 +152,8 @@ class _LiveStep(Wrapper, Generic[P, R]):
         if is_tracing():  # It is part of a larger step.
             return self._function(*args, **kwargs)
         with self._seeding() as seed, attending(self._attention, {}):
-            result, alarms = self._run(Arguments(args, kwargs), seed)
-        self._heed(alarms)
+            result, asserts = self._run(Arguments(args, kwargs), seed)
+        self._check_asserts(asserts)
         return result
 
     @contextmanager
@@ -170,7 +170,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
         finally:
             backend.set_seed(derive(seed, 1))
 
-    def _run(self, arguments: Arguments, seed: int | None) -> tuple[R, Alarms]:
+    def _run(self, arguments: Arguments, seed: int | None) -> tuple[R, Asserts]:
         backend = self._backend
         on_device = None if seed is None else backend.upload(torch.tensor(seed))
 
@@ -251,7 +251,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
         self._by_state.clear()
         self._by_call.clear()
 
-    def _retrace(self, arguments: Arguments, seed: int | None) -> tuple[R, Alarms]:
+    def _retrace(self, arguments: Arguments, seed: int | None) -> tuple[R, Asserts]:
         backend = self._backend
         if seed is not None:
             backend.set_seed(seed)
@@ -271,10 +271,10 @@ class _LiveStep(Wrapper, Generic[P, R]):
         backend.materialize([*live.tensors, *live.gradients()[1], *on_device])
         return result, corrections.bad_indices
 
-    def _heed(self, alarms: Alarms) -> None:
-        self._alarms.append(alarms)
-        if self._calls % _CALLS_BETWEEN_ALARMS == 0:
-            _sound_unread(self._alarms, self._backend)
+    def _check_asserts(self, asserts: Asserts) -> None:
+        self._asserts.append(asserts)
+        if self._calls % _CALLS_BETWEEN_CHECKS == 0:
+            _check_unread(self._asserts, self._backend)
         self._calls += 1
 
     def _notice(self, text: str) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from xlatrain.backends.protocols import Backend, Graph, Program, Untraceable
-from xlatrain.compiled.asserts import Alarms
+from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.capture.checks import Unsafe, capture
 from xlatrain.compiled.capture.python_state import PLAIN, Slot, changes
 from xlatrain.compiled.capture.snapshot import Snapshot
@@ -39,7 +39,7 @@ class _Outputs(NamedTuple):
     # The new values of arguments that were changed in place, by their place.
     arguments: dict[int, torch.Tensor]
     result: Any
-    alarms: Alarms
+    asserts: Asserts
 
 
 class LiveGraph:
@@ -104,14 +104,14 @@ class LiveGraph:
         self._program = self._program or self._backend.compile(replay, *inputs, seed)
         return self._program
 
-    def finish(self, outputs: _Outputs, live: LiveObjects, given: Tensors) -> tuple[Any, Alarms]:
+    def finish(self, outputs: _Outputs, live: LiveObjects, given: Tensors) -> tuple[Any, Asserts]:
         """Leave the live objects and the `given` arguments as the step itself would have."""
         live.apply(outputs.effects)
         for place, value in outputs.arguments.items():
             self._backend.assign([given[place]], [value.to(given[place].device)])
         for slot, value in self._assignments.values():
             slot.set(value)
-        return _without_graph(outputs.result, self._differentiable), outputs.alarms
+        return _without_graph(outputs.result, self._differentiable), outputs.asserts
 
     def _trace(self, like: Arguments, inputs: Inputs) -> _Outputs:
         backend, live = self._backend, self._live

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from xlatrain.compiled.asserts import Alarms
-from xlatrain.compiled.ops import value_checks as asserts
+from xlatrain.compiled.ops import value_checks
 from xlatrain.compiled.ops.devices import DeviceGuard
 from xlatrain.compiled.ops.flags import tracing_flags
 from xlatrain.compiled.ops.tables import FUNCTIONS, correct_kernels
 from xlatrain.compiled.transforms.attention.choosing import Attention, attending, may_meet_kernel
 from xlatrain.compiled.transforms.attention.tracking import RULES, track
+from xlatrain.compiled.value_checks import Asserts
 from xlatrain.errors import InputError
 
 _DATA = (torch.Tensor.data.__get__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
@@ -26,22 +26,22 @@ class Corrections(DeviceGuard):
     def __init__(self) -> None:
         super().__init__(tracing=True)
         # What the step's device-side asserts have found.
-        self.bad_indices: Alarms = {}
+        self.bad_indices: Asserts = {}
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if function in _DATA and isinstance(args[0], nn.Parameter):
             # Through `.data`, a change to a weight would be neither noticed nor kept.
             return args[0].detach().copy_(args[1]) if args[1:] else args[0].detach()
         if function is torch._is_all_true:
-            return asserts.all_true(self.bad_indices, *args)
-        asserts.check_arguments(self.bad_indices, function, args, kwargs)
+            return value_checks.all_true(self.bad_indices, *args)
+        value_checks.check_arguments(self.bad_indices, function, args, kwargs)
         if function is F.embedding:
             kwargs["sparse"] = False  # The optimizer moves only the rows that were used.
         run = function
         if function in FUNCTIONS:
             run = FUNCTIONS[function].get(_device_type(args, kwargs), function)
         result = run(*args, **kwargs)
-        asserts.check_result(self.bad_indices, function, args, kwargs, result)
+        value_checks.check_result(self.bad_indices, function, args, kwargs, result)
         if function in RULES and isinstance(result, torch.Tensor) and may_meet_kernel(result):
             track(function, result, args, kwargs)
         return result

@@ -158,7 +158,7 @@ _TORCH_XLA: Table = [
 ]
 
 
-def _is_rehearsal(*_: Any) -> bool:
+def _is_simulated(*_: Any) -> bool:
     return load_backend("torch_tpu").place().device == "cpu"
 
 
@@ -179,8 +179,8 @@ _TORCH_TPU: Table = [
         "tpu::_max_pool1d_backward tpu::_max_pool2d_backward tpu::_max_pool3d_backward",
     ),
     (reductions.accumulated, "cumsum cumprod"),
-    (when(_is_rehearsal, reductions.by_doubling), "cumsum cumprod"),
-    (when(_is_rehearsal, on_host), "cummax cummin logcumsumexp"),
+    (when(_is_simulated, reductions.by_doubling), "cumsum cumprod"),
+    (when(_is_simulated, on_host), "cummax cummin logcumsumexp"),
     (arithmetic.celu, "celu"),
     (arithmetic.fmod, "fmod"),
     (arithmetic.sign, "sign sgn"),
@@ -194,7 +194,7 @@ _TORCH_TPU: Table = [
     (when(any_complex, on_host), "nonzero_static"),
     (on_host, "hypot index_reduce cholesky_inverse cholesky_solve linalg_pinv"),
     (
-        when(_is_rehearsal, on_host),
+        when(_is_simulated, on_host),
         "linalg_lu_factor_ex linalg_inv_ex _linalg_solve_ex embedding_bag",
     ),
     (when(is_whole, reductions.scatter_mean), "scatter_reduce"),
@@ -210,7 +210,7 @@ _TORCH_TPU: Table = [
     # The gradient of a grid has the wrong sign where it is reflected.
     (decomposed, "grid_sampler_2d"),
     (on_host, "grid_sampler_3d"),
-    (when(_is_rehearsal, on_host), "repeat_interleave.Tensor masked_scatter"),
+    (when(_is_simulated, on_host), "repeat_interleave.Tensor masked_scatter"),
     (arithmetic.remainder_by_fmod, "remainder"),
     (decomposed, "leaky_relu_backward mish mish_backward"),
     (normalization.tracking_batch_norm, "native_batch_norm"),

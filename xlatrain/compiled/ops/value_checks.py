@@ -15,12 +15,12 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from xlatrain.compiled import asserts as alarms
-from xlatrain.compiled.asserts import Alarm, Alarms
+from xlatrain.compiled import asserts
+from xlatrain.compiled.asserts import AssertKind, Asserts
 from xlatrain.compiled.ops.arithmetic import is_whole
 from xlatrain.trees import tensors_in
 
-Found = Iterator[tuple[Alarm, Tensor]]
+Found = Iterator[tuple[AssertKind, Tensor]]
 
 _MASKS = (torch.bool, torch.uint8)
 _INT32 = torch.iinfo(torch.int32)
@@ -28,7 +28,7 @@ _INT32 = torch.iinfo(torch.int32)
 _ROUNDING = 1e-6
 
 
-def check_arguments(found: Alarms, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+def check_arguments(found: Asserts, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
     """Add to `found` the alarms of a call that is about to be made."""
     if function in _ARGUMENT_CHECKS and not _is_on_cpu(args, kwargs):
         named = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
@@ -36,7 +36,7 @@ def check_arguments(found: Alarms, function: Callable[..., Any], args: Any, kwar
 
 
 def check_result(
-    found: Alarms, function: Callable[..., Any], args: Any, kwargs: Any, result: Any
+    found: Asserts, function: Callable[..., Any], args: Any, kwargs: Any, result: Any
 ) -> None:
     """Add to `found` the alarms for which a call's result is needed."""
     # A traced `one_hot` is a mere comparison, which does not raise on the CPU either.
@@ -44,24 +44,24 @@ def check_result(
         _keep(found, _RESULT_CHECKS[function](result, *args, **kwargs))
 
 
-def all_true(found: Alarms, condition: Tensor) -> bool:
+def all_true(found: Asserts, condition: Tensor) -> bool:
     """In the place of `torch._is_all_true`, with which torch.distributions reads its checks."""
     failed = _any(~condition)
     if _is_on_host(failed):
         return not failed
-    _keep(found, [(alarms.DISTRIBUTION, failed)])
+    _keep(found, [(asserts.DISTRIBUTION, failed)])
     return True
 
 
-def _keep(found: Alarms, new: Iterable[tuple[Alarm, Tensor]]) -> None:
-    for alarm, value in new:
+def _keep(found: Asserts, new: Iterable[tuple[AssertKind, Tensor]]) -> None:
+    for assert_kind, value in new:
         if _is_on_host(value):
-            alarms.sound({alarm: value})
-        elif alarm in found:
+            asserts.raise_if_failed({assert_kind: value})
+        elif assert_kind in found:
             with torch._C._DisableFuncTorch():
-                found[alarm] = torch.where(found[alarm] != 0, found[alarm], value)
+                found[assert_kind] = torch.where(found[assert_kind] != 0, found[assert_kind], value)
         else:
-            found[alarm] = value
+            found[assert_kind] = value
 
 
 def _is_on_cpu(*arguments: Any) -> bool:
@@ -96,8 +96,8 @@ def _in_range(kind: str, indices: Any, size: int, wraps: bool = False) -> Found:
     yield (kind, size), stray
 
 
-def _is_probability(alarm: Alarm, values: Tensor) -> Found:
-    yield alarm, _any(~((values >= -_ROUNDING) & (values <= 1 + _ROUNDING)))
+def _is_probability(assert_kind: AssertKind, values: Tensor) -> Found:
+    yield assert_kind, _any(~((values >= -_ROUNDING) & (values <= 1 + _ROUNDING)))
 
 
 def _along(
@@ -167,13 +167,13 @@ def _index_put(input: Tensor, indices: Sequence[Tensor], *_: Any, **__: Any) -> 
 
 def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Found:
     places = mask.expand(torch.broadcast_shapes(input.shape, mask.shape)).sum()
-    yield alarms.SHORT_SOURCE, _any(places > source.numel())
+    yield asserts.SHORT_SOURCE, _any(places > source.numel())
 
 
 def _embedding(input: Tensor, weight: Tensor, offsets: Tensor | None = None, **_: Any) -> Found:
     yield from _in_range("embedding", input, len(weight))
     if offsets is not None and offsets.ndim == 1:
-        yield alarms.OFFSETS, _any(offsets[:1] != 0) | _any(offsets > input.numel())
+        yield asserts.OFFSETS, _any(offsets[:1] != 0) | _any(offsets > input.numel())
 
 
 def _one_hot(result: Tensor, tensor: Tensor, *_: Any, **__: Any) -> Found:
@@ -193,7 +193,7 @@ def _solved(result: Tensor, *args: Any, **kwargs: Any) -> Found:
         is_finite = _any(~given.isfinite()) == 0
         with torch._C._DisableFuncTorch():
             failed = failed * is_finite
-    yield alarms.SINGULAR, failed
+    yield asserts.SINGULAR, failed
 
 
 def _labels(input: Tensor, target: Tensor, ignore_index: int | None = None, **_: Any) -> Found:
@@ -214,8 +214,8 @@ def _head_labels(
 
 
 def _binary_cross_entropy(input: Tensor, target: Tensor, **_: Any) -> Found:
-    yield from _is_probability(alarms.BCE_INPUT, input)
-    yield from _is_probability(alarms.BCE_TARGET, target)
+    yield from _is_probability(asserts.BCE_INPUT, input)
+    yield from _is_probability(asserts.BCE_TARGET, target)
 
 
 def _division(input: Any, other: Any, *, rounding_mode: str | None = "floor", **_: Any) -> Found:
@@ -226,9 +226,9 @@ def _division(input: Any, other: Any, *, rounding_mode: str | None = "floor", **
     if not is_integer or rounding_mode is None or not all(t.numel() for t in tensors_in(input)):
         return
     if isinstance(other, Tensor) and other.numel():
-        yield alarms.DIVISION_BY_ZERO, _any(other == 0)
+        yield asserts.DIVISION_BY_ZERO, _any(other == 0)
     elif not isinstance(other, Tensor) and other == 0:
-        yield alarms.DIVISION_BY_ZERO, torch.tensor(1)
+        yield asserts.DIVISION_BY_ZERO, torch.tensor(1)
 
 
 def _reflected_division(divisor: Tensor, dividend: Any) -> Found:
@@ -237,17 +237,17 @@ def _reflected_division(divisor: Tensor, dividend: Any) -> Found:
 
 def _bernoulli(input: Tensor, p: Any = None, **_: Any) -> Found:
     if isinstance(chances := input if p is None else p, Tensor):
-        yield from _is_probability(alarms.CHANCE, chances)
+        yield from _is_probability(asserts.CHANCE, chances)
 
 
 def _multinomial(input: Tensor, *_: Any, **__: Any) -> Found:
     is_valid = ((input >= 0) & (input < torch.inf)).all(-1) & (input > 0).any(-1)
-    yield alarms.CHANCE, _any(~is_valid)
+    yield asserts.CHANCE, _any(~is_valid)
 
 
 def _normal(mean: Any = None, std: Any = None, *_: Any, **__: Any) -> Found:
     if isinstance(std, Tensor):
-        yield alarms.DISTRIBUTION, _any(~(std >= 0))
+        yield asserts.DISTRIBUTION, _any(~(std >= 0))
 
 
 def _forms(names: str) -> Iterator[Any]:

@@ -14,7 +14,7 @@ from xlatrain.compiled.transforms.stacks import Stacks
 from xlatrain.errors import InputError
 from xlatrain.sharding.deferred import loaded, trim_heap_after
 from xlatrain.sharding.mesh import DATA, Mesh, PartitionSpec, fully_sharded, specs_by_rule
-from xlatrain.sharding.shards import MOST_DIMENSIONS, Pieces, deferred_pieces, fold
+from xlatrain.sharding.shards import MOST_DIMENSIONS, Shards, deferred_shards, fold
 from xlatrain.trees import Named, Tree, map_tensors
 
 # For a pattern of parameter names, the mesh axis that splits each dimension.
@@ -79,7 +79,7 @@ class Placement:
         return {name: whole[name] if name in whole else split[name] for name in named}
 
     def download(self, named: Named, deferred: bool = False) -> list[Any]:
-        """Each tensor on the host, or this host's `Pieces` of one that is split.
+        """Each tensor on the host, or this host's `Shards` of one that is split.
 
         With `deferred`, pieces are fetched when they are read, which must be before the next step.
         """
@@ -87,21 +87,21 @@ class Placement:
         if (mesh := self.mesh) is None:
             return list(whole.values())
 
-        latest: dict[str, Pieces] = {}
+        latest: dict[str, Shards] = {}
 
-        def fetch(name: str) -> Pieces:
+        def fetch(name: str) -> Shards:
             if name not in latest:
                 latest.clear()  # First, so that memory never holds two.
-                tensor, download = named[name], self.backend.sharding().download_pieces
+                tensor, download = named[name], self.backend.sharding().download_shards
                 trim_heap_after(tensor)
                 latest[name] = download(tensor, mesh, self.spec(name, tensor))
                 trim_heap_after(tensor)
             return latest[name]
 
-        def pieces(name: str) -> Pieces:
+        def pieces(name: str) -> Shards:
             like, spec = named[name], self.spec(name, named[name])
-            layout = mesh.piece_shape(like.shape, spec), mesh.corners(like.shape, spec)
-            return deferred_pieces(like, *layout, partial(fetch, name)) if deferred else fetch(name)
+            layout = mesh.shard_shape(like.shape, spec), mesh.corners(like.shape, spec)
+            return deferred_shards(like, *layout, partial(fetch, name)) if deferred else fetch(name)
 
         return [whole[name] if name in whole else pieces(name) for name in named]
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from xlatrain.compiled.transforms.layers import runs_of_layers
-from xlatrain.sharding.shards import MOST_DIMENSIONS, Pieces
+from xlatrain.sharding.shards import MOST_DIMENSIONS, Shards
 from xlatrain.trees import Named
 
 _FEWEST_LAYERS = 3
@@ -94,9 +94,9 @@ def _owner_and_key(name: str, owners: Mapping[str, Any]) -> tuple[str, str]:
     return owner, name[len(owner) :]
 
 
-def _row(stack: torch.Tensor | Pieces, index: int) -> torch.Tensor | Pieces:
+def _row(stack: torch.Tensor | Shards, index: int) -> torch.Tensor | Shards:
     """A copy: a change to a view would be one to the stack, and safetensors refuses views."""
     if isinstance(stack, torch.Tensor):
         return torch.select_copy(stack, 0, index)
     held = {corner[1:]: piece[index].clone() for corner, piece in stack.held.items()}
-    return replace(stack, shape=stack.shape[1:], piece_shape=stack.piece_shape[1:], held=held)
+    return replace(stack, shape=stack.shape[1:], shard_shape=stack.shard_shape[1:], held=held)

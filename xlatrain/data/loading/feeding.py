@@ -18,7 +18,7 @@ from xlatrain.data.loading.streaming import StreamReading
 from xlatrain.data.loading.table import Table
 from xlatrain.data.splits import Arrays, Bucketed
 from xlatrain.trees import flatten
-from xlatrain.worker.all_gather import Exchange
+from xlatrain.worker.all_gather import HostAllGather
 
 # About five chunks are under way at once: being stacked, queued, uploaded and used.
 _CHUNK_BYTES = 16 * 2**20
@@ -48,7 +48,7 @@ class Feed:
     `table` is the data set's copy on the device, if it has one; chunks then hold only indices.
     `tick` is called for each batch that is loaded, and says whether the run is stopping. Feeds
     `in_lockstep` with other hosts' never end a chunk early, so that all cut theirs alike.
-    `exchange` joins the cores that share a stream.
+    `all_gather` joins the cores that share a stream.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class Feed:
         table: Table | None,
         tick: Callable[[], bool],
         in_lockstep: bool = False,
-        exchange: Exchange | None = None,
+        all_gather: HostAllGather | None = None,
         notice: Report = lambda text: None,
         weights: torch.Tensor | None = None,
     ) -> None:
@@ -78,7 +78,7 @@ class Feed:
         )
         self.stream: StreamReading | None = None
         if isinstance(self._dataset, IterableDataset):
-            self.stream = StreamReading(fetcher, share, self._workers, exchange, tick, notice)
+            self.stream = StreamReading(fetcher, share, self._workers, all_gather, tick, notice)
         self._chooses_size = steps_per_execution is None
         wanted = self._automatic_capacity() if steps_per_execution is None else steps_per_execution
         if self.examples is not None:

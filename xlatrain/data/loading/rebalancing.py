@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from xlatrain.data.loading.batches import FlatBatch
 from xlatrain.data.loading.iterator_state import Bookmark
 from xlatrain.data.loading.readers import Numbered, Portion, Remainder, groups
-from xlatrain.worker.all_gather import Exchange
+from xlatrain.worker.all_gather import HostAllGather
 
 
 class Stock(NamedTuple):
@@ -48,9 +48,9 @@ class Round(NamedTuple):
 class Peers:
     """The cores that share a stream. Under SPMD several hosts may read one core's part alike."""
 
-    def __init__(self, exchange: Exchange | None, ordinal: int) -> None:
-        self._exchange, self.ordinal = exchange, ordinal
-        self._ordinals = exchange(ordinal) if exchange else [ordinal]
+    def __init__(self, all_gather: HostAllGather | None, ordinal: int) -> None:
+        self._all_gather, self.ordinal = all_gather, ordinal
+        self._ordinals = all_gather(ordinal) if all_gather else [ordinal]
         self.count = len(set(self._ordinals))
 
     def gather(
@@ -58,15 +58,19 @@ class Peers:
     ) -> list[Any]:
         """Every core's value, by ordinal. `pick` chooses among those of hosts that read alike."""
         pairs = list(
-            zip(self._ordinals, self._exchange(value) if self._exchange else [value], strict=True)
+            zip(
+                self._ordinals,
+                self._all_gather(value) if self._all_gather else [value],
+                strict=True,
+            )
         )
         return [pick([value for o, value in pairs if o == core]) for core in range(self.count)]
 
     def deliver(self, parcels: dict[int, Any]) -> dict[int, Any]:
         """Sends a parcel to each of the cores named, and gives those sent here, by sender."""
-        assert self._exchange is not None
+        assert self._all_gather is not None
         addressed = {to: parcels[core] for to, core in enumerate(self._ordinals) if core in parcels}
-        received = self._exchange.deliver(addressed)
+        received = self._all_gather.deliver(addressed)
         return {self._ordinals[sender]: parcel for sender, parcel in received.items()}
 
 

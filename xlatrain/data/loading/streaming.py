@@ -13,7 +13,7 @@ from xlatrain.data.loading.iterator_state import Bookmark, has_state
 from xlatrain.data.loading.readers import Portion, Reader, Readers
 from xlatrain.data.loading.rebalancing import Dealer, Peers
 from xlatrain.data.sources.streams.stream import Stream
-from xlatrain.worker.all_gather import Exchange
+from xlatrain.worker.all_gather import HostAllGather
 
 if TYPE_CHECKING:
     from xlatrain.data.loading.feeding import Share
@@ -58,7 +58,7 @@ class StreamReading:
     """Reads a stream for one core: its own shards if the stream is sharded, or else all of it.
 
     `workers` is how many loader processes the core may start, and whether the user requires them.
-    Every core makes one at the same point, and gives the `exchange` that joins them.
+    Every core makes one at the same point, and gives the `all_gather` that joins them.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class StreamReading:
         fetcher: Fetcher,
         share: "Share",
         workers: tuple[int, bool],
-        exchange: Exchange | None,
+        all_gather: HostAllGather | None,
         tick: Callable[[], object],
         notice: Report,
     ) -> None:
@@ -77,10 +77,10 @@ class StreamReading:
         self._first = StreamPosition()
         stream = fetcher.dataset
         if isinstance(stream, Stream) and stream.is_sharded:
-            if exchange:  # Hosts may differ in CPUs, but must agree on the count of readers.
-                self._workers = min(exchange(self._workers))
+            if all_gather:  # Hosts may differ in CPUs, but must agree on the count of readers.
+                self._workers = min(all_gather(self._workers))
             self._peers = Peers(
-                exchange.branch() if exchange and share.cores > 1 else None, share.ordinal
+                all_gather.branch() if all_gather and share.cores > 1 else None, share.ordinal
             )
             wanted = share.cores * max(self._workers, 1)
             readers = min(wanted, stream.source.files or wanted)

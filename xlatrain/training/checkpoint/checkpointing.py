@@ -20,7 +20,7 @@ from xlatrain.runs.stored import Team
 from xlatrain.runs.tensor_files import in_file_order
 from xlatrain.runs.weights import BASE, STEP, save_weights
 from xlatrain.sharding.deferred import Deferred, loaded
-from xlatrain.sharding.shards import Pieces, join
+from xlatrain.sharding.shards import Shards, join
 from xlatrain.training.build import Setup
 from xlatrain.training.checkpoint.same_run import on_todays_tokens, require_same_run, run_identity
 from xlatrain.training.evaluation.evaluator import Evaluator
@@ -52,7 +52,7 @@ def find_checkpoint(worker: Worker, job: Job) -> Checkpoint | None:
     with worker.long_phase("loading"):
         found = worker.once(lambda: store.latest(worker.notice))
         mine = found.step if found else None
-        if (step := worker.exchange(mine)[0]) == mine:
+        if (step := worker.all_gather(mine)[0]) == mine:
             return found
         return None if step is None else store.require(step)
 
@@ -81,7 +81,7 @@ class Checkpoints:
         self._stored = ("weights",) if self._base else ("weights", "frozen")
         # Under SPMD each host saves the pieces that its cores hold, in step with the others.
         self._writes = worker.replica == 0
-        team = Team(worker.exchange.branch(), worker.ordinal) if setup.placement.mesh else Team()
+        team = Team(worker.all_gather.branch(), worker.ordinal) if setup.placement.mesh else Team()
         store = CheckpointStore(job.folder, job.recipe.checkpoint.keep, team)
         self._saver = BackgroundSaver(store, self._worker.link.beat)
         self._in_background = _saves_in_background(setup, self._stored)
@@ -131,7 +131,7 @@ class Checkpoints:
                 self._saver.submit(Checkpoint(position.step, tensors, meta, records), best)
                 if not self._in_background:  # The pieces are still on the cores.
                     self._saver.wait()
-            self._worker.exchange(None)  # Other hosts' watchdogs must be patient for as long.
+            self._worker.all_gather(None)  # Other hosts' watchdogs must be patient for as long.
 
     def save_model(self, model: PackedState, step: int) -> None:
         """Write the final weights; every core calls this."""
@@ -163,15 +163,15 @@ class Checkpoints:
     def _deferred_state_dict(self, model: PackedState, step: int) -> Named:
         """Reading a split tensor joins it on the master, so all hosts must read them in step."""
 
-        def joined(mine: Pieces) -> torch.Tensor:
-            everyones = self._worker.exchange.to_master(mine.loaded())
+        def joined(mine: Shards) -> torch.Tensor:
+            everyones = self._worker.all_gather.to_master(mine.loaded())
             return join(everyones) if everyones else torch.empty(0)
 
         named = self._setup.packing.download(model.only(*self._stored, "buffers"), deferred=True)
         _require_finite(named.weights, step)
         values = named.weights | named.frozen | named.buffers
         for name, value in values.items():
-            if isinstance(value, Pieces):
+            if isinstance(value, Shards):
                 values[name] = Deferred(value.shape, value.dtype, partial(joined, value))
         return state_dict_of(self._setup.cpu_model, values)
 
@@ -179,7 +179,7 @@ class Checkpoints:
         if self._stream is None:
             return None
         mine = self._stream.position(at.epoch, at.step_in_epoch)
-        return StreamPosition.joined(self._worker.exchange(mine))
+        return StreamPosition.joined(self._worker.all_gather(mine))
 
     def _tensors(
         self, state: PackedState, buffers: list[Named], model: PackedState | None, step: int
@@ -204,8 +204,10 @@ class Checkpoints:
         log_every = self._setup.recipe.log_every
         if checkpoint is None:
             return Start(fresh, Position(), History(self._worker, log_every))
-        assert self._setup.timetable
-        meta, of_tokens = on_todays_tokens(checkpoint.meta, self._identity, self._setup.timetable)
+        assert self._setup.run_schedule
+        meta, of_tokens = on_todays_tokens(
+            checkpoint.meta, self._identity, self._setup.run_schedule
+        )
         notes, edits = require_same_run(meta, self._identity)
         edits += of_tokens
         state = self._state(fresh, checkpoint)
@@ -219,7 +221,7 @@ class Checkpoints:
         history = History(self._worker, log_every, checkpoint.step)
         history.load(meta["history"], checkpoint.records)
         position = Position(**meta["position"])
-        if notes and not self._setup.timetable.has_stopped_early(position):
+        if notes and not self._setup.run_schedule.has_stopped_early(position):
             self._worker.print(" ".join(notes))
         if edits:
             self._go_on_after(edits, position)
@@ -234,9 +236,9 @@ class Checkpoints:
     def _go_on_after(self, edits: list[str], at: Position) -> None:
         note = listed(f"The code was edited, and the run goes on from step {at.step}:", edits)
         if self._setup.recipe.checkpoint.edited_code == "new":
-            assert self._setup.timetable
+            assert self._setup.run_schedule
             at.forget_scores()
-            if self._setup.timetable.is_finished(at):
+            if self._setup.run_schedule.is_finished(at):
                 raise InputError(
                     "The run has no step left for the edited code to train. Give it more epochs "
                     "or max_steps, or choose another output_dir."
@@ -291,7 +293,7 @@ def _saves_in_background(setup: Setup, groups: tuple[str, ...]) -> bool:
 def _require_finite(weights: Named, step: int) -> None:
     """The last step's loss was computed before its update, so it cannot vouch for these."""
     for name, weight in weights.items():
-        parts = weight.held.values() if isinstance(weight, Pieces) else [weight]
+        parts = weight.held.values() if isinstance(weight, Shards) else [weight]
         if any(not torch.isfinite(loaded(part)).all() for part in parts):
             raise Diverged(f"{name} became NaN or infinite by step {step}")
 

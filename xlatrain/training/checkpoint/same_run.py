@@ -20,7 +20,7 @@ from xlatrain.runs.fingerprints import (
 )
 from xlatrain.runs.resuming import compare, require_same_classes
 from xlatrain.training.build import Setup
-from xlatrain.training.progress import Timetable
+from xlatrain.training.progress import RunSchedule
 
 _PATHS = ("output_dir", "import_paths")
 _ON_PURPOSE = (
@@ -40,29 +40,29 @@ class Resumed(NamedTuple):
 
 def run_identity(setup: Setup, settings: dict[str, Any]) -> dict[str, Any]:
     """Part of a checkpoint's `meta`. `settings` are the numbers that the step's objects hold."""
-    job, update, timetable = setup.job, setup.update, setup.timetable
-    assert update and timetable
+    job, update, run_schedule = setup.job, setup.update, setup.run_schedule
+    assert update and run_schedule
     # A recipe knows a Python object only by its name.
     sections = {"model": job.recipe.model, **{o.key: o.section for o in update.optimizers}}
     objects = (key for key, section in sections.items() if not isinstance(section.name, str))
     roots = (*objects, "objective", "step")
     return {
         "recipe": {key: value for key, value in job.plain_recipe.items() if key not in _PATHS},
-        "total_steps": timetable.total_steps or 0,
-        "train_examples": timetable.examples,
+        "total_steps": run_schedule.total_steps or 0,
+        "train_examples": run_schedule.examples,
         "base": setup.inputs.base.reference() if setup.inputs.base else None,
         "classes": setup.data.classes,
         "settings": {path: value for path, value in settings.items() if path.startswith(roots)},
         "fingerprints": setup.worker.once(lambda: _fingerprints(setup)),
         # The master's, as each process may hold its own ordinal in a variable.
-        "code": setup.worker.exchange(_code(setup) if setup.worker.is_master else None)[0],
+        "code": setup.worker.all_gather(_code(setup) if setup.worker.is_master else None)[0],
         "tokenising": ENCODER_VERSION,
         "layout": [setup.worker.hardware.cores, job.batch_size],
     }
 
 
 def on_todays_tokens(
-    saved: dict[str, Any], now: dict[str, Any], timetable: Timetable
+    saved: dict[str, Any], now: dict[str, Any], run_schedule: RunSchedule
 ) -> tuple[dict[str, Any], list[str]]:
     """Migrates the `meta` of a run whose text an earlier release tokenised otherwise.
 
@@ -82,7 +82,9 @@ def on_todays_tokens(
             "checkpoint.edited_code to `new`. For other text, choose another output_dir."
         )
     position = saved["position"]
-    if is_resized and (per_epoch := timetable.steps_per_epoch):  # Its step stays, in other epochs.
+    if is_resized and (
+        per_epoch := run_schedule.steps_per_epoch
+    ):  # Its step stays, in other epochs.
         epoch, done = divmod(position["step"] - 1, per_epoch)
         is_over = done + 1 == per_epoch
         position = position | {"epoch": epoch, "step_in_epoch": done + 1, "epoch_is_over": is_over}
@@ -153,7 +155,7 @@ def _code(setup: Setup) -> CodeFingerprint:
 
 
 def _fingerprints(setup: Setup) -> dict[str, Fingerprint]:
-    assert setup.update and setup.timetable
+    assert setup.update and setup.run_schedule
     curves = {
         f"{optimizer.key}'s {setting.key}"
         + f" in group {setting.group}" * (setting.group > 0): curve
@@ -165,5 +167,5 @@ def _fingerprints(setup: Setup) -> dict[str, Fingerprint]:
     return {
         "data": data_fingerprint(setup.data),
         "model": model_fingerprint(setup.cpu_model) if is_users else {},
-        "schedule": schedule_fingerprint(curves, setup.timetable.total_steps),
+        "schedule": schedule_fingerprint(curves, setup.run_schedule.total_steps),
     }

@@ -15,9 +15,9 @@ from xlatrain.hf.wrappers import hf_model_in, is_plain
 from xlatrain.models.copying import copy_model
 from xlatrain.reporting.wording import describe_bytes
 from xlatrain.sharding.deferred import loaded
-from xlatrain.sharding.shards import Pieces, join
+from xlatrain.sharding.shards import Shards, join
 from xlatrain.training.build import Setup
-from xlatrain.training.objectives.outputs import widened
+from xlatrain.training.objectives.outputs import upcast
 from xlatrain.trees import Named
 
 DEFAULT_NEW_TOKENS = 64
@@ -46,7 +46,7 @@ class Answerer:
         """Every core calls this. The master gets each prompt with its answer, unless it failed."""
         worker, answers = self._worker, None
         needed = 4 * sum(weight.numel() for weight in self._setup.cpu_model.parameters())
-        if not worker.exchange(_HEADROOM * needed < psutil.virtual_memory().available)[0]:
+        if not worker.all_gather(_HEADROOM * needed < psutil.virtual_memory().available)[0]:
             worker.notice(
                 f"eval.prompts are not answered: the model takes {describe_bytes(needed)} in "
                 "fp32, and the host has too little memory free."
@@ -58,7 +58,7 @@ class Answerer:
                     answers = self._answers(values)
                 except Exception as error:  # The run is worth more than its samples.
                     worker.notice(f"eval.prompts could not be answered: {error}")
-            worker.exchange(None)
+            worker.all_gather(None)
         return answers
 
     def _download(self, model: PackedState) -> Named | None:
@@ -69,7 +69,7 @@ class Answerer:
         named = self._setup.packing.download(model.changing() if self._setup.inputs.base else model)
         values = named.weights | named.frozen | named.buffers
         for name, value in values.items():
-            if isinstance(value, Pieces) and (pieces := worker.exchange.to_master(value)):
+            if isinstance(value, Shards) and (pieces := worker.all_gather.to_master(value)):
                 values[name] = join(pieces)
         return values if worker.is_master else None
 
@@ -78,7 +78,7 @@ class Answerer:
         tensors: dict[int, torch.Tensor] = {id(b): values[n] for n, b in original.named_buffers()}
         for name, weight in original.named_parameters():
             tensors[id(weight)] = nn.Parameter(
-                widened(loaded(values.get(name, weight.detach()))), False
+                upcast(loaded(values.get(name, weight.detach()))), False
             )
         model = copy_model(original, tensors).eval()
         model = model if is_plain(model) else hf_model_in(model)

@@ -128,7 +128,7 @@ class Evaluator:
         worker, data, metrics = self._worker, self._setup.data, None
         with worker.patiently("scoring"):
             # Under SPMD every host has seen all of the batches.
-            parts = worker.exchange.to_master(
+            parts = worker.all_gather.to_master(
                 mine if worker.ordinal < worker.replicas else Gathered()
             )
             if worker.is_master:
@@ -138,7 +138,7 @@ class Evaluator:
                 self.details = self.details | {"by_class": by_class, "worst": worst}
                 if self._setup.recipe.eval.keep_outputs:
                     self.outputs = as_arrays(gathered, data.val_ids)
-            return worker.exchange(metrics)[0] or {}
+            return worker.all_gather(metrics)[0] or {}
 
     def _weights(self, state: PackedState) -> list[torch.Tensor]:
         if not self.averages_weights:

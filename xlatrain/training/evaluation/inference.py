@@ -110,7 +110,7 @@ def _send_outputs(worker: Worker, outputs_of: DataPass, model: PackedState, seed
             kept[number] = output
         else:
             worker.link.send(Predicted(number, output))
-    for outputs in worker.exchange(kept):
+    for outputs in worker.all_gather(kept):
         for number, output in outputs.items():
             worker.tell(Predicted(number, output))
 

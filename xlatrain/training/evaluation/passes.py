@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from xlatrain.backends.protocols import Graph, Program
-from xlatrain.compiled.asserts import sound
+from xlatrain.compiled.asserts import raise_if_failed
 from xlatrain.compiled.function import StateFunction
 from xlatrain.compiled.state import PackedState
 from xlatrain.compiled.transforms.loops import LoopStyle, scan
@@ -62,7 +62,7 @@ class DataPass:
             for result in self._read(launched):
                 if any(worker.within_replica(worker.tick())):
                     raise Stopped
-                sound(result.alarms)
+                raise_if_failed(result.asserts)
                 yield launched.batch_size, result
 
     def _launches(

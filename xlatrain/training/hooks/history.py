@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from xlatrain.compiled.asserts import sound
+from xlatrain.compiled.asserts import raise_if_failed
 from xlatrain.errors import RunError
 from xlatrain.training.objectives.metrics import HostSums, add_up, means
 from xlatrain.training.step.train_step import StepResult
@@ -73,8 +73,8 @@ class History:
         records = []
         results = self._worker.backend.download([execution.result for execution in executions])
         for execution, result in zip(executions, results, strict=True):
-            for alarms in result.alarms:
-                sound(alarms)
+            for asserts in result.asserts:
+                raise_if_failed(asserts)
             rows = execution.rows
             filled = None if rows is None else slice(rows.start, rows.stop)
             sums = {name: column[filled].tolist() for name, column in result.sums.items()}

@@ -106,7 +106,7 @@ class Profiling(Hook):
         if worker.is_master:
             self._write()
         with worker.waiting_for_hosts():
-            worker.exchange(None)
+            worker.all_gather(None)
 
     def _write(self) -> None:
         worker, folder = self.run.worker, self.run.job.folder
@@ -131,7 +131,7 @@ class Evaluating(Hook):
 
     def do_what_is_due(self) -> None:
         run, at = self.run, self.run.position
-        is_due = run.is_validated and run.timetable.evaluation_is_due(at)
+        is_due = run.is_validated and run.run_schedule.evaluation_is_due(at)
         if not (is_due or run.is_finished) or at.evaluated_step == at.step:
             return
         run.log.flush(hold_last=True)
@@ -146,7 +146,7 @@ class Evaluating(Hook):
         if metric in metrics and not run.validation_decides:
             run.require_validation()
         elif metrics or (run.job.lends_model and (run.needs_score or metric in record)):
-            run.is_best, run.score = run.timetable.judge(at, record), record[metric]
+            run.is_best, run.score = run.run_schedule.judge(at, record), record[metric]
         run.log.write([record], ends_evaluation=True)
 
     def _ask_callbacks(self, model: PackedState, record: Record) -> dict[str, float]:
@@ -157,7 +157,7 @@ class Evaluating(Hook):
             if weights is not None:
                 copies = {name: tensor.clone() for name, tensor in weights.items()}  # No views.
                 metrics = worker.link.ask(Evaluated(record, pickle.dumps(copies)))
-            return worker.exchange(metrics)[0]
+            return worker.all_gather(metrics)[0]
 
 
 class Answering(Hook):
@@ -234,7 +234,7 @@ class KeepingOutputs(Hook):
             if outputs := run.evaluator.outputs:
                 with run.job.folder.writing(VAL_OUTPUTS) as draft, draft.open("wb") as file:
                     np.savez(file, step=run.position.step, **outputs)
-            run.worker.exchange(None)
+            run.worker.all_gather(None)
 
 
 class Saving(Hook):
@@ -344,7 +344,7 @@ class Hooks:
         if run.position.step:
             self._do_what_is_due()
             if run.is_finished:
-                run.worker.print(run.timetable.describe_end(run.position))
+                run.worker.print(run.run_schedule.describe_end(run.position))
 
     def most_steps(self) -> float:
         return min(hook.most_steps() for hook in self._hooks)

@@ -24,10 +24,10 @@ class Log:
     """Sends the caller the run's banner at once, and then each record."""
 
     def __init__(self, setup: Setup, feed: Feed, history: History, state: PackedState) -> None:
-        assert setup.timetable and setup.update
+        assert setup.run_schedule and setup.update
         self._setup, self._worker, self._feed, self._history = setup, setup.worker, feed, history
         self._update = setup.update
-        self._total_steps = setup.timetable.total_steps
+        self._total_steps = setup.run_schedule.total_steps
         self._printed_at = 0.0
         self.gauges = Gauges(setup.worker, history.steps_read)
         # By a callback.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from xlatrain.compiled.asserts import Alarms
+from xlatrain.compiled.asserts import Asserts
 from xlatrain.errors import InputError
 
 # For each metric, a pair: its value times its normalizer, and its normalizer.
@@ -80,7 +80,7 @@ class Scores:
     # For every value that has none of its own; None is the number of examples.
     normalizer: Any = None
     predictions: Predictions | None = None
-    alarms: Alarms = field(default_factory=dict)
+    asserts: Asserts = field(default_factory=dict)
     # The outputs and targets for `eval.metrics`, if the objective names them.
     compared: tuple[Any, Any] | None = None
     denominators: Denominators | None = None

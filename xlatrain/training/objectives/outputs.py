@@ -101,14 +101,14 @@ def outputs_and_targets(model: Any, outputs: list[Tree], examples: Any) -> tuple
     return output, only_tensors(target)
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
+def upcast(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in HALVES else tensor
 
 
 def only_tensors(output: Any) -> Tree:
     """Keep only tensors. Anything else, such as a transformer's cache, would be the trace's."""
     if isinstance(output, torch.Tensor):
-        return widened(output)
+        return upcast(output)
     if isinstance(output, dict) or is_dataclass(output):
         parts = output if isinstance(output, dict) else vars(output)
         return {k: part for k, v in parts.items() if (part := only_tensors(v)) is not None}

@@ -63,7 +63,7 @@ class Reduction:
         if found is None or self.kind == "whole":
             return scores
         if self.kind == "examples":
-            return replace(scores, alarms=self._require_even_labels(found, examples))
+            return replace(scores, asserts=self._require_even_labels(found, examples))
         if self.kind == "denominator" or found.is_alone:
             return replace(scores, loss=Mean(loss, found.last.count))
         return scores

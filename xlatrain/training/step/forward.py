@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from xlatrain.compiled.asserts import Alarms
+from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.ops.corrections import corrected
 from xlatrain.compiled.state import NamedState, TrainState
@@ -30,7 +30,7 @@ from xlatrain.training.objectives.outputs import (
     only_tensors,
     outputs_and_targets,
     recording_outputs,
-    widened,
+    upcast,
 )
 from xlatrain.training.objectives.reductions import UNTRIED, Reduction
 from xlatrain.training.state import DeviceModel, own_copy
@@ -47,7 +47,7 @@ Augment = Callable[[Tree], Tree]
 class BatchResult(NamedTuple):
     """What one pass of the model over one batch gives."""
 
-    alarms: Alarms
+    asserts: Asserts
     sums: Sums | None = None
     # Multiplied by the loss's normalizer, so that they add up over batches and cores.
     gradients: Named | None = None
@@ -104,9 +104,9 @@ class Forward:
         step: torch.Tensor,
         reduction: Reduction = UNTRIED,
     ) -> tuple[NamedState, BatchResult]:
-        with self.training(state, batch) as alarms:
+        with self.training(state, batch) as asserts:
             examples = self.examples(batch, table)
-            return self.differentiate(state, examples, batch["indices"], step, alarms, reduction)
+            return self.differentiate(state, examples, batch["indices"], step, asserts, reduction)
 
     def differentiate(
         self,
@@ -114,13 +114,13 @@ class Forward:
         examples: Any,
         indices: torch.Tensor,
         step: torch.Tensor,
-        alarms: Alarms,
+        asserts: Asserts,
         reduction: Reduction,
     ) -> tuple[NamedState, BatchResult]:
         """Inside `training`: run the objective and its backward pass."""
         with self.refusing_changed_weights():
             loss, result = self._score(
-                examples, indices, step, alarms, reduction, self.batches_in_step
+                examples, indices, step, asserts, reduction, self.batches_in_step
             )
             if not loss.requires_grad:
                 raise InputError("The loss does not depend on any parameter that is trained.")
@@ -147,10 +147,10 @@ class Forward:
         observe: Observer | None = None,
     ) -> tuple[NamedState, BatchResult]:
         """With `observe`, the result's `output` is what that makes of the outputs and targets."""
-        with self._evaluating(state, batch) as alarms:
+        with self._evaluating(state, batch) as asserts:
             examples = self.examples(batch, table)
             _, result = self._score(
-                examples, batch["indices"], step, alarms, reduction, observe=observe
+                examples, batch["indices"], step, asserts, reduction, observe=observe
             )
             if not reduction.most_scored_examples:
                 result = result._replace(scored=None)
@@ -166,11 +166,11 @@ class Forward:
         augment: Augment | None = None,
     ) -> tuple[NamedState, BatchResult]:
         """Call the model on the first `arguments` parts of each example."""
-        with self._evaluating(state, batch) as alarms:
+        with self._evaluating(state, batch) as asserts:
             examples = self.examples(batch, table, augment)
             with self.autocast():
                 output = call_model(self._model.module, examples, arguments)
-            return _UNCHANGED, self._placement.pin_whole(BatchResult(dict(alarms), output=output))
+            return _UNCHANGED, self._placement.pin_whole(BatchResult(dict(asserts), output=output))
 
     def statistics(
         self, state: NamedState, batch: Batch, table: Table | None, step: torch.Tensor
@@ -181,24 +181,24 @@ class Forward:
         try:
             for norm in self.norms:
                 norm.momentum = 1.0
-            with self.training(state, batch) as alarms, torch.no_grad():
-                self._score(self.examples(batch, table), batch["indices"], step, alarms)
+            with self.training(state, batch) as asserts, torch.no_grad():
+                self._score(self.examples(batch, table), batch["indices"], step, asserts)
                 tracked = (t for norm in self.norms for t in (norm.running_mean, norm.running_var))
                 found = {names[id(tensor)]: tensor.clone() for tensor in tracked}  # type: ignore[union-attr]
-                result = BatchResult(dict(alarms), output=found)
+                result = BatchResult(dict(asserts), output=found)
                 return _UNCHANGED, self._placement.pin_whole(result)
         finally:
             for norm, momentum in zip(self.norms, momenta, strict=True):
                 norm.momentum = momentum
 
     @contextmanager
-    def training(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:
+    def training(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
         """Have the model hold `state`, in training mode. What this yields fills with alarms."""
         with (
-            self._holding(state, batch) as alarms,
+            self._holding(state, batch) as asserts,
             self.recomputing(self._recomputed, self._keeps_products),
         ):
-            yield alarms
+            yield asserts
 
     @contextmanager
     def recomputing(self, modules: list[nn.Module], keeps_products: bool = False) -> Iterator[None]:
@@ -209,7 +209,7 @@ class Forward:
     def examples(self, batch: Batch, table: Table | None, augment: Augment | None = None) -> Any:
         """The batch as the user's code gets it: after the transforms, or else after `augment`."""
         examples = unfold(batch["examples"]) if table is None else take(table, batch["indices"])
-        examples = map_tensors(widened, examples)
+        examples = map_tensors(upcast, examples)
         if augment:
             return augment(examples)
         for transform in self.transforms:
@@ -224,7 +224,7 @@ class Forward:
         examples: Any,
         indices: torch.Tensor,
         step: torch.Tensor,
-        alarms: Alarms,
+        asserts: Asserts,
         reduction: Reduction = UNTRIED,
         batches: int = 1,
         observe: Observer | None = None,
@@ -240,22 +240,22 @@ class Forward:
             observed = observe(compared[0], compared[1], indices)
         scores = reduction.weigh_loss(scores, len(indices), batches)
         loss, sums = weigh(scores, len(indices), batches)
-        all_alarms, is_sum = alarms | scores.alarms, isinstance(scores.loss, Sum)
+        all_asserts, is_sum = asserts | scores.asserts, isinstance(scores.loss, Sum)
         return loss, BatchResult(
-            all_alarms, sums, None, scores.predictions, is_sum, observed, scores.scored
+            all_asserts, sums, None, scores.predictions, is_sum, observed, scores.scored
         )
 
     @contextmanager
-    def _evaluating(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:
+    def _evaluating(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
         # The mode changes while the weights are bound, as a module may merge some in `eval()`.
-        with self._holding(state, batch) as alarms, torch.no_grad():
+        with self._holding(state, batch) as asserts, torch.no_grad():
             for module in self.modules:
                 module.eval()
             with self.refusing_changed_weights():
-                yield alarms
+                yield asserts
 
     @contextmanager
-    def _holding(self, state: NamedState, batch: Batch) -> Iterator[Alarms]:
+    def _holding(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
         model = self._model
         splitting = self._placement.splitting_activations(model.module, len(batch["indices"]))
         # Autograd's threads number their nodes apart, so gradients of gradients would be added

@@ -158,7 +158,10 @@ class OwnStep(CompiledStep):
         setup, forward = self.setup, self.setup.forward
         assert forward.own_step
         optimizers = {o.name: wrap(o, setup) for o in self.update.optimizers}
-        with forward.training(state, batch) as alarms, self.update.bound(state, scheduled, on_host):
+        with (
+            forward.training(state, batch) as asserts,
+            self.update.bound(state, scheduled, on_host),
+        ):
             settings = self._scheduled_settings()
             with (
                 self._examples(batch, table) as (examples, indices),
@@ -178,6 +181,6 @@ class OwnStep(CompiledStep):
             sums = self._whole_batch.for_one_batch(sums) if self._whole_batch else sums
             sums = setup.backend.optimizer_step(sums, lambda mean: mean)
             sums |= {name: pair for o in optimizers.values() for name, pair in o.norm.items()}
-            result = setup.placement.pin_whole(StepResult(sums, [dict(alarms)]))
+            result = setup.placement.pin_whole(StepResult(sums, [dict(asserts)]))
             changes = self.update.finish(state, scheduled)
             return changes._replace(buffers=setup.model.current_buffers()), result

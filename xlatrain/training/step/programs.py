@@ -154,7 +154,7 @@ class CompiledStep(ABC):
         if key not in self._fused:
             fused = self._compile_with_shared_kernels(state, chunk, unrolled=key[1])
             with worker.long_phase("compiling"):
-                fingerprints = set(worker.exchange(fused and fused.program.fingerprint))
+                fingerprints = set(worker.all_gather(fused and fused.program.fingerprint))
             self._fused[key] = fused if len(fingerprints) == 1 else None
             if len(fingerprints) > 1 and self.setup.placement.mesh:
                 raise InputError(_HOSTS_DIFFER)
@@ -170,7 +170,7 @@ class CompiledStep(ABC):
         while True:
             fused = self.main.or_without_kernels(build) if len(chunk.parts) == 1 else None
             with worker.long_phase("compiling"):
-                if not self.setup.forward.attention.agree(worker.exchange):
+                if not self.setup.forward.attention.agree(worker.all_gather):
                     return fused
             self.main.forget()
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from xlatrain.backends.protocols import Body, Graph, Program
-from xlatrain.compiled.asserts import Alarms
+from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.state import NamedState, PackedState, TrainState
 from xlatrain.compiled.transforms.loops import scan
@@ -28,7 +28,7 @@ class StepResult(NamedTuple):
 
     # Averaged over the cores.
     sums: Sums
-    alarms: list[Alarms]
+    asserts: list[Asserts]
 
 
 class Totals(NamedTuple):
@@ -50,7 +50,7 @@ class StepParts(Protocol):
 
     def zero_totals(self) -> Totals: ...
 
-    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Alarms]]: ...
+    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Asserts]]: ...
 
     def forward_backward(self, state: Any, batch: Any) -> tuple[Any, BatchResult]: ...
 
@@ -63,16 +63,16 @@ class StepParts(Protocol):
 def train_step(parts: StepParts, state: TrainState[Any]) -> tuple[TrainState[Any], StepResult]:
     """Accumulate the gradients of this step's batches, all-reduce them, and update the weights."""
 
-    def accumulate(carry: Carry, batch: Any) -> tuple[Carry, Alarms]:
+    def accumulate(carry: Carry, batch: Any) -> tuple[Carry, Asserts]:
         buffers, totals = carry
         changes, result = parts.forward_backward(state._replace(buffers=buffers), batch)
         totals = parts.add(totals, Totals(result.gradients or {}, result.sums or {}))
-        return (changes.buffers, totals), result.alarms
+        return (changes.buffers, totals), result.asserts
 
     start = state.buffers, parts.zero_totals()
-    (buffers, totals), alarms = parts.for_each_batch(accumulate, start)
+    (buffers, totals), asserts = parts.for_each_batch(accumulate, start)
     changes, sums = parts.optimizer_step(state, totals)
-    return state.updated(changes._replace(buffers=buffers)), StepResult(sums, alarms)
+    return state.updated(changes._replace(buffers=buffers)), StepResult(sums, asserts)
 
 
 def for_all_reduce(gradients: Named, setup: Setup) -> Named:
@@ -101,9 +101,11 @@ class FusedParts:
         result = self._gradients.result_placeholders()[1]
         return map_tensors(torch.zeros_like, Totals(result.gradients, result.sums))
 
-    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Alarms]]:
-        carry, alarms = scan(self._setup.backend, body, carry, (self._batches, self._scalars.seeds))
-        return carry, [alarms]
+    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Asserts]]:
+        carry, asserts = scan(
+            self._setup.backend, body, carry, (self._batches, self._scalars.seeds)
+        )
+        return carry, [asserts]
 
     def forward_backward(
         self, state: NamedState, batch: tuple[Batch, torch.Tensor]
@@ -155,12 +157,12 @@ class SplitParts:
     def zero_totals(self) -> Totals:
         return Totals({}, {})
 
-    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Alarms]]:
-        alarms = []
+    def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Asserts]]:
+        asserts = []
         for round_ in range(len(self.inputs.batches)):
             carry, found = body(carry, round_)
-            alarms.append(found)
-        return carry, alarms
+            asserts.append(found)
+        return carry, asserts
 
     def forward_backward(self, state: PackedState, batch: int) -> tuple[PackedState, BatchResult]:
         batches, signatures, scalars, _ = self.inputs
@@ -197,7 +199,7 @@ class SplitParts:
 
     def _completed(self, totals: Totals) -> Totals:
         """Add zeros for what only other cores have. A parameter that none used is left alone."""
-        everyones = self._worker.exchange((list(totals.gradients), list(totals.sums)))
+        everyones = self._worker.all_gather((list(totals.gradients), list(totals.sums)))
         used = {name for names, _ in everyones for name in names}
         weights: Named = {name: w for name, w in self._trainable.items() if name in used}
         metrics = {name: torch.zeros(2) for _, names in everyones for name in names}
@@ -214,7 +216,7 @@ class SplitParts:
             with self._worker.long_phase("compiling"):
                 self._programs[key] = self._backend.compile(function, *arguments)
                 if together:
-                    self._worker.exchange(None)
+                    self._worker.all_gather(None)
         return self._programs[key](*arguments)
 
 

@@ -22,7 +22,7 @@ from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import NamedOptimizer, Recipe
 from xlatrain.seeding import seeded
 from xlatrain.training.objectives.metrics import Sums
-from xlatrain.training.progress import Timetable
+from xlatrain.training.progress import RunSchedule
 from xlatrain.training.state import DeviceModel
 from xlatrain.trees import Named
 from xlatrain.worker.identity import Worker
@@ -40,7 +40,7 @@ class ScheduledOptimizer:
         section: NamedOptimizer,
         cpu_model: nn.Module,
         model: DeviceModel,
-        timetable: Timetable,
+        run_schedule: RunSchedule,
         worker: Worker,
         logs_norm: bool | str,
     ) -> None:
@@ -57,16 +57,16 @@ class ScheduledOptimizer:
         values = {} if is_builtin(section.name) else trained
         with model.bound(TrainState(model.placement.upload(values), {}, {}, {})):
             self.optimizer = build_optimizer(section, self.weights)
-        groups, total = self.optimizer.param_groups, timetable.total_steps
+        groups, total = self.optimizer.param_groups, run_schedule.total_steps
         assert section.schedule is not None
         self.doubts: list[str] = []
         self.curves = build_schedule(
             section.schedule,
             groups,
             total,
-            timetable.steps_per_epoch,
+            run_schedule.steps_per_epoch,
             self.doubts.append,
-            timetable.metric_rises,
+            run_schedule.metric_rises,
         )
         for flag, value in traceable_flags(groups).items():
             flag.set(groups, value)
@@ -137,7 +137,7 @@ class ScheduledOptimizer:
         if self.section.clip_norm is not None:
             norm = nn.utils.clip_grad_norm_(self.weights.values(), self.section.clip_norm)
         elif self._logs_norm:
-            norm = nn.utils.get_total_norm([_widened(g) for g in gradients.values()])
+            norm = nn.utils.get_total_norm([_upcast(g) for g in gradients.values()])
         rowwise = [name for name in self.rowwise if name in gradients]
         before = {name: [t.detach().clone() for t in self._by_row(name)] for name in rowwise}
         with TensorSettings(self._positive):
@@ -203,7 +203,7 @@ class Update:
         recipe: Recipe,
         cpu_model: nn.Module,
         model: DeviceModel,
-        timetable: Timetable,
+        run_schedule: RunSchedule,
         worker: Worker,
     ) -> None:
         self._model = model
@@ -211,7 +211,7 @@ class Update:
         for name, section in recipe.all_optimizers().items():
             with seeded(recipe.seed):
                 made = ScheduledOptimizer(
-                    name, section, cpu_model, model, timetable, worker, recipe.log_grad_norm
+                    name, section, cpu_model, model, run_schedule, worker, recipe.log_grad_norm
                 )
             self.optimizers.append(made)
         self.initial_state: Named = {}
@@ -256,7 +256,7 @@ class Update:
         with self._model.bound(state), self.bound(state, scheduled, on_host):
             for optimizer in self.optimizers:
                 own = {name: g for name, g in gradients.items() if name in optimizer.weights}
-                norms |= optimizer.step({name: _widened(g) * scale for name, g in own.items()})
+                norms |= optimizer.step({name: _upcast(g) * scale for name, g in own.items()})
             return self.finish(state, scheduled), self._model.placement.pin_whole(norms)
 
     @contextmanager
@@ -293,7 +293,7 @@ class Update:
             worker.notice(f"No optimizer's `match` names {', '.join(left[:3])}{more}.")
 
 
-def _widened(gradient: torch.Tensor) -> torch.Tensor:
+def _upcast(gradient: torch.Tensor) -> torch.Tensor:
     return gradient if gradient.is_complex() else gradient.float()
 
 

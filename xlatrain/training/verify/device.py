@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from xlatrain.compiled.asserts import Alarms, sound
+from xlatrain.compiled.asserts import Asserts, raise_if_failed
 from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.state import NamedState, PackedState
 from xlatrain.data.loading.feeding import Feed
@@ -24,7 +24,7 @@ from xlatrain.training.verify.plain import DeviceStep
 from xlatrain.trees import Named, Tree
 
 # On the host: the loss's total and normalizer, each optimizer step's gradients, and the alarms.
-_Seen = tuple[torch.Tensor, list[Named], Alarms]
+_Seen = tuple[torch.Tensor, list[Named], Asserts]
 
 
 def run_on_device(setup: Setup) -> tuple[list[DeviceStep], bool]:
@@ -35,8 +35,8 @@ def run_on_device(setup: Setup) -> tuple[list[DeviceStep], bool]:
     steps = []
     for number, (chunk, row) in enumerate(itertools.islice(_rows(setup, feed), setup.job.steps)):
         inputs = step.host_inputs(chunk, row, number)
-        state, (sums, gradients, alarms) = step.watch(state, inputs)
-        sound(alarms)
+        state, (sums, gradients, asserts) = step.watch(state, inputs)
+        raise_if_failed(asserts)
         batch = backend.download(inputs.batches[0])
         if table is not None:
             batch["examples"] = take(table, batch["indices"])
@@ -82,7 +82,7 @@ class _WatchedStep(StandardStep):
         assert result.sums and result.gradients
         sums = result.sums["loss"]
         gradients = {name: g / (float(sums[1]) or 1) for name, g in result.gradients.items()}
-        return state, (sums, [gradients] * len(self.update.optimizers), result.alarms)
+        return state, (sums, [gradients] * len(self.update.optimizers), result.asserts)
 
     def _without_chance(self, *arguments: Any) -> tuple[NamedState, BatchResult]:
         with FixedRandomness():
@@ -120,4 +120,4 @@ class _WatchedOwnStep(OwnStep):
         options["wrap"] = partial(_WatchedOptimizer, seen)
         with FixedRandomness():
             changes, result = self._whole_step(*arguments, **options)
-        return changes, (result.sums["loss"], seen, result.alarms[0])
+        return changes, (result.sums["loss"], seen, result.asserts[0])

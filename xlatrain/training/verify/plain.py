@@ -73,8 +73,8 @@ class PlainStep:
     """Each step starts from the device's weights, and each update from the device's gradients."""
 
     def __init__(self, setup: Setup) -> None:
-        assert setup.timetable is not None and setup.update is not None
-        examples = setup.timetable.examples
+        assert setup.run_schedule is not None and setup.update is not None
+        examples = setup.run_schedule.examples
         self.forward = Forward(setup.recipe, setup.model, setup.data, examples, setup.worker)
         self._model = in_fp32(setup.cpu_model)
         self._weights: Named = dict(self._model.named_parameters())

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xlatrain.backends import load_backend
-from xlatrain.compiled.asserts import MISREAD_MASK, Alarms
+from xlatrain.compiled.asserts import MISREAD_MASK, Asserts
 from xlatrain.compiled.transforms.attention import torch_tpu
 from xlatrain.compiled.transforms.attention.lean import lean_attention
 from xlatrain.compiled.transforms.attention.masks import CAUSAL, Structure, noted, structure_of
@@ -22,7 +22,7 @@ from xlatrain.tpu.splash import Splash
 
 T = TypeVar("T")
 # Gives every worker's value, among those that must do the same.
-Exchange = Callable[[Any], list[Any]]
+HostAllGather = Callable[[Any], list[Any]]
 
 # Below two blocks, a kernel has no block to skip and little memory to save.
 _SHORTEST, _WIDEST = 1024, 256
@@ -48,7 +48,7 @@ class Attention:
         form: str,
         notice: Callable[[str], None],
         mesh: Mesh | None = None,
-        among_hosts: Exchange = lambda value: [value],
+        among_hosts: HostAllGather = lambda value: [value],
     ) -> None:
         self.form, self._notice, self._mesh, self._among_hosts = form, notice, mesh, among_hosts
         self._has_traced_kernel = False
@@ -92,9 +92,9 @@ class Attention:
         self._tell(f"the step does not compile with it ({reason})", _SILENCE)
         return built
 
-    def agree(self, exchange: Exchange) -> bool:
+    def agree(self, all_gather: HostAllGather) -> bool:
         """Give up each kernel that any core has refused. True, on all, if they must trace anew."""
-        everyones = exchange(self._refused)
+        everyones = all_gather(self._refused)
         refused = set().union(*everyones)
         # A graph from before the compiler's refusal, which only some cores may hold, has a kernel.
         is_stale = _EVERY_KERNEL in refused - self._agreed or any(r != refused for r in everyones)
@@ -136,7 +136,7 @@ class Attention:
 
     def on_torch_xla(
         self,
-        alarms: Alarms,
+        asserts: Asserts,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -162,7 +162,7 @@ class Attention:
                 output = self._by_splash(query, key, value, structure, dropout)
                 if output is not None and structure is not None:
                     if mask is not None:
-                        _watch(alarms, mask, structure.dense(*lengths, mask.device))
+                        _watch(asserts, mask, structure.dense(*lengths, mask.device))
                     return output
             _count(query, value, mask, is_causal)
             if is_causal:
@@ -233,17 +233,17 @@ class Attention:
 
 
 # While this thread traces a step: the choice, and where the step keeps its alarms.
-_in_step: ContextVar[tuple[Attention, Alarms] | None] = ContextVar("attention", default=None)
+_in_step: ContextVar[tuple[Attention, Asserts] | None] = ContextVar("attention", default=None)
 _UNLESS_CHOSEN = Attention(
     "auto", lambda text: load_backend().master_print(f"Note: {text}", sys.stdout)
 )
 
 
 @contextmanager
-def attending(attention: Attention | None, alarms: Alarms) -> Iterator[None]:
+def attending(attention: Attention | None, asserts: Asserts) -> Iterator[None]:
     """With no `attention`, it is that of any step around this one."""
     outer = _in_step.get()
-    token = _in_step.set((attention or (outer[0] if outer else _UNLESS_CHOSEN), alarms))
+    token = _in_step.set((attention or (outer[0] if outer else _UNLESS_CHOSEN), asserts))
     try:
         yield
     finally:
@@ -342,10 +342,10 @@ def _count(query: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -
     note_attention(query.shape, value.shape, is_causal)
 
 
-def _watch(alarms: Alarms, mask: Tensor, as_read: Tensor) -> None:
+def _watch(asserts: Asserts, mask: Tensor, as_read: Tensor) -> None:
     """Have the device compare the mask with what the kernel was told of it."""
     differs = (mask != as_read).any().int()
-    alarms[MISREAD_MASK] = torch.maximum(alarms.get(MISREAD_MASK, differs), differs)
+    asserts[MISREAD_MASK] = torch.maximum(asserts.get(MISREAD_MASK, differs), differs)
 
 
 def _runtime() -> Any:

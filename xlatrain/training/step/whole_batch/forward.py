@@ -54,10 +54,10 @@ class WholeBatchForward:
         self, state: NamedState, batches: list[Batch], table: Table | None, step: torch.Tensor
     ) -> tuple[NamedState, BatchResult]:
         forward = self.setup.forward
-        with forward.training(state, batches[0]) as alarms, self.joined(batches, table) as whole:
+        with forward.training(state, batches[0]) as asserts, self.joined(batches, table) as whole:
             examples, indices = whole
             changes, result = forward.differentiate(
-                state, examples, indices, step, alarms, self.reduction
+                state, examples, indices, step, asserts, self.reduction
             )
         return changes, result._replace(sums=self.for_one_batch(result.sums or {}))
 

@@ -22,7 +22,7 @@ from xlatrain.compiled.transforms.layers import runs_of_layers
 from xlatrain.models.copying import copy_model
 from xlatrain.origins import is_users
 from xlatrain.sharding.deferred import loaded
-from xlatrain.training.objectives.outputs import widened
+from xlatrain.training.objectives.outputs import upcast
 from xlatrain.training.step.whole_batch.cores import is_draw
 from xlatrain.trees import Tree, map_tensors
 
@@ -55,7 +55,7 @@ def host_model(cpu_model: nn.Module, skips_layers: bool) -> nn.Module:
         if name.startswith(skipped):
             copies[id(weight)] = nn.Parameter(torch.zeros(()).expand(weight.shape), False)
         else:
-            values = widened(loaded(weight.detach())).clone()
+            values = upcast(loaded(weight.detach())).clone()
             copies[id(weight)] = nn.Parameter(values, weight.requires_grad)
     model = copy_model(cpu_model, copies)
     for run in runs:

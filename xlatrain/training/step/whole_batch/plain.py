@@ -16,7 +16,7 @@ from xlatrain.seeding import seeded
 from xlatrain.training.build import Setup
 from xlatrain.training.objectives.metrics import Denominators, Scores
 from xlatrain.training.objectives.objective import UserFunction, build_objective
-from xlatrain.training.objectives.outputs import widened
+from xlatrain.training.objectives.outputs import upcast
 from xlatrain.training.objectives.reductions import DenominatorWatcher
 from xlatrain.training.state import own_copy
 from xlatrain.training.step.batches import Batch
@@ -107,7 +107,7 @@ class PlainLoss:
         context = {"indices": batch["indices"], "step": torch.tensor(_STEP)}
         try:
             with seeded(0), corrected(), on_host(self.draws), around or nullcontext():
-                examples = map_tensors(lambda tensor: widened(tensor).clone(), batch["examples"])
+                examples = map_tensors(lambda tensor: upcast(tensor).clone(), batch["examples"])
                 for transform in self._transforms:
                     examples = transform(examples, self._is_training)
                 (self._run_step if self._step else self._run_objective)(result, examples, context)

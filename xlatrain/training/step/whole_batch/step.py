@@ -60,12 +60,12 @@ class WholeBatchStep(StandardStep):
         self, state: PackedState, inputs: HostInputs
     ) -> tuple[PackedState, StepResult]:
         worker, backend = self.setup.worker, self.setup.backend
-        if len({s for theirs in worker.exchange(inputs.signatures) for s in theirs}) > 1:
+        if len({s for theirs in worker.all_gather(inputs.signatures) for s in theirs}) > 1:
             raise InputError(RAGGED)
         batches: Any = inputs.batches
         if worker.replicas > 1:
             worker.notice(_EACH_CORE_ALONE)
-            batches = backend.upload(_dealt_back(worker.exchange(backend.download(batches))))
+            batches = backend.upload(_dealt_back(worker.all_gather(backend.download(batches))))
         self._split.inputs = inputs._replace(batches=[batches], signatures=inputs.signatures[:1])
         return train_step(self._split, state)
 

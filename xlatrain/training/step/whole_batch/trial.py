@@ -51,8 +51,8 @@ def find_reduction(setup: Setup, is_training: bool) -> Reduction:
     if not is_needed or recipe.whole_batch_loss is False or is_known:
         return UNTRIED
     with worker.long_phase("loading"):
-        worker.exchange(None)  # Cores on other threads now leave the user's globals alone.
-        found = worker.exchange(_decide(setup, is_training) if worker.is_master else UNTRIED)[0]
+        worker.all_gather(None)  # Cores on other threads now leave the user's globals alone.
+        found = worker.all_gather(_decide(setup, is_training) if worker.is_master else UNTRIED)[0]
     if found.kind == "whole" and is_training:
         worker.notice(_WHOLE + _UNSLICED * (not found.rowwise_calls))
     return found

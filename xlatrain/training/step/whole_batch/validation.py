@@ -65,14 +65,14 @@ class WholeSetLoss:
         worker, blocks = self._worker, []
         with worker.patiently("scoring"):
             # Under SPMD every host has seen all of the batches.
-            parts = worker.exchange.to_master((self._batches, self._blocks))[: worker.replicas]
+            parts = worker.all_gather.to_master((self._batches, self._blocks))[: worker.replicas]
             if worker.is_master:
                 batches = {place: batch for theirs, _ in parts for place, batch in theirs.items()}
                 blocks = self._score(batches[place] for place in sorted(batches))
                 blocks += [block for _, theirs in parts for block in theirs]
             if len(blocks) > 1:
                 worker.notice(_IN_BLOCKS)
-            return worker.exchange(blocks)[0]
+            return worker.all_gather(blocks)[0]
 
     def _score(self, batches: Iterable[_Batch]) -> list[HostSums]:
         by_shape: dict[Signature, list[_Batch]] = defaultdict(list)

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from xlatrain.tpu import chips
 
-BUILD = Path(os.environ["PLAYED_TPU_BUILD"])
-DEVICES = Path(os.environ["PLAYED_TPU_DEVICES"])
-TARGET = "played_sum"
+BUILD = Path(os.environ["FAKE_TPU_BUILD"])
+DEVICES = Path(os.environ["FAKE_TPU_DEVICES"])
+TARGET = "fake_sum"
 
 
-def play_in_the_launcher():
+def fake_in_the_launcher():
     import torch_xla.core.xla_model as xm
     import torch_xla.runtime as xr
     from torch_xla._internal import tpu
@@ -67,7 +67,7 @@ def cpp_string(text):
 
 def connect(ordinal, count):
     """Descriptors: for ordinal 0 one to each other, in their order; for those, one to it."""
-    address = "\0" + os.environ["PLAYED_TPU_ADDRESS"]
+    address = "\0" + os.environ["FAKE_TPU_ADDRESS"]
     with socket.socket(socket.AF_UNIX) as line:
         if ordinal:
             while line.connect_ex(address):
@@ -112,4 +112,4 @@ def all_gather(value):
 
 chips.find_chips.__defaults__ = (DEVICES,)
 if os.getenv("PJRT_DEVICE") == "TPU" and "xlatrain.launcher" in " ".join(sys.orig_argv):
-    play_in_the_launcher()
+    fake_in_the_launcher()
