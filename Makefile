@@ -31,10 +31,14 @@ CORE_TESTS := \
 # Those that take the `backend` fixture, which there gives TorchTPU and PyTorch's own.
 COLAB_TESTS := \
 	tests/backends \
-	$(addprefix tests/compiled/test_,compile_step.py unsafe_steps.py chunked_loss.py) \
-	$(addprefix tests/training/test_,training.py steps_per_execution.py resuming.py) \
-	$(addprefix tests/training/test_,evaluation.py own_step.py checking.py whole_set_metrics.py) \
-	tests/compiled/ops/test_sweep.py \
+	tests/compiled/live/test_compile_step.py \
+	tests/compiled/capture/test_unsafe_steps.py \
+	tests/compiled/transforms/test_chunked_loss.py \
+	$(addprefix tests/compiled/ops/test_,sweep.py asserts.py) \
+	tests/training/step \
+	$(addprefix tests/training/evaluation/test_,evaluation.py whole_set_metrics.py) \
+	tests/training/checkpoint/test_resuming.py \
+	tests/training/verify \
 	tests/optim/test_averaging.py \
 	tests/sharding/test_modes.py \
 	$(addprefix tests/hf/test_,training.py chat_training.py lora.py wrappers.py architectures.py)
