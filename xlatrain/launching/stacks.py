@@ -21,7 +21,7 @@ _THREAD_START = re.compile(
 )
 # Other threads and loader processes matter only while they are reading data or saving.
 _AT_WORK = re.compile(
-    r"xlatrain/(data/feed/(batches\.py|readers\.py.* in _examples\n)"
+    r"xlatrain/(data/loading/(batches\.py|readers\.py.* in _examples\n)"
     r"|runs/checkpoints\.py.* in _save\n)"
 )
 

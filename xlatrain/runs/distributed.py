@@ -98,10 +98,10 @@ class _Writable:
         ]
 
 
-def _described(shape: list[int], dtype: str, shard_shape: list[int]) -> TensorStorageMetadata:
+def _described(shape: list[int], dtype: str, piece_shape: list[int]) -> TensorStorageMetadata:
     along = [
         [(start, min(step, size - start)) for start in range(0, size, step)]
-        for size, step in zip(shape, shard_shape, strict=True)
+        for size, step in zip(shape, piece_shape, strict=True)
     ]
     chunks = [_chunk(*zip(*spans, strict=True)) for spans in itertools.product(*along)]
     return TensorStorageMetadata(TensorProperties(getattr(torch, dtype)), torch.Size(shape), chunks)

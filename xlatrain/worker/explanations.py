@@ -79,6 +79,6 @@ def describe_death(code: int, last_output: str) -> str:
 def describe_stall(seconds: float, phase: str, stacks: str) -> str:
     return (
         f"{stacks}\nNo core has made progress for {seconds:.0f} s while {phase}, so the run was "
-        "stopped. The stacks are above: cores in `exchange.py` were waiting for the others. "
+        "stopped. The stacks are above: cores in `all_gather.py` were waiting for the others. "
         "If the run was only slow, raise `timeout`."
     )
