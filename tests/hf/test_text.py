@@ -12,8 +12,9 @@ from hf_cases import END, PAD, ids, sentences, write_jsonl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from xlatrain.data.loading.base import LoadingOptions, Share
+from xlatrain.data.loading.batch_sources import batch_source
 from xlatrain.data.loading.batches import Fetcher
-from xlatrain.data.loading.feeding import Feed, Share
 from xlatrain.data.sources.load import load_data
 from xlatrain.data.sources.text import textfiles
 from xlatrain.data.sources.text.loading import example_batch
@@ -195,7 +196,8 @@ def test_all_cores_pad_a_step_alike_and_its_examples_stay_the_same(cores, accumu
     texts = sentences(50, 11, seed=0)
     dataset = load(GPT2, saved("a.txt", "\n".join(texts)), max_length=[4, 8, 12]).train
     shares = [Share(core, cores, 4 // cores // accumulate, accumulate) for core in range(cores)]
-    feeds = [Feed(Fetcher(dataset, None, 42), s, 1, 0, None, lambda: False) for s in shares]
+    options = LoadingOptions(steps_per_execution=1)
+    feeds = [batch_source(Fetcher(dataset, None, 42), share, options) for share in shares]
     steps = zip(*(feed.epoch(0, 2, None) for feed in feeds), strict=True)
     expected = [rows for rows, _ in zip(reference.global_batches(50, 4), range(12), strict=False)]
     widths = set()

@@ -9,8 +9,8 @@ from torch import nn
 
 from xlatrain.backends.xla.export import lower_as_on_a_tpu
 from xlatrain.compiled.state import PackedState
+from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.chunks import Chunk
-from xlatrain.data.loading.feeding import Feed
 from xlatrain.data.splits import Splits
 from xlatrain.launching.hardware import batch_size_per_core
 from xlatrain.planning.plans import Evaluation, Traced
@@ -114,7 +114,7 @@ def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Trace
     )
 
 
-def _on_device(chunk: Chunk, feed: Feed, setup: Setup) -> DeviceChunk:
+def _on_device(chunk: Chunk, feed: BatchSource, setup: Setup) -> DeviceChunk:
     """Of a step whose batches differ in shape, the first stands for all."""
     rounds = feed.share.accumulate
     part = map_tensors(lambda c: c[:, :1].expand(-1, rounds, *c.shape[2:]), chunk.parts[0])

@@ -13,8 +13,9 @@ from xlatrain.compiled.function import CompiledFunction, StateFunction
 from xlatrain.compiled.ops.devices import DeviceGuard
 from xlatrain.compiled.state import NamedState, Packing
 from xlatrain.compiled.transforms.placement import Placement
+from xlatrain.data.loading.base import BatchSource, LoadingOptions, Share
+from xlatrain.data.loading.batch_sources import batch_source
 from xlatrain.data.loading.batches import Fetcher
-from xlatrain.data.loading.feeding import Feed, Share
 from xlatrain.data.loading.table import Table, as_table, belongs_on_device
 from xlatrain.data.sources.load import load_data
 from xlatrain.data.sources.streams.huggingface import drop_unused_columns
@@ -149,7 +150,7 @@ class Setup:
         collate: Any = None,
         seed: int | None = None,
         batches: int = 1,
-    ) -> Feed:
+    ) -> BatchSource:
         """This worker's share of `dataset`. Each batch is as large as so many `batches`."""
         recipe, worker, mesh = self.recipe, self.worker, self.placement.mesh
         part, parts = worker.replica, worker.replicas
@@ -167,16 +168,20 @@ class Setup:
             is_kept = belongs_on_device(dataset, recipe.data.on_device, copies)
             table = self.backend.upload(as_table(dataset, on_tpu)) if is_kept else None
             self._tables[id(dataset)] = table
-        return Feed(
-            Fetcher(dataset, collate or self.data.collate, recipe.seed if seed is None else seed),
-            Share(part, parts, batch_size, accumulate, worker.rank.count_on_host),
-            self.executions.fixed_steps,
-            recipe.num_workers,
-            self._tables[id(dataset)],
-            worker.tick,
+        options = LoadingOptions(
+            steps_per_execution=self.executions.fixed_steps,
+            num_workers=recipe.num_workers,
+            cores_on_host=worker.rank.count_on_host,
             in_lockstep=mesh is not None and len(mesh.hosts) > 1,
             all_gather=worker.all_gather,
+            tick=worker.tick,
             notice=worker.notice,
+        )
+        return batch_source(
+            Fetcher(dataset, collate or self.data.collate, recipe.seed if seed is None else seed),
+            Share(part, parts, batch_size, accumulate),
+            options,
+            table=self._tables[id(dataset)],
             weights=self.data.sample_weights if dataset is self.data.train else None,
         )
 

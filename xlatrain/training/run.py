@@ -50,7 +50,7 @@ class Run:
             if not job.lends_model:  # A callback may give the score.
                 self.require_validation()
             self.checkpoints = Checkpoints(
-                setup, self.evaluator, self.feed.stream, self.validation_decides
+                setup, self.evaluator, self.feed, self.validation_decides
             )
             start = self.checkpoints.start(checkpoint)
             self.state: PackedState = setup.packing.upload(start.state)

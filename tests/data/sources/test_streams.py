@@ -27,10 +27,10 @@ from torch.utils.data import IterableDataset
 
 from xlatrain import InputError, Trainer
 from xlatrain.data.fingerprint import data_fingerprint
+from xlatrain.data.loading.base import LoadingOptions, Share
+from xlatrain.data.loading.batch_sources import batch_source
 from xlatrain.data.loading.batches import Fetcher
-from xlatrain.data.loading.feeding import Feed, Share
 from xlatrain.data.loading.iterator_state import bookmark_at, plain_to_state
-from xlatrain.data.loading.streaming import StreamPosition
 from xlatrain.data.sources.load import load_data
 from xlatrain.data.sources.vision import shards
 from xlatrain.data.splits import Collate
@@ -56,10 +56,14 @@ def on_cores(stream, cores, work, workers=0, batch=12, capacity=3, ordinals=None
     def core(seat):
         all_gather = HostAllGather(address, key, seat, len(ordinals))
         share = Share(ordinals[seat], cores, batch // cores)
-        fetcher, tick = Fetcher(stream, collate, 0), lambda: random.SystemRandom().random() < 0.2
-        return work(
-            Feed(fetcher, share, capacity, workers, None, tick, False, all_gather, notices.append)
+        options = LoadingOptions(
+            steps_per_execution=capacity,
+            num_workers=workers,
+            all_gather=all_gather,
+            tick=lambda: random.SystemRandom().random() < 0.2,
+            notice=notices.append,
         )
+        return work(batch_source(Fetcher(stream, collate, 0), share, options))
 
     with ThreadPoolExecutor(len(ordinals)) as threads:
         return list(threads.map(core, range(len(ordinals)))), " ".join(notices)
@@ -76,19 +80,19 @@ def epoch(stream, cores, number=0, saved=None, skip=0, **options):
 
     def work(feed):
         if saved:
-            feed.stream.resume(StreamPosition.from_plain(saved))
+            feed.load_state_dict(saved)
         steps, positions, ends = [], [], []
         for chunk in feed.epoch(number, skip, None):
             for row in numbers_in(chunk):
                 steps.append(row)
-                positions.append(feed.stream.position(number, skip + len(steps)))
+                positions.append(feed.state_dict(number, skip + len(steps)))
             ends.append(chunk.ends_epoch)
         assert ends[::-1] == [place == 0 for place in range(len(ends))]
         return steps, positions
 
     results, notices = on_cores(stream, cores, work, **options)
     steps, positions = (zip(*part, strict=True) for part in zip(*results, strict=True))
-    stored = [json.loads(json.dumps(StreamPosition.joined(list(at)))) for at in positions]
+    stored = [json.loads(json.dumps(at[0])) for at in positions]
     return [list(chain(*step)) for step in steps], stored, notices
 
 
@@ -366,7 +370,7 @@ def test_any_stream_is_told_its_epoch_and_goes_on_from_its_state():
 @pytest.mark.parametrize("kind", ["parquet", "WebDataset"])
 def test_a_run_of_format_1_keeps_the_order_that_it_began_with(kind, monkeypatch):
     def work(feed):
-        feed.stream.resume(StreamPosition.from_plain(None))
+        feed.load_state_dict(None)
         return [list(chain(*map(numbers_in, feed.epoch(*at, None)))) for at in [(1, 2), (2, 0)]]
 
     monkeypatch.setattr("xlatrain.data.sources.streams.huggingface._FILES_A_PIECE", 2)

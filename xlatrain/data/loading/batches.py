@@ -1,6 +1,7 @@
 """Fetching examples and collating them into batches of plain tensors."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,3 +144,10 @@ def _is_text(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "OSU"
     return isinstance(value, Sequence) and len(value) > 0 and isinstance(value[0], str | bytes)
+
+
+def groups(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    """Lists of `size` items, of which the last may be shorter."""
+    remaining = iter(items)
+    while group := list(itertools.islice(remaining, size)):
+        yield group

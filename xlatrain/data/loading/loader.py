@@ -2,7 +2,6 @@
 
 import faulthandler
 import multiprocessing
-import os
 import pickle
 import re
 import signal
@@ -18,17 +17,6 @@ from xlatrain import pickling
 from xlatrain.errors import InputError, RunError
 from xlatrain.worker.explanations import LOADER_DIED
 from xlatrain.worker.link import STOP_SIGNALS
-
-# For less than this, starting the processes takes longer than they save.
-_FEWEST_EXAMPLES = 2000
-_MOST_WORKERS = 16
-
-
-def automatic_workers(examples: int | None, cores_on_host: int) -> int:
-    """The host's CPUs shared out among its cores, each of which needs one for itself."""
-    if examples is not None and examples < _FEWEST_EXAMPLES:
-        return 0
-    return max(0, min(len(os.sched_getaffinity(0)) // cores_on_host - 1, _MOST_WORKERS))
 
 
 class Loader:

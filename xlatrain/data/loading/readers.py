@@ -4,7 +4,7 @@ import itertools
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import Dataset
 
 from xlatrain import pickling
-from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher, FlatBatch
+from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher, FlatBatch, groups
 from xlatrain.data.loading.iterator_state import Bookmark, bookmark_at, plain_to_state
 from xlatrain.data.loading.loader import Loader
 from xlatrain.data.sources.streams.stream import Shard, Stream, own_copy
@@ -214,10 +214,3 @@ class Readers:
                 if len(self.left_over) == reader.size:
                     examples, self.left_over = self.left_over, []
                     yield Portion(reader.collate(epoch, examples), dict(bookmarks))
-
-
-def groups(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    """Lists of `size` items, of which the last may be shorter."""
-    remaining = iter(items)
-    while group := list(itertools.islice(remaining, size)):
-        yield group

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xlatrain.data.loading.batches import FlatBatch
+from xlatrain.data.loading.batches import FlatBatch, groups
 from xlatrain.data.loading.iterator_state import Bookmark
-from xlatrain.data.loading.readers import Numbered, Portion, Remainder, groups
+from xlatrain.data.loading.readers import Numbered, Portion, Remainder
 from xlatrain.worker.all_gather import HostAllGather
 
 

@@ -1,28 +1,24 @@
 """One core's steps from a stream, and where the stream stands after each, for checkpoints."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from xlatrain.data.io.files import Report
+from xlatrain.data.loading.base import BatchSource, LoadingOptions, Share
 from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher, FlatBatch
+from xlatrain.data.loading.chunks import Chunk
 from xlatrain.data.loading.collating import random_collate_note
 from xlatrain.data.loading.iterator_state import Bookmark, has_state
 from xlatrain.data.loading.readers import Portion, Reader, Readers
 from xlatrain.data.loading.rebalancing import Dealer, Peers
 from xlatrain.data.sources.streams.stream import Stream
-from xlatrain.worker.all_gather import HostAllGather
 
-if TYPE_CHECKING:
-    from xlatrain.data.loading.feeding import Share
-
+_AUTOMATIC_STEPS = 8
 # More chunks than can lie between the one being read and the one being run.
 _CHUNKS_AHEAD = 16
-
-# Called as a core begins to wait for data. Gives a function that says when it has waited enough.
-StartWaiting = Callable[[], Callable[[], bool]]
 
 
 @dataclass(frozen=True)
@@ -47,35 +43,20 @@ class StreamPosition:
         bookmarks = {int(index): Bookmark(*mark) for index, mark in plain["bookmarks"].items()}
         return replace(cls(**plain), bookmarks=bookmarks)
 
-    @staticmethod
-    def joined(positions: list["StreamPosition"]) -> dict[str, Any]:
-        """All cores' positions as one, in JSON's values."""
-        bookmarks = {str(i): list(mark) for at in positions for i, mark in at.bookmarks.items()}
-        return vars(positions[0]) | {"bookmarks": bookmarks}
 
+class StreamBatches(BatchSource):
+    """An iterable data set. A core reads its own shards if it is sharded, or else all of it.
 
-class StreamReading:
-    """Reads a stream for one core: its own shards if the stream is sharded, or else all of it.
-
-    `workers` is how many loader processes the core may start, and whether the user requires them.
-    Every core makes one at the same point, and gives the `all_gather` that joins them.
+    Every core must make its source at the same point, since they agree on the count of readers.
     """
 
-    def __init__(
-        self,
-        fetcher: Fetcher,
-        share: "Share",
-        workers: tuple[int, bool],
-        all_gather: HostAllGather | None,
-        tick: Callable[[], object],
-        notice: Report,
-    ) -> None:
-        self._fetcher, self._share, self._tick, self._notice = fetcher, share, tick, notice
-        self._workers, self._are_required = workers
-        self._size = share.accumulate * share.batch_size
+    def __init__(self, fetcher: Fetcher, share: Share, options: LoadingOptions) -> None:
+        super().__init__(fetcher, share, options)
+        self._tick, self._notice, all_gather = options.tick, options.notice, options.all_gather
+        self._workers = self._count_workers()
         self._open: tuple[int, Readers] | None = None
         self._first = StreamPosition()
-        stream = fetcher.dataset
+        stream = self._dataset
         if isinstance(stream, Stream) and stream.is_sharded:
             if all_gather:  # Hosts may differ in CPUs, but must agree on the count of readers.
                 self._workers = min(all_gather(self._workers))
@@ -92,8 +73,38 @@ class StreamReading:
         # By epoch and step in it, for the steps that have been read and may not yet have run.
         self._positions: dict[tuple[int, int], StreamPosition] = {}
 
-    def resume(self, saved: StreamPosition) -> None:
-        """Go on as the stored run did. On other cores, later epochs are shared out anew."""
+    def epoch(self, epoch: int, skip: int, most: int | None) -> Iterator[Chunk]:
+        # One step more tells whether the epoch ends here; the loop never runs it.
+        left = None if most is None else most + 1
+        for steps, is_last in self._rounds(epoch, skip):
+            may_hurry = not isinstance(steps, list)
+            for chunk in self._gather(itertools.islice(steps, left), may_hurry):
+                yield replace(chunk, ends_epoch=chunk.ends_epoch and is_last)
+                left = left and left - chunk.steps
+            if left == 0:
+                return
+
+    def in_order(self, most_examples: int | None) -> Iterator[Chunk]:
+        def steps() -> Iterator[list[FlatBatch]]:
+            for number, batch in enumerate(self._in_order(most_examples)):
+                if batch.is_random and number == 0:
+                    self._notice(random_collate_note("validation and prediction"))
+                yield [batch]
+
+        return self._gather(steps())
+
+    def state_dict(self, epoch: int, step_in_epoch: int) -> dict[str, Any]:
+        """The fields of a `StreamPosition`, with the iterator states of all cores' readers."""
+        positions = dict(self._positions)  # The loading thread adds to it.
+        passed = [key for key in positions if key <= (epoch, step_in_epoch)]
+        mine = positions[max(passed)] if passed else self._first
+        everyones = self._options.all_gather(mine) if self._options.all_gather else [mine]
+        states = {str(i): list(state) for at in everyones for i, state in at.bookmarks.items()}
+        return vars(everyones[0]) | {"bookmarks": states}
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """Continues as the stored run did. On other cores, later epochs are sharded anew."""
+        saved = StreamPosition.from_plain(state)
         if saved.order not in ("", self._plan.order):
             self._notice(
                 "The stream is in another order than when the run was saved, so the rest of the "
@@ -101,28 +112,23 @@ class StreamReading:
                 "its list of files."
             )
         self._first = saved = replace(saved, order=self._plan.order)
-        if saved.cores == self._share.cores or not saved.readers:
-            if saved.readers and saved.readers != self._plan.readers and self._are_required:
+        if saved.cores == self.share.cores or not saved.readers:
+            if saved.readers and saved.readers != self._plan.readers and self._workers_are_required:
                 self._notice(
                     f"The run keeps the {saved.readers} reader(s) that it began with, as its "
                     "order depends on them. Another num_workers does not change their number."
                 )
             self._plan = replace(saved, bookmarks={}, turn=0)
 
-    def position(self, epoch: int, step_in_epoch: int) -> StreamPosition:
-        """Where this core's readers stood once that step had been read."""
-        passed = {
-            key: at for key, at in dict(self._positions).items() if key <= (epoch, step_in_epoch)
-        }
-        return passed[max(passed)] if passed else self._first
+    def _automatic_capacity(self) -> int:
+        # Looking at an example could use it up. A collate_fn may change the shape at every step.
+        return 1 if self._fetcher.collate else _AUTOMATIC_STEPS
 
-    def rounds(
-        self, epoch: int, skip: int, capacity: int, start_waiting: StartWaiting
-    ) -> Iterator[tuple[Iterable[list[FlatBatch]], bool]]:
+    def _rounds(self, epoch: int, skip: int) -> Iterator[tuple[Iterable[list[FlatBatch]], bool]]:
         """The steps from `skip` on, in runs that no chunk may span; each says if it is the last."""
         at = self._first if skip else replace(self._plan, epoch=epoch)
         if not at.readers:
-            yield self._unsharded(at, epoch, skip, capacity), True
+            yield self._unsharded(at, epoch, skip), True
             return
         self._tell_of_idle_readers(at.readers)
         readers = self._readers(at.readers)
@@ -134,15 +140,15 @@ class StreamReading:
             readers.portions(epoch, at.bookmarks),
             lambda: readers.left_over,
             partial(self._reader().collate, epoch),
-            self._size,
-            at.turn % self._share.cores,
+            self.share.examples_per_step,
+            at.turn % self.share.cores,
         )
         step = skip
-        for steps, dropped in dealer.rounds(capacity, start_waiting):
+        for steps, dropped in dealer.rounds(self.capacity, self._start_waiting):
             for dealt in steps:
                 step += 1
                 at = replace(at, bookmarks=at.bookmarks | dealt.bookmarks, turn=dealt.turn)
-                self._note(at, step, capacity)
+                self._note(at, step)
             if readers.has_empty_shard:
                 self._notice(
                     f"Some of the stream's {at.readers} shards are empty, so readers are idle "
@@ -151,17 +157,10 @@ class StreamReading:
             if dropped and step:
                 self._notice(
                     f"An epoch of the stream drops its last {dropped:,} example(s), which are too "
-                    f"few for a step of {self._share.global_batch_size:,}."
+                    f"few for a step of {self.share.global_batch_size:,}."
                 )
             self._tick()
             yield [dealt.batches for dealt in steps], dropped is not None
-
-    def batches(self, most_examples: int | None) -> Iterator[FlatBatch]:
-        """For validation and prediction: each example once, over all cores."""
-        for number, batch in enumerate(self._in_order(most_examples)):
-            if batch.is_random and number == 0:
-                self._notice(random_collate_note("validation and prediction"))
-            yield batch
 
     def _in_order(self, most_examples: int | None) -> Iterator[FlatBatch]:
         # With a limit all read the stream's start, so that the examples are the same on any cores.
@@ -174,12 +173,10 @@ class StreamReading:
             yield from portion.batches
         yield from self._reader().collate(EVALUATION_EPOCH, readers.left_over)
 
-    def _unsharded(
-        self, at: StreamPosition, epoch: int, skip: int, capacity: int
-    ) -> Iterator[list[FlatBatch]]:
+    def _unsharded(self, at: StreamPosition, epoch: int, skip: int) -> Iterator[list[FlatBatch]]:
         """Every core reads the same stream under the same seeds, and keeps its own part."""
-        reader, stream = self._whole, self._fetcher.dataset
-        if self._workers and self._are_required:
+        reader, stream = self._whole, self._dataset
+        if self._workers and self._workers_are_required:
             self._notice(
                 "num_workers has no effect on this stream, which every core reads whole. To share "
                 "it out, give the data function `shard` and `shards` parameters."
@@ -188,7 +185,7 @@ class StreamReading:
         if not skip and not self._positions and earlier.state and has_state(stream):
             # It was saved as an epoch ended, and its state may go on into the next.
             deque(reader.portions(self._first.epoch, earlier), maxlen=0)
-        bookmark = at.bookmarks.get(0, Bookmark(skip * self._share.global_batch_size))
+        bookmark = at.bookmarks.get(0, Bookmark(skip * self.share.global_batch_size))
         portions = (item for item in reader.portions(epoch, bookmark) if isinstance(item, Portion))
         for step, portion in enumerate(portions, skip + 1):
             if portion.bookmarks[0].state is None and has_state(stream):
@@ -196,17 +193,17 @@ class StreamReading:
                     "A checkpoint cannot hold this stream's state_dict, so a resumed run reads the "
                     "epoch again. Keep it to numbers, text, arrays, and lists and dicts of those."
                 )
-            self._note(replace(at, epoch=epoch, bookmarks=portion.bookmarks), step, capacity)
+            self._note(replace(at, epoch=epoch, bookmarks=portion.bookmarks), step)
             yield portion.batches
 
-    def _note(self, at: StreamPosition, step: int, capacity: int) -> None:
+    def _note(self, at: StreamPosition, step: int) -> None:
         self._positions[at.epoch, step] = at
-        if len(self._positions) > _CHUNKS_AHEAD * (capacity + 1):
+        if len(self._positions) > _CHUNKS_AHEAD * (self.capacity + 1):
             del self._positions[next(iter(self._positions))]
 
     def _tell_of_idle_readers(self, readers: int) -> None:
-        cores, source = self._share.cores, self._fetcher.dataset.source
-        wanted = cores * max(self._workers * self._are_required, 1)
+        cores, source = self.share.cores, self._dataset.source
+        wanted = cores * max(self._workers * self._workers_are_required, 1)
         if readers == source.files < wanted:
             why = source.why_whole or f"it has {readers} file(s)"
             sent = ", and cores without one are sent their batches" * (readers < cores)
@@ -218,21 +215,21 @@ class StreamReading:
             )
 
     def _reader(self, **more: Any) -> Reader:
-        return Reader(self._fetcher, self._share.batch_size, self._size, **more)
+        return Reader(self._fetcher, self.share.batch_size, self.share.examples_per_step, **more)
 
     @cached_property
     def _whole(self) -> Reader:
-        share, sets_epoch = self._share, self._plan.sets_epoch
+        share, sets_epoch = self.share, self._plan.sets_epoch
         return self._reader(
             ordinal=share.ordinal, cores=share.cores, sets_epoch=sets_epoch, tick=self._tick
         )
 
     def _mine(self, count: int) -> range:
-        return range(self._share.ordinal, count, self._share.cores)
+        return range(self.share.ordinal, count, self.share.cores)
 
     def _readers(self, count: int) -> Readers:
         """This core's, out of `count`. Their processes last from epoch to epoch."""
         if self._open is None or self._open[0] != count:
             mine = [self._reader(index=index, count=count) for index in self._mine(count)]
-            self._open = count, Readers(mine, self._workers, self._are_required, self._tick)
+            self._open = count, Readers(mine, self._workers, self._workers_are_required, self._tick)
         return self._open[1]

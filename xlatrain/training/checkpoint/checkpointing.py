@@ -3,14 +3,13 @@
 import json
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
 
 import psutil
 import torch
 
 from xlatrain.compiled.capture.saving import Changes
 from xlatrain.compiled.state import NamedState, PackedState, TrainState
-from xlatrain.data.loading.streaming import StreamPosition, StreamReading
+from xlatrain.data.loading.base import BatchSource
 from xlatrain.errors import InputError
 from xlatrain.models.files import write_adapter_files, write_extras
 from xlatrain.runs.checkpoints import BackgroundSaver, Checkpoint, CheckpointStore
@@ -64,13 +63,13 @@ class Checkpoints:
         self,
         setup: Setup,
         evaluator: Evaluator,
-        stream: StreamReading | None,
+        batches: BatchSource,
         validation_decides: bool,
     ) -> None:
         job, update = setup.job, setup.update
         assert job.folder and update
         self._worker, self._setup, self._evaluator = setup.worker, setup, evaluator
-        self._stream = stream
+        self._batches = batches
         self._model_python = Changes(setup.forward.python_state, setup.backend)
         self._optimizer_python = Changes(update.python_state, setup.backend)
         settings = self._model_python.settings() | self._optimizer_python.settings()
@@ -110,7 +109,7 @@ class Checkpoints:
         with self._worker.long_phase("saving"):
             buffers = self._evaluator.changed_buffers(state)
             python = self._worker.from_replicas(self._model_python.save(self._worker.notice))
-            stream = self._stream_position(position)
+            stream = self._batches.state_dict(position.epoch, position.step_in_epoch)
             if self._writes:
                 self._saver.wait()  # Before the next copy is made, so that memory holds just one.
                 tensors = self._tensors(state, buffers, model, position.step)
@@ -175,12 +174,6 @@ class Checkpoints:
                 values[name] = Deferred(value.shape, value.dtype, partial(joined, value))
         return state_dict_of(self._setup.cpu_model, values)
 
-    def _stream_position(self, at: Position) -> dict[str, Any] | None:
-        if self._stream is None:
-            return None
-        mine = self._stream.position(at.epoch, at.step_in_epoch)
-        return StreamPosition.joined(self._worker.all_gather(mine))
-
     def _tensors(
         self, state: PackedState, buffers: list[Named], model: PackedState | None, step: int
     ) -> Named:
@@ -225,8 +218,7 @@ class Checkpoints:
             self._worker.print(" ".join(notes))
         if edits:
             self._go_on_after(edits, position)
-        if self._stream:
-            self._stream.resume(StreamPosition.from_plain(meta.get("stream")))
+        self._batches.load_state_dict(meta.get("stream"))
         self._saved = position.step, position.evaluated_step
         self._evaluator.confusion = meta["confusion"]
         self._evaluator.details = meta.get("details", {})

@@ -12,8 +12,8 @@ from xlatrain.compiled.asserts import raise_if_failed
 from xlatrain.compiled.function import StateFunction
 from xlatrain.compiled.state import PackedState
 from xlatrain.compiled.transforms.loops import LoopStyle, scan
+from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.chunks import Chunk, pad_rows
-from xlatrain.data.loading.feeding import Feed
 from xlatrain.data.loading.table import Table
 from xlatrain.seeding import Purpose, derive
 from xlatrain.training.build import Setup
@@ -43,7 +43,7 @@ class _Launched(NamedTuple):
 class DataPass:
     """Applies one of `Forward`'s functions to each batch of a feed, many in one execution."""
 
-    def __init__(self, setup: Setup, name: str, function: StateFunction, feed: Feed) -> None:
+    def __init__(self, setup: Setup, name: str, function: StateFunction, feed: BatchSource) -> None:
         self._setup, self._worker, self._backend = setup, setup.worker, setup.backend
         self._function, self.feed = setup.compiled(name, function), feed
         self._programs: dict[Signature, Program] = {}

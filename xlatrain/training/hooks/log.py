@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from xlatrain.compiled.state import PackedState
-from xlatrain.data.loading.feeding import Feed
+from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.sources.predicting import data_facts
 from xlatrain.reporting.wording import describe_bytes, describe_record
 from xlatrain.training.build import Setup
@@ -23,7 +23,9 @@ _CPU_CORES = {"torch_xla": "CPU XLA", "torch_tpu": "CPU TorchTPU", "torch": "CPU
 class Log:
     """Sends the caller the run's banner at once, and then each record."""
 
-    def __init__(self, setup: Setup, feed: Feed, history: History, state: PackedState) -> None:
+    def __init__(
+        self, setup: Setup, feed: BatchSource, history: History, state: PackedState
+    ) -> None:
         assert setup.run_schedule and setup.update
         self._setup, self._worker, self._feed, self._history = setup, setup.worker, feed, history
         self._update = setup.update

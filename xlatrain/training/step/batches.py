@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 
 from xlatrain.compiled.transforms.placement import Placement
+from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.chunks import Chunk
-from xlatrain.data.loading.feeding import Feed
 from xlatrain.trees import Signature, flatten, map_tensors, signature_of
 from xlatrain.worker.clock import Clock
 
@@ -42,7 +42,7 @@ class DeviceChunk:
     # With a row for each step. Only training has them.
     scalars: StepScalars
 
-    def __init__(self, chunk: Chunk, feed: Feed, placement: Placement) -> None:
+    def __init__(self, chunk: Chunk, feed: BatchSource, placement: Placement) -> None:
         self._on_host, self.signature = chunk.parts, signature_of(chunk.parts)
         self._placement, self._is_part = placement, feed.share.cores > 1
         self.steps, self.batch_size = chunk.steps, chunk.batch_size
@@ -75,7 +75,7 @@ class DeviceChunk:
 
 
 def to_device(
-    chunks: Iterator[Chunk], feed: Feed, placement: Placement, clock: Clock
+    chunks: Iterator[Chunk], feed: BatchSource, placement: Placement, clock: Clock
 ) -> Iterator[DeviceChunk]:
     """Read and upload chunks ahead, in the background: on PyTorch/XLA, with a ParallelLoader."""
 

@@ -10,7 +10,7 @@ import torch
 from xlatrain.compiled.asserts import Asserts, raise_if_failed
 from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.state import NamedState, PackedState
-from xlatrain.data.loading.feeding import Feed
+from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.table import take
 from xlatrain.training.build import Setup
 from xlatrain.training.progress import too_few_examples
@@ -46,7 +46,7 @@ def run_on_device(setup: Setup) -> tuple[list[DeviceStep], bool]:
     return steps, not step.is_retraced
 
 
-def _rows(setup: Setup, feed: Feed) -> Iterator[tuple[DeviceChunk, int]]:
+def _rows(setup: Setup, feed: BatchSource) -> Iterator[tuple[DeviceChunk, int]]:
     for epoch in itertools.count():
         chunk, chunks = None, feed.epoch(epoch, 0, setup.job.steps)
         for chunk in to_device(chunks, feed, setup.placement, setup.worker.clock):
