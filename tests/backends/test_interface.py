@@ -123,7 +123,8 @@ def test_constants_views_and_writes_in_place(run):
         program(x)[-1].add_(1)
         wider = backend.upload(torch.arange(20.0).view(4, 5))
         view = wider.t()[1:4]
-        backend.materialize([view])
+        if backend.lazy:
+            backend.lazy.materialize([view])
         return program(view), wider
 
     found, wider = run(twice)

@@ -1,4 +1,8 @@
-"""What xlatrain needs of a runtime: to start cores, move tensors, trace, compile, loop, reduce."""
+"""What xlatrain needs of a runtime, as one small protocol for each job.
+
+Every back end is a `Launcher`, a `Device`, a `Compiler`, `Collectives` and a `Profiler`. What only
+some runtimes can do is an attribute of `Backend` that is None on the others.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -17,6 +21,9 @@ Result = TypeVar("Result")
 
 # A loop's body: (carry, row) -> (carry, result).
 Body = Callable[[Tree, Tree], tuple[Tree, Tree]]
+# (graph, which inputs are stacks of layers' tensors) -> (an equal graph that loops over the layers,
+# the fraction of its operations that are inside those loops).
+Roll = Callable[[Any, list[bool]], tuple["Graph", float]]
 
 
 @dataclass(frozen=True)
@@ -86,8 +93,141 @@ class Program(Protocol):
     def __call__(self, *arguments: Tree) -> Tree: ...
 
 
+class Launcher(Protocol):
+    """Starts the workers of a host, and tells each which one it is."""
+
+    def spawn(self, map_fn: Callable[[int], None], mode: SpawnMode) -> None:
+        """Run `map_fn` on every core of this host, on just one, or once for a whole mesh."""
+
+    def place(self) -> Place: ...
+
+    def cpu_threads(self) -> int:
+        """How many threads PyTorch's own operations should use in a worker's process."""
+
+
+class Uploader(Protocol):
+    """The part of a `Device` that is enough to make constants on it."""
+
+    def device(self) -> torch.device: ...
+
+    def upload(self, tree: T) -> T:
+        """Copy each tensor to a device buffer of its own."""
+
+
+class Device(Uploader, Protocol):
+    """The calling thread's core: its memory and its random generator."""
+
+    def download(self, tree: T) -> T: ...
+
+    def prefetch(self, source: Iterable[tuple[Tensors, T]]) -> Iterator[tuple[Tensors, T]]:
+        """Read `source` and upload its tensors in the background, a few items ahead."""
+
+    def placeholder(self, like: torch.Tensor, shape: Sequence[int] | None = None) -> torch.Tensor:
+        """A device tensor that may have no memory. It can be traced, never computed with."""
+
+    def assign(self, targets: Tensors, values: Tensors) -> None:
+        """Make each target hold its value, in a trace or outside one. Autograd sees nothing."""
+
+    def bind(self, targets: Tensors, values: Tensors) -> None:
+        """Give each tensor of a meta model a copy of its value. A placeholder empties it again."""
+
+    def get_seed(self) -> int: ...
+
+    def set_seed(self, seed: int) -> None:
+        """Make operations outside a graph draw what a graph would draw from `seed`."""
+
+    def wait(self) -> None:
+        """Wait until the device is idle."""
+
+
+class Compiler(Device, Protocol):
+    """Traces functions of a device's tensors into graphs, and compiles those into programs."""
+
+    def set_matmul_precision(self, precision: str) -> None:
+        """Multiply fp32 values at least as precisely as the recipe's `matmul_precision` says."""
+
+    def trace(self, function: Callable[..., Tree], *arguments: Tree) -> Graph:
+        """Record what `function` does. Each tensor given is a buffer of its own.
+
+        What it cannot record either raises `Untraceable`, or shows in `LazyTensors`' counts.
+        """
+
+    def tracing_alone(self) -> AbstractContextManager[Any]:
+        """Keep other threads from the process-wide state that a trace's checks look at."""
+
+    def depends_on(self, traced: Tensors, inputs: Tensors) -> bool:
+        """Whether any of `traced` is computed from any of `inputs`."""
+
+    def is_unchanged(self, traced: Tensors, inputs: Tensors) -> list[bool]:
+        """In a trace: for each pair, whether the first tensor still holds that input's value."""
+
+    def barrier(self, tensors: Tensors) -> Tensors:
+        """In a trace: the same values, behind an optimization barrier."""
+
+    def while_loop(
+        self, body: Body, carry: Tree, rows: Tree, bounds: torch.Tensor
+    ) -> tuple[Tree, Tree]:
+        """In a trace: run `body` over `rows[bounds[0]:bounds[1]]`, and stack the results."""
+
+    def compile(
+        self, function: Callable[..., Tree], *examples: Tree, donate: bool = False
+    ) -> Program:
+        """Compile a function of graphs. Its first argument is the state.
+
+        A call need not check the state's shapes. With `donate`, results reuse the state's buffers.
+        """
+
+
+class Collectives(Protocol):
+    """Work that all workers do together."""
+
+    def optimizer_step(self, gradients: T, update: Callable[[T], Result]) -> Result:
+        """In a trace: average `gradients` over the cores in one all-reduce, then update."""
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In a trace: the sum of the cores' tensors. It is dropped if nothing uses it."""
+
+    def without_collectives(self) -> AbstractContextManager[list[str]]:
+        """For a trial: this thread's all-reduces change nothing, and are listed."""
+
+    def rendezvous(self, tag: str) -> None:
+        """Wait until every worker has called this."""
+
+    def route_rendezvous(self, all_gather: Callable[[bytes], list[bytes]]) -> None:
+        """Make the runtime's rendezvous, in users' code too, go through `all_gather`."""
+
+    def master_print(self, text: str, stream: TextIO) -> None: ...
+
+
+class Profiler(Protocol):
+    """Measures compiling, memory and time."""
+
+    def compiles(self) -> tuple[int, float]:
+        """How many programs this process has compiled, and in how many seconds."""
+
+    def bytes_on_core(self, tensors: Tensors) -> int:
+        """How much of one core's memory they take. Of a sharded tensor, one shard counts."""
+
+    def device_memory(self) -> dict[str, int]:
+        """The bytes in use, their peak and their limit. Empty if the device keeps no count."""
+
+    def start_profile(self, folder: str) -> None: ...
+
+    def stop_profile(self) -> None: ...
+
+
+class Pod(Protocol):
+    """How the hosts of a TPU pod first find each other."""
+
+    def host_address(self) -> str:
+        """How the other hosts reach this one."""
+
+    def broadcast(self, payload: bytes) -> bytes:
+        """Give every worker the one payload that is not empty, through the devices."""
+
+
 class Sharding(Protocol):
-    """Tensors split over a mesh, for a back end that can run one program over many cores."""
+    """Tensors that are split over a mesh, for one program that runs on many cores."""
 
     def cores_of_process(self) -> list[int]: ...
 
@@ -105,60 +245,11 @@ class Sharding(Protocol):
     def pin(self, tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor: ...
 
 
-class Backend(Protocol):
-    """A runtime, as seen from one core's thread."""
+class LazyTensors(Protocol):
+    """Operations are deferred. A trace runs what it cannot record, which shows in two counts."""
 
-    # Starting the cores.
-
-    def spawn(self, map_fn: Callable[[int], None], mode: SpawnMode) -> None:
-        """Run `map_fn` on every core of this host, on just one, or once for a whole mesh."""
-
-    def place(self) -> Place: ...
-
-    def cpu_threads(self) -> int:
-        """How many threads PyTorch's own operations should use in a worker's process."""
-
-    def host_address(self) -> str:
-        """How a pod's other hosts reach this one."""
-
-    def broadcast(self, payload: bytes) -> bytes:
-        """Give every worker the one payload that is not empty, through the devices."""
-
-    def set_matmul_precision(self, precision: str) -> None: ...
-
-    def sharding(self) -> Sharding: ...
-
-    # Transfer.
-
-    def device(self) -> torch.device: ...
-
-    def upload(self, tree: T) -> T:
-        """Copy each tensor to a device buffer of its own."""
-
-    def download(self, tree: T) -> T: ...
-
-    def prefetch(self, source: Iterable[tuple[Tensors, T]]) -> Iterator[tuple[Tensors, T]]:
-        """Read `source` and upload its tensors in the background, a few items ahead."""
-
-    def placeholder(self, like: torch.Tensor, shape: Sequence[int] | None = None) -> torch.Tensor:
-        """A device tensor that may have no memory. It can be traced, never computed with."""
-
-    def assign(self, targets: Tensors, values: Tensors) -> None:
-        """Make each target hold its value, in a trace or outside one. Autograd sees nothing."""
-
-    def bind(self, shells: Tensors, values: Tensors) -> None:
-        """Make each of a model's shells hold a copy of its value. A placeholder empties it."""
-
-    # Tracing.
-
-    def trace(self, function: Callable[..., Tree], *arguments: Tree) -> Graph:
-        """Record what `function` does. Each tensor given is a buffer of its own.
-
-        What it cannot record either raises `Untraceable`, or shows in the two counts below.
-        """
-
-    def tracing_alone(self) -> AbstractContextManager[Any]:
-        """Hold other threads' downloads back, so that `host_reads` counts only this one's."""
+    def materialize(self, tensors: Tensors) -> None:
+        """Run any work that is still pending behind `tensors`."""
 
     def host_reads(self) -> int:
         """A count that grows whenever a tensor's value is read on the host."""
@@ -166,84 +257,36 @@ class Backend(Protocol):
     def fallbacks(self) -> dict[str, int]:
         """How many times each operation that the device lacks has run on the CPU."""
 
-    def depends_on(self, traced: Tensors, inputs: Tensors) -> bool: ...
 
-    def is_unchanged(self, traced: Tensors, inputs: Tensors) -> list[bool]:
-        """In a trace: for each pair, whether the first tensor still holds that input's value."""
-
-    def barrier(self, tensors: Tensors) -> Tensors:
-        """The same values, which the compiler may not take from earlier work."""
-
-    def roll(self, graph: Any, is_stack: list[bool]) -> tuple[Graph, float]:
-        """The same function, with loops for what it repeats for each row of its stacked inputs.
-
-        Also gives the share of its operations that those loops hold.
-        """
-
-    # Running.
-
-    def compile(
-        self, function: Callable[..., Tree], *examples: Tree, donate: bool = False
-    ) -> Program:
-        """Compile a function of graphs. Its first argument is the state.
-
-        A call need not check the state's shapes, and with `donate` it uses the state up.
-        """
-
-    def while_loop(
-        self, body: Body, carry: Tree, rows: Tree, bounds: torch.Tensor
-    ) -> tuple[Tree, Tree]:
-        """In a trace: run `body` over `rows[bounds[0]:bounds[1]]`, and stack the results."""
-
-    def get_seed(self) -> int: ...
-
-    def set_seed(self, seed: int) -> None:
-        """Make operations outside a graph draw what a graph would draw from `seed`."""
-
-    def materialize(self, tensors: Tensors) -> None:
-        """Run any work that is still pending behind `tensors`."""
-
-    def wait(self) -> None:
-        """Wait until this core's device is idle."""
-
-    # Collectives.
-
-    def optimizer_step(self, gradients: T, update: Callable[[T], Result]) -> Result:
-        """In a trace: average `gradients` over the cores in one all-reduce, then update."""
-
-    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In a trace: the sum of the cores' tensors. It is dropped if nothing uses it."""
-
-    def without_collectives(self) -> AbstractContextManager[list[str]]:
-        """For a trial: this thread's all-reduces change nothing, and are listed."""
+class ThreadedCores(Protocol):
+    """For a user's own loop on CPU cores that are threads, and so must share each executable."""
 
     def agree_on(self, program: Program) -> bool:
-        """In a user's own loop, before a step with collectives: whether to run `program`."""
+        """Before a step with collectives: whether all cores can run `program` together."""
 
     def uncompiled_collectives(self) -> AbstractContextManager[None]:
-        """In a user's own loop, around a step with collectives that is not compiled."""
-
-    def rendezvous(self, tag: str) -> None: ...
-
-    def route_rendezvous(self, all_gather: Callable[[bytes], list[bytes]]) -> None:
-        """Make the runtime's rendezvous, in users' code too, go through `all_gather`."""
-
-    def master_print(self, text: str, stream: TextIO) -> None: ...
-
-    # Measuring.
-
-    def compiles(self) -> tuple[int, float]:
-        """How many programs this process has compiled, and in how many seconds."""
-
-    def bytes_on_core(self, tensors: Tensors) -> int: ...
-
-    def device_memory(self) -> dict[str, int]: ...
-
-    def start_profile(self, folder: str) -> None: ...
-
-    def stop_profile(self) -> None: ...
+        """Around a step that is not compiled: run its all-reduces on the host."""
 
 
-def is_on_device(tensor: torch.Tensor, backend: Backend) -> bool:
-    """Where the device is the CPU itself, every tensor is."""
+class Backend(Launcher, Compiler, Collectives, Profiler, Protocol):
+    """A whole runtime, with the capabilities that it may lack."""
+
+    @property
+    def pod(self) -> Pod | None: ...
+
+    @property
+    def sharding(self) -> Sharding | None: ...
+
+    @property
+    def lazy(self) -> LazyTensors | None: ...
+
+    @property
+    def threaded_cores(self) -> ThreadedCores | None: ...
+
+    @property
+    def roll(self) -> Roll | None: ...
+
+
+def is_on_device(tensor: torch.Tensor, backend: Uploader) -> bool:
+    """Whether `tensor` is on the back end's device. Where that is the CPU, every tensor is."""
     return not tensor.is_cpu or backend.device().type == "cpu"

@@ -158,7 +158,8 @@ class CompiledFunction:
             return graph
         names = (path[-1] for path, t in tree_leaves_with_path(examples) if torch.is_tensor(t))
         is_stack = [bool(self._stacks.names_in(str(getattr(n, "key", "")))) for n in names]
-        graph, share = self._backend.roll(graph, is_stack)
+        roll = self._backend.roll
+        graph, share = roll(graph, is_stack) if roll else (graph, 0.0)
         if share < _LEAST_ROLLED:
             self._monitor.notice(
                 f"{self.name} gains little from scan_layers: {share:.0%} of it is in loops."
@@ -176,7 +177,8 @@ class CompiledFunction:
                 outcome = self._packing.pack(changes), result
                 # Left lazy, a tensor that the user's code keeps would grow the next step's graph.
                 kept = self._python_state.device_tensors(backend)
-            backend.materialize([*flatten(outcome)[1], *kept])
+            if backend.lazy:
+                backend.lazy.materialize([*flatten(outcome)[1], *kept])
         return outcome
 
     def _warn_of_shapes(self) -> None:

@@ -52,6 +52,7 @@ class ShapesOnly:
     def rendezvous(self, tag: str) -> None:
         """A plan has one worker."""
 
+    @property
     def sharding(self) -> "ShapesOnly":
         return self
 

@@ -88,7 +88,8 @@ class Source:
         take_masters_weights(self.worker, inputs.cpu_model)
 
     def cores_by_host(self) -> list[list[int]]:
-        return self.worker.all_gather(self.worker.backend.sharding().cores_of_process())
+        assert self.worker.backend.sharding
+        return self.worker.all_gather(self.worker.backend.sharding.cores_of_process())
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Uploader
 from xlatrain.compiled.state import NamedState, TrainState
 from xlatrain.compiled.transforms.placement import Placement
 from xlatrain.errors import InputError
@@ -93,7 +93,7 @@ def upcast_weights(cpu_model: nn.Module, notice: Callable[[str], None]) -> None:
         cpu_model.float()
 
 
-def own_copy(function: Any, backend: Backend) -> Any:
+def own_copy(function: Any, backend: Uploader) -> Any:
     """Copy a callable, as cores on threads must share no state. A module's goes to the device."""
     if not isinstance(function, nn.Module):
         return copy.deepcopy(function)

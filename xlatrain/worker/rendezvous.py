@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Backend, Pod
 from xlatrain.errors import InputError, RunError
 from xlatrain.runs.folder import RunFolder
 from xlatrain.worker.all_gather import HostAllGather, free_address
@@ -37,8 +37,9 @@ def connect(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
             f"{launch.address}-cores", launch.key, place.ordinal, place.count
         )
     else:
+        assert backend.pod, "a pod is refused for a back end that cannot join one"
         all_gather = HostAllGather(
-            *_invitation(launch, backend, place.ordinal), place.ordinal, place.count
+            *_invitation(launch, backend.pod, place.ordinal), place.ordinal, place.count
         )
         threading.Thread(target=_report_a_lost_host, args=(all_gather, link), daemon=True).start()
     rank = Rank.among(all_gather(launch.address), place.ordinal)
@@ -52,12 +53,12 @@ def _report_a_lost_host(all_gather: HostAllGather, link: Link) -> None:
     link.send(describe_exception(error))
 
 
-def _invitation(launch: Launch, backend: Backend, ordinal: int) -> tuple[tuple[str, int], bytes]:
+def _invitation(launch: Launch, pod: Pod, ordinal: int) -> tuple[tuple[str, int], bytes]:
     """Where core 0 listens, and a key. They go through the chips, which only the run holds."""
     payload = b""
     if ordinal == 0:
-        payload = pickle.dumps((free_address(backend.host_address()), launch.key))
-    return pickle.loads(backend.broadcast(payload))
+        payload = pickle.dumps((free_address(pod.host_address()), launch.key))
+    return pickle.loads(pod.broadcast(payload))
 
 
 def share_folder(worker: Worker, folder: RunFolder) -> None:

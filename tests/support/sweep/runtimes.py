@@ -33,7 +33,7 @@ class TorchXla:
 
         clear_metrics()  # Or each look at them would copy a thousand samples.
         for results in islice(derive(*given), orders):
-            yield results, self.backend.host_reads() > 0
+            yield results, self.backend.lazy.host_reads() > 0
 
     def fingerprint(self, promise):
         from torch_xla import _XLAC

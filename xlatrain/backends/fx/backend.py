@@ -16,8 +16,7 @@ from xlatrain.backends import SpawnMode
 from xlatrain.backends.fx import collectives, passes, processes
 from xlatrain.backends.fx.graph import Graph, call, recorder, trace, tracer
 from xlatrain.backends.fx.recorder import has_no_value, is_placeholder, mark_placeholder
-from xlatrain.backends.protocols import Body, Place, Sharding
-from xlatrain.errors import InputError
+from xlatrain.backends.protocols import Body, Place
 from xlatrain.seeding import GENERATORS
 from xlatrain.trees import Tensors, Tree, flatten, map_tensors, shapes
 
@@ -25,7 +24,6 @@ T = TypeVar("T")
 Result = TypeVar("Result")
 Executable = Callable[[Tensors], Tensors]
 
-_NO_PODS = "Only PyTorch/XLA joins the hosts of a pod."
 _STOCK_OPTIMIZERS = ("adadelta", "adam", "adamax", "asgd", "nadam", "radam", "rmsprop", "rprop")
 
 
@@ -46,6 +44,7 @@ class Program:
 
 
 class TorchBackend:
+    pod = sharding = lazy = threaded_cores = roll = None
     process_group = "gloo"
     is_slow_to_convolve_in_a_loop = False
 
@@ -53,7 +52,7 @@ class TorchBackend:
         self._compiles, self._compile_seconds = 0, 0.0
         self._profile: torch.profiler.profile | None = None
 
-    # Starting the cores.
+    # Launcher.
 
     def spawn(self, map_fn: Callable[[int], None], mode: SpawnMode) -> None:
         if mode == "one core":
@@ -73,23 +72,11 @@ class TorchBackend:
     def cpu_threads(self) -> int:
         return max(1, torch.get_num_threads() // collectives.world_size())
 
-    def host_address(self) -> str:
-        raise InputError(_NO_PODS)
-
-    def broadcast(self, payload: bytes) -> bytes:
-        raise InputError(_NO_PODS)
-
     def place(self) -> Place:
         count = collectives.world_size()
         return Place(dist.get_rank() if count > 1 else 0, count, count, "cpu")
 
-    def set_matmul_precision(self, precision: str) -> None:
-        """The CPU multiplies in full precision."""
-
-    def sharding(self) -> Sharding:
-        raise InputError("Only PyTorch/XLA shards a model. Set parallel: replicas.")
-
-    # Transfer.
+    # Device.
 
     def device(self) -> torch.device:
         return torch.device("cpu")
@@ -120,15 +107,30 @@ class TorchBackend:
             else:  # So that its aliases follow, such as those in a state dict.
                 target.detach().copy_(value)
 
-    def bind(self, shells: Tensors, values: Tensors) -> None:
+    def bind(self, targets: Tensors, values: Tensors) -> None:
         recording = recorder()
-        for shell, value in zip(shells, values, strict=True):
+        for target, value in zip(targets, values, strict=True):
             if recording:
-                recording.bind(shell, value)
+                recording.bind(target, value)
             else:
-                shell.data = value if is_placeholder(value) else _copy(value, value.device)
+                target.data = value if is_placeholder(value) else _copy(value, value.device)
 
-    # Tracing.
+    def generator(self) -> torch.Generator:
+        return torch.default_generator
+
+    def get_seed(self) -> int:
+        return self.generator().initial_seed()
+
+    def set_seed(self, seed: int) -> None:
+        self.generator().manual_seed(seed)
+
+    def wait(self) -> None:
+        torch.cpu.synchronize()
+
+    # Compiler.
+
+    def set_matmul_precision(self, precision: str) -> None:
+        """The CPU always multiplies in full precision, which satisfies every setting."""
 
     def trace(self, function: Callable[..., Tree], *arguments: Tree) -> Graph:
         def with_collectives(*given: Tree) -> Tree:
@@ -145,13 +147,6 @@ class TorchBackend:
         """A loader's thread must not seed the generator under a step that draws from it."""
         return GENERATORS
 
-    def host_reads(self) -> int:
-        """A trace raises `Untraceable` at the first, so there is nothing to count."""
-        return 0
-
-    def fallbacks(self) -> dict[str, int]:
-        return {}
-
     def depends_on(self, traced: Tensors, inputs: Tensors) -> bool:
         if (recording := recorder()) is None:
             return any(map(has_no_value, traced))
@@ -164,11 +159,6 @@ class TorchBackend:
 
     def barrier(self, tensors: Tensors) -> Tensors:
         return [tensor.detach().clone() for tensor in tensors]
-
-    def roll(self, graph: Graph, is_stack: list[bool]) -> tuple[Graph, float]:
-        return graph, 0.0
-
-    # Running.
 
     def compile(
         self, function: Callable[..., Tree], *examples: Tree, donate: bool = False
@@ -246,21 +236,6 @@ class TorchBackend:
                 result[index] = value
         return carry + results
 
-    def generator(self) -> torch.Generator:
-        return torch.default_generator
-
-    def get_seed(self) -> int:
-        return self.generator().initial_seed()
-
-    def set_seed(self, seed: int) -> None:
-        self.generator().manual_seed(seed)
-
-    def materialize(self, tensors: Tensors) -> None:
-        """Outside a trace, operations have already started."""
-
-    def wait(self) -> None:
-        """The CPU's operations return when they are done."""
-
     # Collectives.
 
     def optimizer_step(self, gradients: T, update: Callable[[T], Result]) -> Result:
@@ -276,12 +251,6 @@ class TorchBackend:
     def without_collectives(self) -> AbstractContextManager[list[str]]:
         return collectives.skipped()
 
-    def agree_on(self, program: Any) -> bool:
-        return True
-
-    def uncompiled_collectives(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def rendezvous(self, tag: str) -> None:
         self._all_gather(b"")
 
@@ -292,7 +261,7 @@ class TorchBackend:
         if self.place().ordinal == 0:
             print(text, file=stream, flush=True)
 
-    # Measuring.
+    # Profiler.
 
     def compiles(self) -> tuple[int, float]:
         return self._compiles, self._compile_seconds

@@ -170,9 +170,9 @@ class TorchTpuBackend(TorchBackend):
         # `initial_seed` fails on one of 64 bits, as that of an unseeded process may be.
         return int(self.generator().get_state().view(torch.int64)[0]) % 2**64
 
-    def uncompiled_collectives(self) -> AbstractContextManager[None]:
-        self.open()  # In a user's own loop, nothing may have been compiled yet.
-        return super().uncompiled_collectives()
+    def set_seed(self, seed: int) -> None:
+        self.open()  # An uncompiled step follows, perhaps before anything has set eager mode up.
+        super().set_seed(seed)
 
     def wait(self) -> None:
         torch.accelerator.synchronize()

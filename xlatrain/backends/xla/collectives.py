@@ -5,16 +5,9 @@ from typing import Any, TextIO
 
 import torch
 import torch_xla.core.xla_model as xm
-import torch_xla.distributed.spmd as xs
-import torch_xla.runtime as xr
 
 from xlatrain.backends.xla.graph import forget_collectives
-from xlatrain.backends.xla.sharding import cores_of_process
-from xlatrain.backends.xla.transfer import XLAC, download
 from xlatrain.trees import Tree, flatten
-
-_device_rendezvous = xm.xla_rendezvous
-_MOST_BROADCAST_BYTES = 1024
 
 
 def optimizer_step(gradients: Tree, update: Callable[[Tree], Tree]) -> Tree:
@@ -49,18 +42,6 @@ class _TracedOptimizer:
 
     def step(self) -> Tree:
         return self._update(self._skeleton.fill([holder.grad for holder in self._holders]))  # type: ignore[misc]
-
-
-def broadcast(payload: bytes) -> bytes:
-    """The one payload that is not empty. It is how hosts that know only their chips first meet."""
-    if not xr.is_spmd():
-        return max(_device_rendezvous(payload))
-    row = torch.tensor([len(payload), *payload.ljust(_MOST_BROADCAST_BYTES)], dtype=torch.int32)
-    cores = xr.global_runtime_device_count()
-    sharding = xs.Mesh(range(cores), (cores, 1)).get_op_sharding((0, 1))
-    rows = XLAC._global_tensor_from_cpu_shards([row[None]] * len(cores_of_process()), sharding)
-    length, *text = max(download(rows).tolist())
-    return bytes(text[:length])
 
 
 def rendezvous(tag: str) -> None:

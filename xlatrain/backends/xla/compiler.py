@@ -1,4 +1,4 @@
-"""Running work on the device: a compiled program replayed, or lazy tensors computed."""
+"""Compiling a graph into an executable, and running that with no Python in between."""
 
 import threading
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from xlatrain.trees import Tensors, Tree, flatten
 
 # The first thread compiles and the rest find its executable in the cache. They must share
 # it: XLA:CPU matches the replicas of a collective by executable.
-_COMPILING = threading.Lock()
+COMPILING = threading.Lock()
 
 # For each operand that SPMD has split: its place, and how.
 _Splits = tuple[tuple[int, str], ...]
@@ -44,7 +44,7 @@ class Program:
                 raise
             self._executables.clear()  # A traced step's many graphs pushed it out of the cache.
             outputs = self._run(operands)
-        _let_other_cores_run()
+        let_other_cores_run()
         return self.graph.results.fill(outputs)
 
     def _run(self, operands: Tensors) -> Tensors:
@@ -69,7 +69,7 @@ class Program:
         outputs = call_in_order(self.graph, operands)
         position = {handle: i for i, handle in enumerate(XLAC._get_tensors_handle(operands))}
         _, taken = XLAC._get_tensors_xla_device_data_node(outputs, [])
-        with _COMPILING:
+        with COMPILING:
             XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
             key = XLAC._get_graph_hash(outputs)
             XLAC._xla_warm_up_cache(outputs, [])
@@ -87,21 +87,11 @@ def set_seed(seed: int) -> None:
     torch_xla.manual_seed(seed)
 
 
-def materialize(tensors: Tensors) -> None:
-    """Run the lazy operations behind `tensors`, compiling them if they are new."""
-    if not any(XLAC._check_tensor_need_materialization(tensors)):
-        return
-    with _COMPILING:
-        # With `sync_xla_data` it would donate buffers, which a user's copy may still share.
-        XLAC._xla_sync_multi(tensors, [], wait=False, sync_xla_data=False)
-    _let_other_cores_run()
-
-
 def wait() -> None:
     xm.wait_device_ops([] if xr.is_spmd() else xm.xla_real_devices([str(device())]))
 
 
-def _let_other_cores_run() -> None:
+def let_other_cores_run() -> None:
     # The next replay would wait for this one while holding the GIL, which the other CPU cores
     # need to reach the same collective. On a TPU, waiting here would leave the chip idle.
     if xr.device_type() == "CPU" and xr.world_size() > 1:

@@ -18,8 +18,7 @@ import torch_xla.runtime as xr
 
 from xlatrain.backends.protocols import Program
 from xlatrain.backends.xla.collectives import route_rendezvous
-from xlatrain.backends.xla.compiler import materialize
-from xlatrain.backends.xla.measuring import step_closures
+from xlatrain.backends.xla.lazy import materialize, step_closures
 from xlatrain.backends.xla.transfer import download, upload
 from xlatrain.errors import InputError, RunError
 from xlatrain.trees import Tensors

@@ -1,20 +1,15 @@
-"""What torch_xla counts: memory, compiles, reads on the host, and profiles."""
+"""The `Profiler` of PyTorch/XLA: memory, compiles and profiles."""
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 import torch_xla.debug.profiler as xp
 import torch_xla.runtime as xr
 
-from xlatrain.backends.xla.transfer import READING, XLAC, device
+from xlatrain.backends.xla.transfer import XLAC, device
 from xlatrain.trees import Tensors
-
-_uncounted: list[int] = []
 
 
 def bytes_on_core(tensors: Tensors) -> int:
@@ -47,38 +42,6 @@ def compiles() -> tuple[int, float]:
     """How many programs this process has compiled, and in how many seconds."""
     count, nanoseconds, _ = met.metric_data("CompileTime") or (0, 0.0, ())
     return count, nanoseconds / 1e9
-
-
-def host_reads() -> int:
-    """How many times this process has read from a device, or has put off doing so."""
-    return _transfers() - sum(_uncounted) + sum(map(len, step_closures()))
-
-
-@contextmanager
-def uncounted_reads() -> Iterator[None]:
-    """Around reads in a trace on which no value of the step depends."""
-    with READING:
-        before = _transfers()
-        try:
-            yield
-        finally:
-            _uncounted.append(_transfers() - before)
-
-
-def _transfers() -> int:
-    return (met.metric_data("TransferFromDeviceTime") or (0,))[0]
-
-
-def step_closures() -> list[list[Any]]:
-    """This thread's queues of `xm.add_step_closure`, whose closures a replay would never add."""
-    context = vars(xm._get_device_context())
-    return [context.setdefault(name, []) for name in ("step_closures", "async_step_closures")]
-
-
-def fallbacks() -> dict[str, int]:
-    """How many times each operation that XLA cannot lower has run on the CPU."""
-    names = set(met.executed_fallback_ops()) - {"aten::_local_scalar_dense"}
-    return {name: met.counter_value(name) for name in names}
 
 
 def start_profile(folder: str) -> None:

@@ -10,7 +10,7 @@ import torch_xla.backends
 import torch_xla.debug.profiler as xp
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
-from torch_xla._internal import pjrt, tpu
+from torch_xla._internal import pjrt
 
 from xlatrain.backends import SpawnMode
 from xlatrain.backends.protocols import Place
@@ -82,13 +82,6 @@ def is_planning() -> bool:
 def is_sharded() -> bool:
     """Whether one program runs over many cores. A plan uses SPMD even where a run would not."""
     return xr.is_spmd() and not is_planning() and xr.global_runtime_device_count() > 1
-
-
-def host_address() -> str:
-    """How a pod's other hosts reach this one. Only on a TPU: it may ask the metadata server."""
-    # From the environment, `tpu.worker_id` would by now give this process's number in the pod.
-    worker = os.environ["TPU_WORKER_ID"] if os.getenv("TPU_SKIP_MDS_QUERY") else tpu.worker_id()
-    return tpu.get_worker_ips()[int(worker)]
 
 
 def set_matmul_precision(precision: str) -> None:

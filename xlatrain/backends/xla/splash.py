@@ -8,7 +8,7 @@ import torch_xla.core.xla_builder as xb
 from torch.utils._python_dispatch import _disable_current_modes
 
 from xlatrain.backends.xla.graph import call
-from xlatrain.backends.xla.measuring import uncounted_reads
+from xlatrain.backends.xla.lazy import uncounted_reads
 from xlatrain.backends.xla.runtime import is_planning
 from xlatrain.backends.xla.transfer import READING, download, upload
 from xlatrain.errors import first_line

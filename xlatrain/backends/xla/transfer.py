@@ -60,10 +60,10 @@ def assign(targets: Tensors, values: Tensors) -> None:
             target.detach().copy_(value)
 
 
-def bind(shells: Tensors, values: Tensors) -> None:
+def bind(targets: Tensors, values: Tensors) -> None:
     with torch.no_grad():
-        for shell, value in zip(shells, values, strict=True):
-            shell.copy_(value)
+        for target, value in zip(targets, values, strict=True):
+            target.copy_(value)
 
 
 def same_buffer(first: torch.Tensor, second: torch.Tensor) -> bool:

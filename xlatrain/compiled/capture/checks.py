@@ -139,7 +139,7 @@ def _try_out(
 
 
 def _counts(backend: Backend) -> tuple[int, dict[str, int], dict[str, object]]:
-    return backend.host_reads(), _fallbacks(backend), generator_states()
+    return _host_reads(backend), _fallbacks(backend), generator_states()
 
 
 def _wait_for_quiet(backend: Backend) -> None:
@@ -156,7 +156,12 @@ def _changes_since(snapshot: Snapshot, look: dict[str, Entry]) -> list[Slot]:
 
 
 def _fallbacks(backend: Backend) -> dict[str, int]:
-    return backend.fallbacks() | host_runs
+    return (backend.lazy.fallbacks() if backend.lazy else {}) | host_runs
+
+
+def _host_reads(backend: Backend) -> int:
+    """Without lazy tensors, a trace raises `Untraceable` at the first read."""
+    return backend.lazy.host_reads() if backend.lazy else 0
 
 
 def _fell_back(backend: Backend, before: dict[str, int]) -> _Suspicion | None:
@@ -168,10 +173,10 @@ def _fell_back(backend: Backend, before: dict[str, int]) -> _Suspicion | None:
 
 
 def _read_on_host(backend: Backend, before: int) -> _Suspicion | None:
-    if backend.host_reads() == before:
+    if _host_reads(backend) == before:
         return None
-    why = Untraceable.host_read()
-    return _Suspicion(why.cause, why.fix, _watcher(backend.host_reads), may_be_another_thread=True)
+    why, watch = Untraceable.host_read(), _watcher(partial(_host_reads, backend))
+    return _Suspicion(why.cause, why.fix, watch, may_be_another_thread=True)
 
 
 def _drew(before: dict[str, object]) -> _Suspicion | None:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from xlatrain.backends.protocols import Backend, is_on_device
+from xlatrain.backends.protocols import Uploader, is_on_device
 from xlatrain.compiled.capture.generators import GENERATOR_TYPES, generator_state
 from xlatrain.origins import is_installed, is_users_own, names_in
 from xlatrain.trees import Unusable
@@ -139,7 +139,7 @@ class PythonState:
         self.objects = list(seen.values())
         return entries
 
-    def device_tensors(self, backend: Backend) -> list[torch.Tensor]:
+    def device_tensors(self, backend: Uploader) -> list[torch.Tensor]:
         self.look()
         tensors = (value for value in self.objects if isinstance(value, torch.Tensor))
         return [tensor for tensor in tensors if is_on_device(tensor, backend)]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Device
 from xlatrain.compiled.capture.generators import (
     GENERATOR_TYPES,
     generator_state,
@@ -25,7 +25,7 @@ _Upload = Callable[[torch.Tensor], torch.Tensor]
 class Changes:
     """All that has changed in `state` since this object was made."""
 
-    def __init__(self, state: PythonState, backend: Backend) -> None:
+    def __init__(self, state: PythonState, backend: Device) -> None:
         self._state, self._backend = state, backend
         self._start = state.look()
 

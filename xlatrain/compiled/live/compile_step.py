@@ -4,7 +4,7 @@ import atexit
 import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import update_wrapper
 from types import MethodType
 from typing import Any, Generic, Literal, ParamSpec, TypeVar
@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from xlatrain.backends import load_backend
-from xlatrain.backends.protocols import Backend, Program, is_on_device
+from xlatrain.backends.protocols import Backend, Device, Program, is_on_device
 from xlatrain.compiled.asserts import Asserts, raise_if_failed
 from xlatrain.compiled.capture.checks import Unsafe
 from xlatrain.compiled.capture.python_state import Wrapper
@@ -96,7 +96,7 @@ def _listed(name: str, given: Any, kind: type) -> list[Any]:
     return items
 
 
-def _check_unread(unread: list[Asserts], backend: Backend) -> None:
+def _check_unread(unread: list[Asserts], backend: Device) -> None:
     found = backend.download(unread)
     unread.clear()
     for asserts in found:
@@ -185,7 +185,8 @@ class _LiveStep(Wrapper, Generic[P, R]):
             self._give_up(found)
         elif found:
             traced, live, inputs, program = found
-            if not traced.graph.has_collective or backend.agree_on(program):
+            threads = backend.threaded_cores if traced.graph.has_collective else None
+            if threads is None or threads.agree_on(program):
                 return traced.finish(program(*inputs, on_device), live, arguments.tensors)
         return self._retrace(arguments, seed)
 
@@ -200,7 +201,8 @@ class _LiveStep(Wrapper, Generic[P, R]):
             live = self._look(arguments.objects)
             settings_key, settings = self._settings.read(live.optimizers)
             inputs = Inputs(list(live.tensors), *live.gradients(), settings, tensors)
-            backend.materialize([*live.tensors, *inputs.gradients, *tensors])
+            if backend.lazy:
+                backend.lazy.materialize([*live.tensors, *inputs.gradients, *tensors])
             key = (
                 arguments.key,
                 inputs.with_gradient,
@@ -252,7 +254,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
         self._by_call.clear()
 
     def _retrace(self, arguments: Arguments, seed: int | None) -> tuple[R, Asserts]:
-        backend = self._backend
+        backend, threads = self._backend, self._backend.threaded_cores
         if seed is not None:
             backend.set_seed(seed)
         # Autograd has no thread for a device that was loaded after the process's first backward().
@@ -260,7 +262,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
         with (
             on_this_thread,
             _outside_inference_mode(arguments.given) as (args, kwargs),
-            backend.uncompiled_collectives(),
+            threads.uncompiled_collectives() if threads else nullcontext(),
             retracing(),
             corrected() as corrections,
         ):
@@ -268,7 +270,8 @@ class _LiveStep(Wrapper, Generic[P, R]):
         live = self._look(arguments.objects)
         results = flatten((result, corrections.bad_indices, arguments.tensors))[1]
         on_device = [tensor for tensor in results if is_on_device(tensor, backend)]
-        backend.materialize([*live.tensors, *live.gradients()[1], *on_device])
+        if backend.lazy:
+            backend.lazy.materialize([*live.tensors, *live.gradients()[1], *on_device])
         return result, corrections.bad_indices
 
     def _check_asserts(self, asserts: Asserts) -> None:

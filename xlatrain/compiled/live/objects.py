@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from xlatrain.backends.protocols import Backend, is_on_device
+from xlatrain.backends.protocols import Compiler, is_on_device
 from xlatrain.compiled.capture.generators import GENERATOR_TYPES
 from xlatrain.compiled.capture.python_state import MISSING, PythonState, Slot, mark
 from xlatrain.origins import is_installed, names_in
@@ -57,7 +57,7 @@ class LiveObjects:
     up, and `is_current` tells quickly whether any of it has changed.
     """
 
-    def __init__(self, roots: dict[str, Any], step: Callable[..., Any], backend: Backend) -> None:
+    def __init__(self, roots: dict[str, Any], step: Callable[..., Any], backend: Compiler) -> None:
         self._backend, self._hidden = backend, _unused_attributes(step, roots)
         walk = PythonState(roots, {}, self._hidden)
         walk.look()

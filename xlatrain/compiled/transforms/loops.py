@@ -4,7 +4,7 @@ from enum import Enum, auto
 
 import torch
 
-from xlatrain.backends.protocols import Backend, Body
+from xlatrain.backends.protocols import Body, Compiler
 from xlatrain.trees import Tree, flatten, map_tensors
 
 
@@ -18,7 +18,7 @@ class LoopStyle(Enum):
 
 
 def scan(
-    backend: Backend,
+    backend: Compiler,
     body: Body,
     carry: Tree,
     rows: Tree,

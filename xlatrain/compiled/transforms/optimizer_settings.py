@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Uploader
 
 _Tensor = torch.Tensor
 _SCALED = {
@@ -116,7 +116,7 @@ class LiveSettings:
     rest stay frozen, as optimizers branch on them; so does a zero.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Uploader) -> None:
         self._backend = backend
         self._seen: list[list[tuple[str, Any]]] | None = None
         self._first: dict[Setting, float] = {}

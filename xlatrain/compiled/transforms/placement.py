@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import wrap_torch_function
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Backend, Sharding
 from xlatrain.compiled.transforms.stacks import Stacks
 from xlatrain.errors import InputError
 from xlatrain.sharding.deferred import loaded, trim_heap_after
@@ -47,6 +47,11 @@ class Placement:
                 self._specs[name] = (None, *self._specs[first])
 
     @property
+    def _sharding(self) -> Sharding:
+        assert self.backend.sharding, "a mesh is refused for a back end that cannot shard"
+        return self.backend.sharding
+
+    @property
     def batch_shards(self) -> int:
         """Among how many cores a batch's examples are split."""
         return self.mesh.size(DATA) if self.mesh else 1
@@ -73,7 +78,7 @@ class Placement:
         # A tensor is copied on its way. The largest go first, while the CPU device holds least.
         for name in sorted((n for n in named if n not in whole), key=lambda n: -named[n].nbytes):
             assert self.mesh
-            tensor, upload = named[name], self.backend.sharding().upload_sharded
+            tensor, upload = named[name], self._sharding.upload_sharded
             split[name] = upload(loaded(tensor), self.mesh, self.spec(name, tensor))
             trim_heap_after(tensor)
         return {name: whole[name] if name in whole else split[name] for name in named}
@@ -92,7 +97,7 @@ class Placement:
         def fetch(name: str) -> Shards:
             if name not in latest:
                 latest.clear()  # First, so that memory never holds two.
-                tensor, download = named[name], self.backend.sharding().download_shards
+                tensor, download = named[name], self._sharding.download_shards
                 trim_heap_after(tensor)
                 latest[name] = download(tensor, mesh, self.spec(name, tensor))
                 trim_heap_after(tensor)
@@ -122,7 +127,7 @@ class Placement:
             shape, start = list(tensor.shape), [0] * tensor.ndim
             shape[axis], start[axis] = size * parts, size * index
             spec = self.batch_spec(torch.empty(shape, device="meta"), axis, size * parts)
-            return self.backend.sharding().upload_sharded(tensor, mesh, spec, shape, start)
+            return self._sharding.upload_sharded(tensor, mesh, spec, shape, start)
 
         return map_tensors(send, fold(tree, axis, size))
 
@@ -130,18 +135,13 @@ class Placement:
         """Fix the sharding of traced tensors, which the compiler might otherwise choose anew."""
         if (mesh := self.mesh) is None:
             return named
-        return {
-            name: self.backend.sharding().pin(t, mesh, self.spec(name, t))
-            for name, t in named.items()
-        }
+        return {name: self._sharding.pin(t, mesh, self.spec(name, t)) for name, t in named.items()}
 
     def pin_whole(self, tree: Tree) -> Tree:
         """Keep whole what the host reads: downloading a split tensor compiles each time."""
         if (mesh := self.mesh) is None:
             return tree
-        return map_tensors(
-            lambda tensor: self.backend.sharding().pin(tensor, mesh, _whole(tensor)), tree
-        )
+        return map_tensors(lambda tensor: self._sharding.pin(tensor, mesh, _whole(tensor)), tree)
 
     @contextmanager
     def splitting_activations(self, model: nn.Module, batch_size: int) -> Iterator[None]:
@@ -150,7 +150,7 @@ class Placement:
         def split_first_axis(tensor: torch.Tensor) -> torch.Tensor:
             assert self.mesh
             spec = self.batch_spec(tensor, 0, len(tensor))
-            return self.backend.sharding().pin(tensor, self.mesh, spec)
+            return self._sharding.pin(tensor, self.mesh, spec)
 
         def pin(tensor: torch.Tensor) -> torch.Tensor:
             has_examples = tensor.shape[:1] == (batch_size,) and tensor.ndim <= MOST_DIMENSIONS

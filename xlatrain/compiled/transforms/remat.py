@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Compiler
 from xlatrain.compiled.capture.rewinding import Moment
 from xlatrain.compiled.transforms.attention.masks import copy_with_note, noted
 from xlatrain.compiled.transforms.layers import runs_of_layers, wrapping_forward
@@ -68,7 +68,7 @@ def kept_as_product(compute: Callable[[], Tensors], kind: Hashable = None) -> Te
 
 @contextmanager
 def recomputing(
-    modules: list[nn.Module], backend: Backend, context: Context, keeps_products: bool = False
+    modules: list[nn.Module], backend: Compiler, context: Context, keeps_products: bool = False
 ) -> Iterator[None]:
     """Recompute `modules`. `context` is what the forward pass runs in, and is entered again."""
 
@@ -82,7 +82,7 @@ def recomputing(
 def _forward(
     module: nn.Module,
     forward: Callable[..., Tree],
-    backend: Backend,
+    backend: Compiler,
     context: Context,
     keeps_products: bool,
     /,
@@ -105,7 +105,7 @@ class _Call:
         self,
         module: nn.Module,
         forward: Callable[..., Tree],
-        backend: Backend,
+        backend: Compiler,
         context: Context,
         keeps_products: bool,
         arguments: Tree,

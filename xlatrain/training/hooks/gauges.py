@@ -79,7 +79,7 @@ class Gauges:
             "seconds": dict(self._worker.clock.seconds),
             "compiles": self._compiles,
             "training_compiles": self._training_compiles,
-            "fallbacks": self._worker.backend.fallbacks(),
+            "fallbacks": lazy.fallbacks() if (lazy := self._worker.backend.lazy) else {},
         }
         if self._warm:
             totals["warm_seconds"] = _spent(self._warm, self._now(0))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Uploader
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Data, Loss
@@ -34,7 +34,7 @@ _MOST_CLASSES_SHOWN = 100
 class Supervised:
     """Scores `loss(model(*inputs), target)` for a batch `(*inputs, target)`."""
 
-    def __init__(self, section: Loss, data: Data, backend: Backend) -> None:
+    def __init__(self, section: Loss, data: Data, backend: Uploader) -> None:
         self.name = section.name if is_builtin(section.name) else None
         self.options = dict(section.args)
         self._device_type = backend.device().type
@@ -126,7 +126,7 @@ class Supervised:
         return scores
 
 
-def _builtin_options(section: Loss, backend: Backend) -> dict[str, Any]:
+def _builtin_options(section: Loss, backend: Uploader) -> dict[str, Any]:
     options = dict(section.args)
     known = list(inspect.signature(_LOSSES[section.name]).parameters)[2:]
     allowed = [name for name in known if name not in ("size_average", "reduce", "reduction")]

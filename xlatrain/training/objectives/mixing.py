@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Uploader
 from xlatrain.data.sources.vision.boxes import cut_box
 from xlatrain.data.sources.vision.views import Span, View, is_map
 from xlatrain.errors import InputError
@@ -30,7 +30,7 @@ class Mixed(NamedTuple):
 class Mixer:
     """Mixes a batch's inputs and its target. With both kinds, they take turns."""
 
-    def __init__(self, section: Data, backend: Backend) -> None:
+    def __init__(self, section: Data, backend: Uploader) -> None:
         # Beta's sampler does not run on the device, so a draw picks one of its quantiles.
         self._blended = backend.upload(_beta_quantiles(section.mixup)) if section.mixup else None
         self._cut = backend.upload(_beta_quantiles(section.cutmix)) if section.cutmix else None

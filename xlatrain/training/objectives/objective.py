@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Uploader
 from xlatrain.data.targets import target_in
 from xlatrain.errors import InputError
 from xlatrain.hf.objective import OwnLoss
@@ -33,7 +33,7 @@ class UserFunction:
     untrained: list[str]
 
     @classmethod
-    def of(cls, section: Named, examples: int | None, backend: Backend) -> Self:
+    def of(cls, section: Named, examples: int | None, backend: Uploader) -> Self:
         given = resolve(section.name)
         function = own_copy(given, backend)
         parameters = inspect.signature(getattr(function, "forward", function)).parameters
@@ -111,7 +111,7 @@ class Automatic:
 
 
 def build_objective(
-    recipe: Recipe, examples: int | None, backend: Backend
+    recipe: Recipe, examples: int | None, backend: Uploader
 ) -> Custom | Automatic | None:
     """Give `objective(model, batch, step=..., indices=...)`. A run with a `step` may have none."""
     if recipe.objective is not None:

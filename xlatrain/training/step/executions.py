@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import torch
 
-from xlatrain.backends.protocols import Backend, Graph
+from xlatrain.backends.protocols import Graph, Uploader
 from xlatrain.compiled.transforms.loops import LoopStyle
 from xlatrain.recipe.schema import Recipe
 
@@ -53,11 +53,11 @@ class ExecutionPolicy:
         return f"{'up to ' * (self.follows_clock and capacity > 1)}{capacity}"
 
 
-def loop_bounds(backend: Backend, start: int, stop: int) -> torch.Tensor:
+def loop_bounds(backend: Uploader, start: int, stop: int) -> torch.Tensor:
     """`[start, stop]` on this core's device."""
     return _uploaded_bounds(backend, backend.device(), start, stop)  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=256)
-def _uploaded_bounds(backend: Backend, _: torch.device, start: int, stop: int) -> torch.Tensor:
+def _uploaded_bounds(backend: Uploader, _: torch.device, start: int, stop: int) -> torch.Tensor:
     return backend.upload(torch.tensor([start, stop], dtype=torch.int32))

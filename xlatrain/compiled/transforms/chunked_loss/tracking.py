@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Compiler
 from xlatrain.compiled.transforms.chunked_loss.cross_entropy import (
     ChunkedCrossEntropy,
     Elementwise,
@@ -76,7 +76,7 @@ class _Logits:
 class ChunkingLosses(TorchFunctionMode):
     """Computes a large vocabulary's cross entropy in chunks. Enter it before any other mode."""
 
-    def __init__(self, backend: Backend, shards: int = 1) -> None:
+    def __init__(self, backend: Compiler, shards: int = 1) -> None:
         super().__init__()
         self._backend, self._shards = backend, shards
         self._logits = WeakIdKeyDictionary()

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Uploader
 from xlatrain.compiled.transforms.layers import runs_of_layers
 from xlatrain.models.copying import copy_model
 from xlatrain.origins import is_users
@@ -39,7 +39,7 @@ class _Host:
         return map_tensors(lambda tensor: tensor.detach().clone(), tree)
 
 
-HOST = cast(Backend, _Host())
+HOST: Uploader = _Host()
 
 
 def host_model(cpu_model: nn.Module, skips_layers: bool) -> nn.Module:
