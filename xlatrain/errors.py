@@ -1,5 +1,7 @@
 """The errors that xlatrain raises. Each message names the cause, and the fix where one is known."""
 
+from collections.abc import Sequence
+
 # The exit status of a worker process that could not open its device.
 RUNTIME_DID_NOT_START = 69
 
@@ -15,3 +17,9 @@ class RunError(RuntimeError):
 def first_line(error: BaseException) -> str:
     """The start of another library's error, to quote in a message."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def first_few(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    """Join at most `most` items for a message, and count the rest: "a, b and 3 more"."""
+    more = f"{separator.removeprefix(',')}and {len(items) - most} more" if items[most:] else ""
+    return separator.join(items[:most]) + more

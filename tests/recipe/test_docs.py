@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import get_args
+from typing import Annotated, get_args, get_origin
 
 from xlatrain.recipe import names
 from xlatrain.recipe.checks import SCOPES
@@ -14,10 +14,11 @@ from xlatrain.recipe.values import Kind
 PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
 
 
-def kind_in(annotation):
-    if isinstance(annotation, Kind):
-        return annotation.expected
-    return next(filter(None, map(kind_in, reversed(get_args(annotation)))), "")
+def kind_in(annotation, *metadata):
+    if get_origin(annotation) is Annotated:
+        return kind_in(*get_args(annotation))
+    kinds = (kind.for_type(annotation).expected for kind in metadata if isinstance(kind, Kind))
+    return next(filter(None, [*kinds, *map(kind_in, reversed(get_args(annotation)))]), "")
 
 
 def rows():
@@ -30,7 +31,7 @@ def rows():
             default = ""
         else:
             default = "`" + json.dumps(field.default).strip('"') + "`"
-        kind = next(filter(None, map(kind_in, [*field.metadata, field.annotation])), "")
+        kind = kind_in(field.annotation, *field.metadata)
         yield f"| `{'.'.join(path)}` | {default} | {kind} | {field.description} |"
 
 

@@ -7,8 +7,7 @@ from xlatrain.errors import InputError
 from xlatrain.recipe import names
 from xlatrain.recipe.checks import RIVALS, SCOPES
 from xlatrain.recipe.lookup import is_builtin
-from xlatrain.recipe.reading import KeyPath
-from xlatrain.recipe.scalars import is_null, meaning
+from xlatrain.recipe.reading import KeyPath, is_null, meaning
 from xlatrain.recipe.schema import Named, Section, all_keys, section_in
 
 _SECTIONS = {path: section_in(field.annotation) for path, field in all_keys()}
@@ -61,6 +60,9 @@ class Draft:
             value = value.get(part) if isinstance(value, dict) else None
         return value
 
+    def put(self, path: KeyPath, value: Any) -> None:
+        self.keys = _replaced(self.keys, path, value)
+
     def override(self, path: KeyPath, value: Any, origin: str) -> None:
         """Set a key. A section's mapping, or its `args`, merges into what is there."""
         path = ("epochs",) if path == ("num_epochs",) else path
@@ -71,7 +73,7 @@ class Draft:
             if keys or isinstance(self.get(path), dict) or dotted(path) in _NAMED:
                 return
         try:
-            self.keys = _replaced(self.keys, path, value)
+            self.put(path, value)
         except InputError as error:
             raise InputError(self.message(path, str(error), origin)) from None
         self.overridden.append(path)
@@ -117,7 +119,7 @@ class Draft:
     def _drop(self, key: str) -> None:
         path = key_path(key)
         if self.get(path) is not None and not self.is_overridden(path):
-            self.keys = _replaced(self.keys, path, None)
+            self.put(path, None)
 
     def _name(self, key: str) -> Any:
         if key == "loss" and not is_null(self.keys.get("objective")):

@@ -13,7 +13,6 @@ from xlatrain.recipe.values import (
     ONE_OR_MANY,
     PAIR,
     SWITCH,
-    Kind,
 )
 
 # Which of 1e-3, 10_000 and `off` are text depends on the editor's version of YAML.
@@ -26,9 +25,9 @@ _TRUTH = [{"type": "boolean"}, {"type": "string", "pattern": _SPELLED["boolean"]
 _OTHER_WORDS: dict[Any, list[JsonSchemaValue]] = {
     SWITCH.func: _TRUTH,
     OFF_IS_NULL.func: [{"enum": [False, "no", "off"]}],
-    BY_NAME.check: [{"type": "string"}, {"type": "array", "items": {"type": ["string", "object"]}}],
-    FLAG_OR_PATTERNS.check: [{"type": "string"}],
-    PAIR.check: [{"type": "string", "pattern": "^[^,]+,[^,]+$"}],
+    BY_NAME: [{"type": "string"}, {"type": "array", "items": {"type": ["string", "object"]}}],
+    FLAG_OR_PATTERNS: [{"type": "string"}],
+    PAIR: [{"type": "string", "pattern": "^[^,]+,[^,]+$"}],
 }
 
 
@@ -67,31 +66,20 @@ class _AsWritten(GenerateJsonSchema):
         described, reader = super().function_before_schema(schema), schema["function"]["function"]
         if reader in (ONE_OR_MANY.func, NUMBERS.func):
             return self._either(described, described["items"])
-        if reader in _OTHER_WORDS:
-            return self._either(described, *_OTHER_WORDS[reader])
-        if isinstance(kind := getattr(reader, "__self__", None), Kind):
-            choices = described.get("anyOf", [described])
-            return self._either(*(way for choice in choices for way in _ways(choice, kind)))
-        return described
+        return self._either(described, *_OTHER_WORDS.get(reader, ()))
+
+    def function_wrap_schema(self, schema: Any) -> JsonSchemaValue:
+        described, kind = (
+            super().function_wrap_schema(schema),
+            schema["function"]["function"].__self__,
+        )
+        if kind in _OTHER_WORDS:
+            return self._either(described, *_OTHER_WORDS[kind])
+        if not described:  # Python may pass any object here, but a file can only name one.
+            return {"type": "string"}
+        types = [choice.get("type") for choice in described.get("anyOf", [described])]
+        as_text = ({"type": "string", "pattern": _SPELLED[t]} for t in types if t in _SPELLED)
+        return self._either(described, *as_text)
 
     def _either(self, *choices: JsonSchemaValue) -> JsonSchemaValue:
         return self.get_union_of_schemas(list(choices))
-
-
-def _ways(choice: JsonSchemaValue, kind: Kind) -> list[JsonSchemaValue]:
-    if not choice:  # Python may pass any object here, but a file can only name one.
-        return [{"type": "string"}]
-    if (json_type := choice.get("type")) not in _SPELLED:
-        return [choice]
-    bounds = {} if json_type == "boolean" else _bounds(kind, json_type)
-    return [choice | bounds, {"type": "string", "pattern": _SPELLED[json_type]}]
-
-
-def _bounds(kind: Kind, json_type: str) -> dict[str, int]:
-    """A kind is a function, so it is asked about the usual limits, 0 and 1."""
-    bounds, step = {}, 1 if json_type == "integer" else 1e-9
-    if kind.read(-step) is None:
-        bounds["exclusiveMinimum" if kind.read(0) is None else "minimum"] = 0
-    if json_type == "number" and kind.read(1 + step) is None:
-        bounds["exclusiveMaximum" if kind.read(1) is None else "maximum"] = 1
-    return bounds

@@ -1,12 +1,14 @@
 """The text that stands for a Python object in a saved recipe."""
 
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pydantic import BaseModel
 
 from xlatrain.errors import InputError
+from xlatrain.recipe.reading import MAX_DEPTH, MAX_VALUES, KeyPath
 
 PREFIX = "<python: "
 
@@ -18,31 +20,38 @@ def stand_in(thing: object) -> str:
     return f"{PREFIX}{module}.{named.__qualname__}>"
 
 
-def refuse_stand_in(text: str) -> None:
-    if text.startswith(PREFIX):
-        raise ValueError(_cannot_hold(text))
-
-
 @dataclass(frozen=True)
 class Lost:
     """Takes the place of a stored recipe's object, which only some uses of the run need."""
 
-    key: str
+    path: KeyPath
     text: str
 
+    @property
+    def problem(self) -> str:
+        return (
+            f"this run was given Python objects, which a file cannot hold ({self.text}). "
+            "Pass them again from Python, or name them as module:attribute."
+        )
+
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
-        raise InputError(f"{self.key}: {_cannot_hold(self.text)}")
+        key = ".".join(part for part in self.path if isinstance(part, str))
+        raise InputError(f"{key}: {self.problem}")
 
 
-def with_lost_objects(value: Any, key: str = "") -> Any:
-    """A stored recipe's keys, with a `Lost` for each stand-in."""
+def lost_objects(value: Any, path: KeyPath = ()) -> Iterator[Lost]:
+    """A `Lost` for each stand-in among a recipe's unvalidated keys."""
+    are_examples = path == ("data", "name") or (path == ("data",) and type(value) is not dict)
     if isinstance(value, str) and value.startswith(PREFIX):
-        return Lost(key, value)
-    if type(value) is dict:
-        return {k: with_lost_objects(v, f"{key}.{k}".lstrip(".")) for k, v in value.items()}
-    if type(value) in (list, tuple) and key not in ("data", "data.name"):  # Those are examples.
-        return type(value)(with_lost_objects(item, key) for item in value)
-    return value
+        yield Lost(path, value)
+    elif is_writable(value, len(path)) and not are_examples:
+        for part, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from lost_objects(item, (*path, part))
+
+
+def is_writable(value: Any, depth: int) -> bool:
+    """Whether it is a container that a recipe's file can hold."""
+    return type(value) in (dict, list, tuple) and len(value) <= MAX_VALUES and depth < MAX_DEPTH
 
 
 def refuse_lost(value: Any) -> None:
@@ -54,10 +63,3 @@ def refuse_lost(value: Any) -> None:
     elif type(value) in (dict, list, tuple):
         for item in value.values() if isinstance(value, dict) else value:
             refuse_lost(item)
-
-
-def _cannot_hold(text: str) -> str:
-    return (
-        f"this run was given Python objects, which a file cannot hold ({text}). "
-        "Pass them again from Python, or name them as module:attribute."
-    )

@@ -6,13 +6,13 @@ reads it, so `output_dir: 007` keeps its zeros and `epochs: "3"` is a number.
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
 from xlatrain.errors import InputError
-from xlatrain.recipe.scalars import meaning
 
 KeyPath = tuple[str | int, ...]
 
@@ -26,21 +26,42 @@ _TYPED_TAGS = {_UNQUOTED, *(f"tag:yaml.org,2002:{t}" for t in ("int", "float", "
 _TAGS = {*_TYPED_TAGS, TUPLE_TAG, *(f"tag:yaml.org,2002:{t}" for t in ("str", "seq", "map"))}
 _PARENTHESES = re.compile(r"\(((?:[^()\n]|\([^()\n]*\))*)\)(?= *[,)\]}#\n\0])")
 _CURLY_QUOTES = tuple("\u2018\u2019\u201c\u201d\u201e")
+_NUMBER = re.compile(r"[-+]?(0x[0-9a-f]{1,400}|[0-9_.]{1,400}(e[-+]?[0-9]+)?|\.inf)|\.nan")
+_TRUTH = yaml.SafeLoader.bool_values
 _TOO_LARGE = f"a recipe may hold {MAX_VALUES:,} values, {MAX_DEPTH} deep, with aliases written out"
+
+
+def meaning(text: str) -> object:
+    """The value of unquoted text. Leading zeros are decimal, and dates and times stay text."""
+    word = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    if _NUMBER.fullmatch(number := re.sub(r"^\(([^xn]*)\)$", r"\1", word)):
+        with suppress(ValueError):
+            return int(number, 16 if "x" in number else 10)
+        with suppress(ValueError):
+            return float(number.replace(".inf", "inf").replace(".nan", "nan"))
+    # Lower-case "none" stays text: torch has reduction="none".
+    return None if word in ("", "~", "null") or text == "None" else _TRUTH.get(word, text)
+
+
+def is_null(value: object) -> bool:
+    """Whether the value of one of the recipe's own keys is null, in any spelling."""
+    if isinstance(value, str):
+        return value.strip().lower() in ("", "null", "none")
+    return value is None
 
 
 def read_file(path: Path) -> tuple[dict[str, Any], dict[KeyPath, int]]:
     """A recipe file's keys, and the line of each."""
-    reader = _Reader()
     try:
-        keys = reader.read(_text(path), ())
+        loader = _Loader(_text(path))
+        keys = loader.load(())
     except yaml.MarkedYAMLError as error:
         line, problem = _explained(error)
         raise InputError(f"{path}, line {line}: {problem}") from None
     if not isinstance(keys, dict) or not keys:
         problem = "this is not a list of 'key: value' lines" if keys else "the recipe is empty"
         raise InputError(f"{path}, line 1: {problem}. It needs at least 'model:' and 'data:'.")
-    return keys, reader.lines
+    return keys, loader.lines
 
 
 def read_value(text: str, path: KeyPath) -> Any:
@@ -49,7 +70,7 @@ def read_value(text: str, path: KeyPath) -> Any:
         value = meaning(text)
         return value if "args" in path or value is None else text
     try:
-        return _Reader().read(text, path)
+        return _Loader(text).load(path)
     except yaml.MarkedYAMLError as error:
         raise InputError(_explained(error)[1]) from None
 
@@ -94,11 +115,12 @@ def _refuse(problem: str, mark: Any) -> NoReturn:
     raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-class _Parser(yaml.BaseLoader):
-    """YAML's syntax, plus tuples in parentheses, within limits."""
+class _Loader(yaml.BaseLoader):
+    """PyYAML's parser, plus tuples in parentheses. `load` fills `lines`."""
 
     def __init__(self, text: str) -> None:
-        self.depth = self.count = 0
+        self.lines: dict[KeyPath, int] = {}
+        self.count = 0
         self.tuple_ends: set[int] = set()
         super().__init__(text)
 
@@ -125,26 +147,15 @@ class _Parser(yaml.BaseLoader):
         else:
             super().fetch_plain()
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        self.count += 1
-        if self.depth > MAX_DEPTH or self.count > 2 * MAX_VALUES:  # Keys are nodes too.
+    def load(self, path: KeyPath) -> Any:
+        """The value of the one document. `path` is where in a recipe it goes."""
+        documents = []
+        try:
+            while self.check_node():
+                if (node := self.get_node()) and not _is_blank(node):
+                    documents.append(node)
+        except RecursionError:
             _refuse(_TOO_LARGE, self.get_mark())
-        node: Any = super().compose_node(parent, index)
-        self.depth -= 1
-        start = node.start_mark
-        if node.id == "sequence" and start.buffer[start.pointer] == "(":
-            node.tag = TUPLE_TAG
-        return node
-
-
-class _Reader:
-    def __init__(self) -> None:
-        self.lines: dict[KeyPath, int] = {}
-        self.count = 0
-
-    def read(self, text: str, path: KeyPath) -> Any:
-        documents = [node for node in yaml.compose_all(text, _Parser) if not _is_blank(node)]
         if len(documents) > 1:
             _refuse("a second document starts here. A file holds one", documents[1].start_mark)
         return self._value(documents[0], path) if documents else None
@@ -164,7 +175,9 @@ class _Reader:
         for index, item in enumerate(node.value):
             self.lines[*path, index] = item.start_mark.line + 1
             items.append(self._value(item, (*path, index), depth + 1))
-        return tuple(items) if node.tag == TUPLE_TAG else items
+        start: Any = node.start_mark
+        is_tuple = node.tag == TUPLE_TAG or start.buffer[start.pointer] == "("
+        return tuple(items) if is_tuple else items
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[Any, Any]:
         merged: dict[Any, Any] = {}

@@ -8,9 +8,10 @@ from pydantic.fields import FieldInfo
 
 from xlatrain.recipe import names
 from xlatrain.recipe.checks import check
-from xlatrain.recipe.scalars import is_null
+from xlatrain.recipe.reading import is_null
 from xlatrain.recipe.values import (
     BY_NAME,
+    CHOICE,
     FLAG,
     FLAG_OR_PATTERNS,
     NUMBERS,
@@ -18,9 +19,9 @@ from xlatrain.recipe.values import (
     ONE_OR_MANY,
     PAIR,
     SWITCH,
-    Args,
     AutoCount,
     AutoFlag,
+    AutoWhole,
     Axes,
     BelowOne,
     Count,
@@ -28,6 +29,7 @@ from xlatrain.recipe.values import (
     Factor,
     Flag,
     Folder,
+    Folds,
     Fraction,
     Lengths,
     Location,
@@ -39,13 +41,11 @@ from xlatrain.recipe.values import (
     Real,
     Reference,
     SampleWeights,
+    Seed,
     Text,
     Tokenizer,
     Weights,
     Whole,
-    one_of,
-    or_auto,
-    whole,
 )
 
 
@@ -86,7 +86,7 @@ class Named(Section):
     builtins: ClassVar[tuple[str, ...]] = ()
 
     name: Reference = key(..., "A function, as `module:attribute`.")
-    args: Args = key({}, "Keyword arguments for what `name` picks.")
+    args: dict[str, Any] = key({}, "Keyword arguments for what `name` picks.")
 
     @classmethod
     def spelled_out(cls, value: Any) -> Any:
@@ -119,7 +119,7 @@ class Model(Named):
     freeze: Patterns = key([], "Glob patterns over the names of parameters that stay fixed.")
     keep_eval: Patterns = key([], "Modules that stay in evaluation mode while training.")
     lora: Annotated[Lora | None, SWITCH] = key(None, "Freeze the model, and train an adapter.")
-    frozen_dtype: Annotated[Literal["auto", "fp32", "bf16"], one_of("auto", "fp32", "bf16")] = key(
+    frozen_dtype: Annotated[Literal["auto", "fp32", "bf16"], CHOICE] = key(
         "auto", "How weights that are not trained are held; auto can put an adapter's base in bf16."
     )
 
@@ -161,7 +161,7 @@ class Data(Named):
     root: Location = key("data", "The folder that holds the files, or gets the download.")
     url: Text | None = key(None, "An archive for `image_folder`; else a mirror's base URL.")
     labels: Location | None = key(None, "A CSV of ids and labels, for a flat `image_folder`.")
-    label_type: Annotated[LabelType, one_of(*get_args(LabelType))] | None = key(
+    label_type: Annotated[LabelType, CHOICE] | None = key(
         None, "What a row of `labels` gives; null goes by the loss."
     )
     image_size: Count | None = key(None, "Resize the shorter side, and keep the central square.")
@@ -179,7 +179,7 @@ class Data(Named):
     )
     val_split: Text | None = key(None, "The folder or split to validate on, such as `test`.")
     val_fraction: BelowOne | None = key(None, "The share held out if there is no validation split.")
-    folds: Annotated[int, whole(2)] | None = key(None, "Cut the data into stratified folds.")
+    folds: Folds | None = key(None, "Cut the data into stratified folds.")
     fold: Whole | None = key(None, "The fold that is held out, from 0; null is 0.")
     sample_weights: SampleWeights | None = key(
         None, "How often each training example is drawn; `balanced` evens out the classes."
@@ -300,7 +300,7 @@ class Schedule(Named):
     patience: Whole | None = key(
         None, "Evaluations without improvement that `plateau` lets pass; null is 1."
     )
-    interval: Annotated[Literal["step", "epoch"], one_of("step", "epoch")] | None = key(
+    interval: Annotated[Literal["step", "epoch"], CHOICE] | None = key(
         None, "When your own scheduler is stepped; null is at each step."
     )
 
@@ -322,7 +322,7 @@ class Eval(Section):
     )
     max_new_tokens: Count | None = key(None, "The longest answer to one of them; null is 64.")
     metric: Text = key("val_loss", "Picks the best checkpoint, and drives early stopping.")
-    mode: Annotated[Literal["auto", "min", "max"], one_of("auto", "min", "max")] = key(
+    mode: Annotated[Literal["auto", "min", "max"], CHOICE] = key(
         "auto", "Which way is better; auto knows the usual metrics by name."
     )
 
@@ -343,7 +343,7 @@ class Checkpointing(Section):
     keep: Count = key(3, "How many of the newest to keep.")
     best: Flag = key(True, "Also keep the one with the best `eval.metric`.")
     background: AutoFlag = key("auto", "Train on while a copy is written; auto: if that is small.")
-    edited_code: Annotated[Literal["refuse", "same", "new"], one_of("refuse", "same", "new")] = key(
+    edited_code: Annotated[Literal["refuse", "same", "new"], CHOICE] = key(
         "refuse", "Resume after an edit: the code computes the `same`, or something `new`."
     )
 
@@ -373,23 +373,20 @@ class Recipe(Section):
     max_steps: Count | None = key(None, "Optimizer updates. The first limit reached ends the run.")
     batch_size: Count | None = key(None, "Examples per core; 32 unless `global_batch_size` is set.")
     global_batch_size: Count | None = key(None, "`batch_size` x `cores` x `accumulate`.")
-    num_workers: Annotated[int | Literal["auto"], or_auto(whole(0))] = key(
-        "auto", "Processes that load data."
-    )
+    num_workers: AutoWhole = key("auto", "Processes that load data.")
     cores: AutoCount = key("auto", "Cores on all hosts; auto is every TPU core, else one CPU.")
-    device: Annotated[Literal["auto", "tpu", "cpu"], one_of("auto", "tpu", "cpu")] = key(
+    device: Annotated[Literal["auto", "tpu", "cpu"], CHOICE] = key(
         "auto", "Where to run; auto is a TPU if there is one."
     )
-    backend: Annotated[
-        Literal["auto", "torch_xla", "torch_tpu", "torch"],
-        one_of("auto", "torch_xla", "torch_tpu", "torch"),
-    ] = key("auto", "The runtime; auto is the first that is installed and can use the device.")
-    seed: Annotated[int, whole(0, 2**32 - 1)] = key(42, "Decides all that is random.")
+    backend: Annotated[Literal["auto", "torch_xla", "torch_tpu", "torch"], CHOICE] = key(
+        "auto", "The runtime; auto is the first that is installed and can use the device."
+    )
+    seed: Seed = key(42, "Decides all that is random.")
     precision: Dtype = key("fp32", "bf16 computes in bf16, and keeps weights and metrics in fp32.")
     reduce_dtype: Dtype = key("fp32", "The type in which gradients are all-reduced.")
-    matmul_precision: Annotated[
-        Literal["default", "high", "highest"], one_of("default", "high", "highest")
-    ] = key("default", "By default a TPU multiplies fp32 matrices in bf16.")
+    matmul_precision: Annotated[Literal["default", "high", "highest"], CHOICE] = key(
+        "default", "By default a TPU multiplies fp32 matrices in bf16."
+    )
     capture: AutoFlag = key(
         "auto", "Replay one traced step. True refuses an unsafe one; false traces every step."
     )
@@ -399,8 +396,8 @@ class Recipe(Section):
     whole_batch_loss: AutoFlag = key(
         "auto", "Compute the loss on a step's whole batch; auto: if a trial shows that it needs it."
     )
-    parallel: Annotated[Literal["replicas", "spmd", "fsdp"], one_of("replicas", "spmd", "fsdp")] = (
-        key("replicas", "spmd is one program over a mesh of cores; fsdp also shards the weights.")
+    parallel: Annotated[Literal["replicas", "spmd", "fsdp"], CHOICE] = key(
+        "replicas", "spmd is one program over a mesh of cores; fsdp also shards the weights."
     )
     mesh: dict[Text, Count] = key({}, "Cores along each axis. `data` gets those left over.")
     sharding: dict[Text, Axes] = key(
@@ -409,12 +406,12 @@ class Recipe(Section):
     remat: Annotated[bool | list[str], FLAG_OR_PATTERNS] = key(
         [], "Modules whose activations are recomputed, in place of being kept; true: every layer."
     )
-    remat_keeps: Annotated[Literal["inputs", "products"], one_of("inputs", "products")] = key(
+    remat_keeps: Annotated[Literal["inputs", "products"], CHOICE] = key(
         "inputs", "With products, those modules also keep what their matrix products gave."
     )
-    attention: Annotated[
-        Literal["auto", "splash", "lean", "plain"], one_of("auto", "splash", "lean", "plain")
-    ] = key("auto", "The form of attention on either TPU runtime; auto chooses for each call.")
+    attention: Annotated[Literal["auto", "splash", "lean", "plain"], CHOICE] = key(
+        "auto", "The form of attention on either TPU runtime; auto chooses for each call."
+    )
     scan_layers: Flag = key(False, "Compile layers that are alike once, as a loop.")
     log_every: Count = key(20, "Steps between records of the metrics.")
     log_grad_norm: AutoFlag = key("auto", "Log the gradients' norm; auto: if they are clipped.")

@@ -1,46 +1,69 @@
-"""The kinds of value that keys take. Each reads what people write, and says what it expected."""
+"""The types of a recipe's values.
 
-import math
+pydantic checks each type and its range. A `Kind` reads the ways in which people write the value,
+and words the error.
+"""
+
 import numbers
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, GetCoreSchemaHandler
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+)
 from pydantic_core import CoreSchema, core_schema
 
 from xlatrain.recipe.lookup import check_form, suggest
-from xlatrain.recipe.objects import refuse_stand_in
-from xlatrain.recipe.reading import MAX_DEPTH, MAX_VALUES
-from xlatrain.recipe.scalars import is_null, meaning
+from xlatrain.recipe.reading import is_null, meaning
 
 _SYNONYMS = {"float32": "fp32", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
 class Kind:
-    """An annotation that reads a value with `read`, which gives None for one that will not do."""
+    """An annotation that converts a value with `read` before pydantic validates it.
+
+    `read` gives None for a value that it refuses. An empty `expected` lists a Literal's choices.
+    """
 
     expected: str
     read: Callable[[Any], Any]
-    words: Sequence[str] = ()
+    # To suggest for a misspelt word.
+    words: tuple[str, ...] = ()
+
+    def for_type(self, source: Any) -> "Kind":
+        if self.expected:
+            return self
+        *others, last = words = get_args(source)
+        return replace(self, expected=f"{', '.join(others)} or {last}", words=words)
 
     def __get_pydantic_core_schema__(self, source: Any, inner: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_before_validator_function(self.check, inner(source))
+        return core_schema.no_info_wrap_validator_function(
+            self.for_type(source).check, inner(source)
+        )
 
-    def check(self, value: object) -> Any:
-        result = self.read(value)
-        if result is None:
-            hint = suggest(value, self.words) if isinstance(value, str) else ""
-            raise ValueError(f"expected {self.expected}, not {shown(value)}.{hint}")
-        return result
+    def check(self, value: object, validate: Callable[[Any], Any] = lambda value: value) -> Any:
+        if (read := self.read(value)) is not None:
+            try:
+                return validate(read)
+            except ValidationError as error:
+                if error.errors()[0]["type"] == "value_error":  # An item's own kind has worded it.
+                    raise
+        hint = suggest(value, self.words) if isinstance(value, str) else ""
+        raise ValueError(f"expected {self.expected}, not {shown(value)}.{hint}")
 
 
 def shown(value: object) -> str:
+    """A value as an error quotes it: cut to 60 characters, or for a container its type."""
     if value is None:
         return "null"
     if isinstance(value, str | numbers.Number):
@@ -53,7 +76,7 @@ def _meant(value: object) -> Any:
     return meaning(value) if isinstance(value, str) else value
 
 
-def _finite(value: object) -> Any:
+def _number(value: object) -> float | None:
     number = _meant(value)
     if isinstance(number, bool) or not isinstance(number, numbers.Real):
         return None
@@ -61,35 +84,13 @@ def _finite(value: object) -> Any:
     return plain if abs(plain) <= sys.float_info.max else None
 
 
-def real(expected: str, holds: Callable[[float], bool]) -> Kind:
-    def read(value: object) -> float | None:
-        number = _finite(value)
-        return float(number) if number is not None and holds(number) else None
-
-    return Kind(expected, read)
+def _word(value: object) -> str | None:
+    word = value.strip().lower() if isinstance(value, str) else ""
+    return _SYNONYMS.get(word, word) or None
 
 
-def whole(least: int, most: int | None = None) -> Kind:
-    def read(value: object) -> int | None:
-        number = _finite(value)
-        fits = number is not None and least <= number <= (most or 2**63 - 1)
-        return int(number) if fits and number == math.floor(number) else None
-
-    return Kind(f"a whole number from {least}" + (f" to {most}" if most else ""), read)
-
-
-def one_of(*words: str) -> Kind:
-    def read(value: object) -> str | None:
-        word = value.strip().lower() if isinstance(value, str) else ""
-        word = _SYNONYMS.get(word, word)
-        return word if word in words else None
-
-    return Kind(" or ".join(filter(None, [", ".join(words[:-1]), words[-1]])), read, words)
-
-
-def or_auto(kind: Kind) -> Kind:
-    auto = one_of("auto")
-    return Kind(f"auto, or {kind.expected}", lambda v: auto.read(v) or kind.read(v), auto.words)
+def _or_word(word: str, expected: str, read: Callable[[Any], Any]) -> Kind:
+    return Kind(expected, lambda value: word if _word(value) == word else read(value), (word,))
 
 
 def _flag(value: object) -> bool | None:
@@ -108,15 +109,10 @@ def _location(value: object) -> str | None:
 
 def _reference(value: object) -> object:
     if isinstance(value, str):
-        refuse_stand_in(value)
         if ":" in value:
             check_form(value.strip())
         return value.strip()
     return None if isinstance(value, numbers.Number | os.PathLike) else value
-
-
-def _packing(value: object) -> bool | str | None:
-    return one_of("apart").read(value) or _flag(value)
 
 
 def _prompt(value: object) -> object:
@@ -128,17 +124,11 @@ def _flag_or_location(value: object) -> bool | str | None:
     return _location(value) if (flag := _flag(value)) is None else flag
 
 
-def _location_or_object(value: object) -> object:
-    if isinstance(value, str):
-        refuse_stand_in(value)
-    return value if callable(value) else _location(value)
-
-
 def _sample_weights(value: object) -> object:
     if isinstance(value, str):
-        return _reference(value) if ":" in value else one_of("balanced").read(value)
+        return _reference(value) if ":" in value else None
     if isinstance(value, list | tuple):
-        weights = [item if hasattr(item, "__array__") else _finite(item) for item in value]
+        weights = [item if hasattr(item, "__array__") else _number(item) for item in value]
         return None if any(weight is None for weight in weights) else weights
     return value if hasattr(value, "__array__") or callable(value) else None
 
@@ -155,15 +145,6 @@ def _by_name(value: object) -> object:
             return None
         named |= new
     return named
-
-
-def _without_stand_ins(value: Any, depth: int = 0) -> Any:
-    if isinstance(value, str):
-        refuse_stand_in(value)
-    elif type(value) in (dict, list, tuple) and len(value) <= MAX_VALUES and depth < MAX_DEPTH:
-        for item in value.values() if isinstance(value, dict) else value:
-            _without_stand_ins(item, depth + 1)
-    return value
 
 
 def _listed(value: object) -> object:
@@ -192,6 +173,7 @@ def _switch(value: object) -> object:
 
 
 FLAG = Kind("true or false", _flag)
+CHOICE = Kind("", _word)
 ONE_OR_MANY = BeforeValidator(_listed)
 BY_NAME = Kind("a list of names, or a mapping of names to functions", _by_name)
 FLAG_OR_PATTERNS = Kind("true or false, or patterns of names", _flag_or_patterns)
@@ -203,30 +185,42 @@ NULL_IN_WORDS = BeforeValidator(lambda value: None if is_null(value) else value)
 OFF_IS_NULL = BeforeValidator(lambda value: None if _meant(value) is False else value)
 
 Flag = Annotated[bool, FLAG]
-AutoFlag = Annotated[bool | Literal["auto"], or_auto(FLAG)]
-Packing = Annotated[bool | Literal["apart"], Kind("true, false or apart", _packing, ("apart",))]
+AutoFlag = Annotated[bool | Literal["auto"], _or_word("auto", "auto, or true or false", _flag)]
+Packing = Annotated[bool | Literal["apart"], _or_word("apart", "true, false or apart", _flag)]
 Prompt = Annotated[str | list[Any], Kind("text, or a list of messages", _prompt)]
-Count = Annotated[int, whole(1)]
-AutoCount = Annotated[int | Literal["auto"], or_auto(whole(1))]
-Whole = Annotated[int, whole(0)]
-Real = Annotated[float, real("a number", lambda x: True)]
-Positive = Annotated[float, real("a number above 0", lambda x: x > 0)]
-NonNegative = Annotated[float, real("a number from 0", lambda x: x >= 0)]
-Fraction = Annotated[float, real("a number from 0 to 1", lambda x: 0 <= x <= 1)]
-BelowOne = Annotated[float, real("a number from 0 to below 1", lambda x: 0 <= x < 1)]
-Factor = Annotated[float, real("a number above 0, up to 1", lambda x: 0 < x <= 1)]
-Dtype = Annotated[Literal["fp32", "bf16"], one_of("fp32", "bf16")]
+_Int64 = Annotated[int, Field(lt=2**63)]
+Whole = Annotated[_Int64, Field(ge=0), Kind("a whole number from 0", _number)]
+Count = Annotated[_Int64, Field(ge=1), Kind("a whole number from 1", _number)]
+Folds = Annotated[_Int64, Field(ge=2), Kind("a whole number from 2", _number)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), Kind("a whole number from 0 to 4294967295", _number)]
+Length = Annotated[int, Field(ge=2, le=2**20), Kind("a whole number from 2 to 1048576", _number)]
+AutoWhole = Annotated[
+    Annotated[_Int64, Field(ge=0)] | Literal["auto"],
+    _or_word("auto", "auto, or a whole number from 0", _number),
+]
+AutoCount = Annotated[
+    Annotated[_Int64, Field(ge=1)] | Literal["auto"],
+    _or_word("auto", "auto, or a whole number from 1", _number),
+]
+Real = Annotated[float, Kind("a number", _number)]
+Positive = Annotated[float, Field(gt=0), Kind("a number above 0", _number)]
+NonNegative = Annotated[float, Field(ge=0), Kind("a number from 0", _number)]
+Fraction = Annotated[float, Field(ge=0, le=1), Kind("a number from 0 to 1", _number)]
+BelowOne = Annotated[float, Field(ge=0, lt=1), Kind("a number from 0 to below 1", _number)]
+Factor = Annotated[float, Field(gt=0, le=1), Kind("a number above 0, up to 1", _number)]
+Dtype = Annotated[Literal["fp32", "bf16"], CHOICE]
 Text = Annotated[str, Kind("text", _text)]
 Patterns = Annotated[list[Text], ONE_OR_MANY]
 Axes = Annotated[list[Annotated[Text | None, NULL_IN_WORDS]], ONE_OR_MANY]
 Location = Annotated[str, Kind("a path", _location)]
 Weights = Annotated[bool | str, Kind("true or false, or a hub name or folder", _flag_or_location)]
-Tokenizer = Annotated[Any, Kind("a hub name or folder", _location_or_object)]
-SampleWeights = Annotated[
-    Any, Kind("balanced, or a number for each example", _sample_weights, ("balanced",))
+Tokenizer = Annotated[
+    Any, Kind("a hub name or folder", lambda v: v if callable(v) else _location(v))
 ]
-Lengths = Annotated[list[Annotated[int, whole(2, 2**20)]], NUMBERS]
+SampleWeights = Annotated[
+    Any, _or_word("balanced", "balanced, or a number for each example", _sample_weights)
+]
+Lengths = Annotated[list[Length], NUMBERS]
 Folder = Annotated[Location, AfterValidator(lambda folder: str(Path(folder).resolve()))]
-Args = Annotated[dict[str, Any], AfterValidator(_without_stand_ins)]
 # A built-in name or "module:attribute"; from Python, also the object itself.
 Reference = Annotated[Any, Kind("a name", _reference)]

@@ -9,9 +9,8 @@ from typing import Any
 import yaml
 
 from xlatrain.recipe.lookup import is_builtin
-from xlatrain.recipe.objects import stand_in
-from xlatrain.recipe.reading import MAX_DEPTH, MAX_VALUES, TUPLE_TAG
-from xlatrain.recipe.scalars import meaning
+from xlatrain.recipe.objects import is_writable, stand_in
+from xlatrain.recipe.reading import TUPLE_TAG, meaning
 from xlatrain.recipe.schema import Recipe, Section
 
 _TEXT_TAG = "tag:yaml.org,2002:str"
@@ -47,7 +46,7 @@ def _plain(value: Any, keep_tuples: bool, depth: int = 0) -> Any:
         return str.__str__(os.fsdecode(value))
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    if type(value) in (dict, list, tuple) and len(value) <= MAX_VALUES and depth < MAX_DEPTH:
+    if is_writable(value, depth):
         if not isinstance(value, dict):
             return (type(value) if keep_tuples else list)(map(inner, value))
         if all(type(name) in (str, int, float) for name in value):
