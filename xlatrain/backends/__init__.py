@@ -1,4 +1,4 @@
-"""The runtimes that can run a step, behind one interface."""
+"""The runtimes that can run a step, behind the protocols of `protocols.py`."""
 
 from functools import cache
 from typing import TYPE_CHECKING, Literal

@@ -34,7 +34,7 @@ def total(*tensors: torch.Tensor) -> Tensors:
 
 
 def all_reduce(tensors: Tensors, kind: str, group: dist.ProcessGroup | None = None) -> Tensors:
-    """One by one, as TorchTPU has no all-reduce of a list. XLA joins them."""
+    """Reduce the tensors one by one, as TorchTPU has no all-reduce of a list. XLA joins them."""
     if (trial := _trial.get()) is not None:  # Its mode does not reach into a backward pass.
         trial.calls.append("all_reduce")
         return [tensor.clone() for tensor in tensors]
@@ -49,7 +49,7 @@ def all_reduce(tensors: Tensors, kind: str, group: dist.ProcessGroup | None = No
 
 @contextmanager
 def skipped() -> Iterator[list[str]]:
-    """For a trial of a user's step, which no other core would join. List its collectives."""
+    """Skip and list this thread's collectives, for a trial that no other core would join."""
     token = _trial.set(trial := _Trial())
     try:
         with trial:

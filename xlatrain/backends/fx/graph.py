@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.flop_counter import flop_registry
 
 from xlatrain.backends.fx.passes import tidy
-from xlatrain.backends.fx.recorder import Device, HostReadGuard, Recorder
+from xlatrain.backends.fx.recorder import HostReadGuard, Recorder, Target
 from xlatrain.trees import Skeleton, Tensors, Tree, flatten, shapes
 
 Shapes = list[tuple[torch.Size, torch.dtype]]
@@ -41,7 +41,7 @@ _FLOPS: dict[Any, Callable[..., int]] = {
 }
 
 
-class Runner(Device, Protocol):
+class Runner(Target, Protocol):
     """What a graph asks of the back end."""
 
     @property
@@ -107,7 +107,7 @@ class Graph:
         return all(torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) for a, b in distinct)
 
     def count_flops(self) -> int:
-        """Those of its matrix products and convolutions, which is all that a chip's peak counts."""
+        """Count the FLOPs of matrix products and convolutions, which are all that MFU counts."""
         total = 0
         for node in self._nodes():
             if formula := _FLOPS.get(getattr(node.target, "overloadpacket", None)):
@@ -120,12 +120,12 @@ class Graph:
 
 
 def recorder() -> Recorder | None:
-    """That of the trace that this thread is in."""
+    """The recorder of the trace that this thread is in, if it is in one."""
     return getattr(_this_thread, "recorder", None)
 
 
 def tracer() -> Any:
-    """`make_fx`'s, in a trace."""
+    """The tracer of the `make_fx` call that this thread is in."""
     return get_proxy_mode().tracer  # type: ignore[union-attr]
 
 

@@ -33,7 +33,7 @@ _COPIES = (aten._to_copy.default, aten.copy_.default)
 _FACTORIES = (aten.empty, aten.zeros, aten.ones, aten.full, aten.scalar_tensor, aten.arange)
 
 # How to make again what a factory made, so that a graph need not keep it as a constant.
-_recipes: "weakref.WeakKeyDictionary[Storage, Callable[[], torch.Tensor]]" = (
+_factory_calls: "weakref.WeakKeyDictionary[Storage, Callable[[], torch.Tensor]]" = (
     weakref.WeakKeyDictionary()
 )
 # Real tensors that a graph wrote to. They never got what it wrote.
@@ -41,7 +41,7 @@ _outdated: "weakref.WeakSet[Storage]" = weakref.WeakSet()
 _placeholders: "weakref.WeakSet[Storage]" = weakref.WeakSet()
 
 
-class Device(Protocol):
+class Target(Protocol):
     """What a recorder asks of the back end."""
 
     def device(self) -> torch.device: ...
@@ -66,11 +66,11 @@ def has_no_value(tensor: torch.Tensor) -> bool:
 
 
 class Recorder(TorchDispatchMode):
-    """Stands above `make_fx`, which then sees only fake tensors of this trace."""
+    """Sees each operation before `make_fx` does, and passes it only this trace's fake tensors."""
 
-    supports_higher_order_operators = True  # To refuse them in words of its own.
+    supports_higher_order_operators = True  # So that the refusal is `Untraceable`.
 
-    def __init__(self, backend: Device) -> None:
+    def __init__(self, backend: Target) -> None:
         super().__init__()
         self.fake_mode = FakeTensorMode()
         # For each stand-in, by its id: itself, and the constant that it stands for.
@@ -120,7 +120,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def keeping_the_generator(self) -> Iterator[None]:
-        """Undo what `_count_draw` does to it."""
+        """Restore the real generator's state afterwards, as `_count_draw` advances it."""
         state = self._generator_state
         try:
             yield
@@ -187,7 +187,7 @@ class Recorder(TorchDispatchMode):
         with _disable_current_modes():
             result = operation(*args, **kwargs)
         for tensor in [args[0]] if operation is aten.view.dtype else written:
-            _recipes.pop(tensor.untyped_storage(), None)
+            _factory_calls.pop(tensor.untyped_storage(), None)
         is_alias = any(returned.alias_info for returned in operation._schema.returns)
         if not is_alias or operation is aten.lift_fresh.default:
             tensors = tensors_in(result)
@@ -195,7 +195,7 @@ class Recorder(TorchDispatchMode):
         if operation.overloadpacket in _FACTORIES and not written:
             options = kwargs | {"device": self._device, "dtype": result.dtype}
             if result.is_contiguous():
-                _recipes[result.untyped_storage()] = lambda: operation(*args, **options)
+                _factory_calls[result.untyped_storage()] = lambda: operation(*args, **options)
         return result
 
     def _record(self, operation: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -292,11 +292,11 @@ class Recorder(TorchDispatchMode):
         if is_placeholder(tensor):
             return torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
         if (
-            storage in _recipes
+            storage in _factory_calls
             and storage not in _outdated
             and (storage in self._new or _is_as_made(tensor))
         ):
-            whole = _recipes[storage]()
+            whole = _factory_calls[storage]()
             is_whole = geometry(whole) == geometry(tensor)
             return whole if is_whole else whole.as_strided(*geometry(tensor))
         self.is_repeatable &= not has_no_value(tensor)
@@ -338,7 +338,7 @@ def as_buffer(tensor: torch.Tensor) -> torch.Tensor:
 
 def _is_as_made(tensor: torch.Tensor) -> bool:
     with _disable_current_modes():
-        made = _recipes[tensor.untyped_storage()]().as_strided(*geometry(tensor))
+        made = _factory_calls[tensor.untyped_storage()]().as_strided(*geometry(tensor))
         return made.dtype == tensor.dtype and torch.equal(made, tensor.to(made.device))
 
 

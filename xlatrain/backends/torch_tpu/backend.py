@@ -19,7 +19,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch._ops import OpOverload
 
-from xlatrain.backends.fx.backend import Executable, TorchBackend
+from xlatrain.backends.fx.backend import TorchBackend
+from xlatrain.backends.fx.compiler import Executable
 from xlatrain.backends.fx.graph import Graph, call, recorder
 from xlatrain.backends.fx.recorder import as_buffer
 from xlatrain.backends.protocols import Place, Untraceable
@@ -101,7 +102,7 @@ class TorchTpuBackend(TorchBackend):
 
             _loader.load()  # What `import torch` does, but for AUTOLOAD.
         elif "torch_tpu" in sys.modules:
-            raise InputError(f"To rehearse TorchTPU, set {AUTOLOAD}=0 before torch is imported.")
+            raise InputError(f"To simulate TorchTPU, set {AUTOLOAD}=0 before torch is imported.")
         else:
             cpu_plugin.load_torch_tpu()
         if not hasattr(torch, "tpu"):
@@ -195,7 +196,7 @@ def outside_any_trace(function: Callable[[], T]) -> T:
 
 
 def _try_internals(lowering: ModuleType) -> None:
-    """Run a small program with a loop, a seed, a barrier and a donated input. Raise if it errs."""
+    """Run a small program with a loop, a seed, a barrier and a donated input. Check its sum."""
     backend = TorchTpuBackend()  # Of its own, so that the run's count of compiles leaves it out.
     backend._lowering = lowering
     rows = torch.tensor([[1.0], [2.0], [4.0]]), torch.arange(3)

@@ -56,14 +56,14 @@ _lowers: dict[Any, bool] = {}
 
 
 def prepare_eager_mode() -> None:
-    """For steps that are not compiled."""
+    """Set TorchTPU up for steps that run one operation at a time."""
     execution_mode.enable_cpu_fallback = True  # For the operations that TorchTPU lacks.
     # Or a read after an optimizer's changes in place can wait for ever on the CPU plugin.
     execution_mode.disable_inplace_buffer_donation = True
 
 
 def can_lower(operation: OpOverload, args: Any, kwargs: Any) -> bool:
-    """Try it out, once for each set of dtypes."""
+    """Whether TorchTPU can lower `operation`. It is tried once for each set of dtypes."""
     if operation.is_view or operation.namespace != "aten":
         return True
     key = operation, *(t.dtype for t in tensors_in((args, kwargs)))

@@ -1,4 +1,4 @@
-"""Loading TorchTPU over XLA's CPU plugin, to rehearse it on a machine with no TPU."""
+"""Loading TorchTPU over XLA's CPU plugin, to simulate it on a machine with no TPU."""
 
 import ctypes
 import importlib.metadata

@@ -31,7 +31,7 @@ class Program:
         self._state_size = len(flatten(examples[0])[1])
         self._donated = self._state_size if donate else 0
         self._is_spmd = xr.is_spmd()
-        # An executable would take pieces of the right size for its own, however they were cut.
+        # An executable would take shards of the right size for its own, however they were cut.
         self._executables: dict[_Splits, tuple[bytes, list[int]]] = {}
         self._executable(self.graph.operands(examples))
 
@@ -52,7 +52,7 @@ class Program:
         return XLAC._run_cached_graph(key, [operands[i] for i in order])
 
     def _executable(self, operands: Tensors) -> tuple[bytes, list[int]]:
-        """Its key, and the order in which it takes the operands."""
+        """The cache key of the executable for these shardings, and its order of operands."""
         texts = XLAC._get_xla_sharding_specs(operands) if self._is_spmd else []
         splits = tuple((i, text) for i, text in enumerate(texts) if "devices" in text)
         if splits not in self._executables:

@@ -48,7 +48,7 @@ def noting_attention() -> Iterator[list[Attended]]:
 
 
 def note_attention(query: Sequence[int], value: Sequence[int], is_causal: bool) -> None:
-    """`query` and `value` are shapes."""
+    """Tell the current trace's count of FLOPs of a call, by its query's and value's shapes."""
     if (calls := _attended.get()) is not None and min(len(query), len(value)) >= 2:
         scores = math.prod(query[:-1]) * value[-2]
         flops = 2 * scores * query[-1], 2 * scores * value[-1]
@@ -56,7 +56,7 @@ def note_attention(query: Sequence[int], value: Sequence[int], is_causal: bool) 
 
 
 def count_flops(hlo: str, attended: Sequence[Attended] = ()) -> int:
-    """Count those of matrix products and convolutions, which is all that a chip's peak counts.
+    """Count the FLOPs of matrix products and convolutions, which are all that MFU counts.
 
     Work that is repeated, as under `remat`, counts once, and causal attention as half.
     """
@@ -70,8 +70,8 @@ class _Value:
     operation: str
     operands: tuple["_Value", ...] = ()
     flops: int = 0
-    # Around a kernel, shapes are those of one piece, and so many cores have one each.
-    pieces: int = 1
+    # Around a kernel, shapes are those of one shard, and so many cores have one each.
+    shards: int = 1
 
 
 class _Counter:
@@ -116,9 +116,9 @@ class _Counter:
         literal = "" if operands else instruction.arguments
         key = operation, instruction.result, literal, attributes, operands
         if key not in self._values:
-            pieces = _pieces(instruction, operands, body)
-            flops = pieces * self._flops(instruction, body)
-            self._values[key] = _Value(operation, operands, flops, pieces)
+            shards = _shards(instruction, operands, body)
+            flops = shards * self._flops(instruction, body)
+            self._values[key] = _Value(operation, operands, flops, shards)
         return self._values[key]
 
     def _flops(self, instruction: Instruction, body: Body) -> int:
@@ -145,12 +145,12 @@ class _Counter:
         return mean([0.5 if call.is_causal else 1.0 for call in calls] or [1.0])
 
 
-def _pieces(instruction: Instruction, operands: tuple[_Value, ...], body: Body) -> int:
+def _shards(instruction: Instruction, operands: tuple[_Value, ...], body: Body) -> int:
     if '"SPMDFullToShardShape"' in instruction.attributes:
         return body[instruction.operands[0]].result_bytes // max(instruction.result_bytes, 1)
     if '"SPMDShardToFullShape"' in instruction.attributes:
         return 1
-    return max((operand.pieces for operand in operands), default=1)
+    return max((operand.shards for operand in operands), default=1)
 
 
 def _terms_of_dot(right: tuple[int, ...], text: str) -> float:

@@ -13,13 +13,13 @@ from xlatrain.trees import Tensors
 
 
 def bytes_on_core(tensors: Tensors) -> int:
-    """Going by how XLA says that it has split them."""
+    """Add up one shard of each tensor, by the sharding that XLA reports for it."""
     total = 0
     for tensor, text in zip(tensors, XLAC._get_xla_sharding_specs(tensors), strict=True):
         found = re.search(r"devices=\[([\d,]+)", text)
         parts = map(int, found[1].split(",")) if found else [1] * tensor.ndim
-        piece = (-(-size // count) for size, count in zip(tensor.shape, parts, strict=False))
-        total += math.prod(piece) * tensor.element_size()
+        shard = (-(-size // count) for size, count in zip(tensor.shape, parts, strict=False))
+        total += math.prod(shard) * tensor.element_size()
     return total
 
 

@@ -36,7 +36,7 @@ def spawn(map_fn: Callable[[int], None], mode: SpawnMode) -> None:
 
 
 def prepare_process() -> None:
-    """Undo two of torch_xla's habits, in a process that is xlatrain's own."""
+    """Restore PyTorch's GRU and keep JAX from loading, in a process that is xlatrain's own."""
     # It swaps in a GRU of its own, which cannot be replayed or run on the CPU.
     torch.nn.GRU = torch.nn.modules.rnn.GRU  # type: ignore[misc]
     # ParallelLoader would spend seconds importing JAX, just to name its threads' work.
@@ -44,7 +44,7 @@ def prepare_process() -> None:
 
 
 def _initialize_or_exit(local_rank: int, local_world_size: int) -> None:
-    """If one chip is busy, `xmp.spawn` keeps the error until the others, who wait for it, end."""
+    """Open this process's chip or exit. `xmp.spawn` would hold the error while the rest wait."""
     try:
         _initialize(local_rank, local_world_size)
     except Exception:
@@ -61,7 +61,7 @@ def place() -> Place:
 
 
 def cpu_threads() -> int:
-    """The host's part of a step is small, and OpenMP's idle threads would spin on XLA's CPUs."""
+    """One: the host does little in a step, and OpenMP's idle threads would spin on XLA's CPUs."""
     return 1
 
 
@@ -71,7 +71,7 @@ def multiplies_in_bf16() -> bool:
 
 
 def lowers_for_cpu() -> bool:
-    """Not in a plan, which traces on the CPU for a TPU."""
+    """Whether graphs are compiled for the CPU. A plan traces on the CPU, but for a TPU."""
     return xr.device_type() == "CPU" and not is_planning()
 
 

@@ -13,7 +13,7 @@ from xlatrain.sharding.shards import Shards, region
 
 
 def cores_of_process() -> list[int]:
-    """Their ordinals, in the order in which sharded tensors list their pieces."""
+    """The ordinals of this process's cores, in the order in which a tensor lists its shards."""
     return [int(name.split(":")[1]) for name in XLAC._xla_get_runtime_devices()]
 
 
@@ -24,22 +24,22 @@ def upload_sharded(
     shape: Sequence[int] | None = None,
     start: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """Send each of this host's cores its piece, and no more.
+    """Send each of this host's cores its shard, and no more.
 
     `part` is the whole tensor, or else what lies at `start` in one of `shape`.
     """
     shape, start = shape or part.shape, start or [0] * part.ndim
-    shard_shape, pieces = mesh.shard_shape(shape, spec), []
+    shard_shape, shards = mesh.shard_shape(shape, spec), []
     for corner in mesh.corners(shape, spec):
         inside = [at - first for at, first in zip(corner, start, strict=True)]
         found = part.detach()[region(inside, shard_shape)]
-        pieces.append(piece := part.new_zeros(shard_shape))
-        piece[region([0] * part.ndim, found.shape)] = found
-    return XLAC._global_tensor_from_cpu_shards(pieces, _sharding(mesh, spec), list(shape))
+        shards.append(shard := part.new_zeros(shard_shape))
+        shard[region([0] * part.ndim, found.shape)] = found
+    return XLAC._global_tensor_from_cpu_shards(shards, _sharding(mesh, spec), list(shape))
 
 
 def download_shards(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Shards:
-    """A plain download would first gather the whole tensor on every core."""
+    """Fetch this host's shards. A plain download would first gather the tensor on every core."""
     if XLAC._get_xla_sharding_spec(tensor) != sharding_text(mesh, spec):
         raise RuntimeError("a tensor is not sharded as it was meant to be")
     with READING:
@@ -60,7 +60,7 @@ def pin(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
 
 
 def sharding_text(mesh: Mesh, spec: PartitionSpec) -> str:
-    """As HLO writes it."""
+    """The sharding as HLO writes it, such as `{devices=[2,1]0,1}`."""
     tiles = mesh.tiles(spec)
     *sizes, copies = tiles.shape
     if copies == mesh.cores:
@@ -71,7 +71,7 @@ def sharding_text(mesh: Mesh, spec: PartitionSpec) -> str:
 
 @cache
 def _sharding(mesh: Mesh, spec: PartitionSpec) -> Any:
-    """torch_xla's own Mesh takes only the devices at hand, and a plan has none."""
+    """Build an `OpSharding`. torch_xla's Mesh takes only real devices, and a plan has none."""
     tiles = mesh.tiles(spec)
     copies = tiles.shape[-1]
     if copies == mesh.cores:

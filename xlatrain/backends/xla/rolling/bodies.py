@@ -28,8 +28,12 @@ class While:
         self.shared = cache(self._shared)
 
     def _shared(self, value: Node) -> Node:
-        """In the body: a value from outside. It is widened there, or it would take up memory."""
-        return value.on(map(self.shared, value.operands)) if _widens(value) else self._slot(value)
+        """In the body: a value from outside. A broadcast is done there, to save memory."""
+        return (
+            value.on(map(self.shared, value.operands))
+            if _is_broadcast(value)
+            else self._slot(value)
+        )
 
     def row_of(self, array: Node, first: int) -> Node:
         """In the body: this round's row, where round 0 has row `first`."""
@@ -170,9 +174,9 @@ def _zeros(shape: Shape) -> Node:
     return make("broadcast", shape, make("convert", Shape(shape.dtype), integers(0)))
 
 
-def _widens(node: Node) -> bool:
+def _is_broadcast(node: Node) -> bool:
     if node.opcode in _RESHAPING:
-        return _widens(node.operands[0])
+        return _is_broadcast(node.operands[0])
     return node.opcode in ("broadcast", "constant", "iota")
 
 

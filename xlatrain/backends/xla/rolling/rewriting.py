@@ -84,7 +84,7 @@ class _Rewriter:
 
     def stack(self, column: Column) -> Node:
         """An array with these rows. It is no copy, if they already are an array's."""
-        return joined([rows_of(*piece) for piece in self._pieces(column)])
+        return joined([rows_of(*segment) for segment in self._segments(column)])
 
     def finish(self, root: Node) -> None:
         def redirect(node: Node) -> None:
@@ -120,7 +120,7 @@ class _Rewriter:
             return body.shared(column[0])
         if distinct != column:  # Such as the two masks of a model with sliding windows.
             return body.one_of(self.stack(distinct), list(map(distinct.index, column)))
-        (array, first, _), *more = self._pieces(column)
+        (array, first, _), *more = self._segments(column)
         return body.row_of(self.stack(column), 0) if more else body.row_of(array, first)
 
     def _to_recompute(self, loop: Loop) -> list[Column]:
@@ -162,12 +162,12 @@ class _Rewriter:
         is_kept = node in self._carried or node in self._input_rows
         return node.opcode in hlo.CHEAP and is_large and not is_kept
 
-    def _pieces(self, column: Column) -> Iterator[tuple[Node, int, int]]:
+    def _segments(self, column: Column) -> Iterator[tuple[Node, int, int]]:
         """Where the column's values are kept: an array, a first row and a count, for each part."""
         while column:
-            piece = self._kept_by_a_loop(column) or self._kept_as_input(column)
-            yield piece or (as_row(column[0]), 0, 1)
-            column = column[piece[2] if piece else 1 :]
+            segment = self._kept_by_a_loop(column) or self._kept_as_input(column)
+            yield segment or (as_row(column[0]), 0, 1)
+            column = column[segment[2] if segment else 1 :]
 
     def _kept_by_a_loop(self, column: Column) -> tuple[Node, int, int] | None:
         if len(column) < 2 or column[1] not in self._homes:

@@ -1,6 +1,6 @@
 """Attention that keeps its scores and weights in the inputs' type, and takes any mask.
 
-PyTorch's plain form widens both to fp32, and moving them is most of its time on a TPU.
+PyTorch's plain form upcasts both to fp32, and moving them is most of its time on a TPU.
 """
 
 import math
