@@ -1,6 +1,6 @@
 """The errors that xlatrain raises. Each message names the cause, and the fix where one is known."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 # The exit status of a worker process that could not open its device.
 RUNTIME_DID_NOT_START = 69
@@ -12,6 +12,24 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started and failed; exit status 1."""
+
+
+class StrictWarning(str):
+    """A notice that going on would be a guess at what the user meant, with the way out."""
+
+
+def strict_notice(notice: Callable[[str], None], is_new: bool) -> Callable[[str], None]:
+    """Wrap `notice`, so that a `StrictWarning` raises InputError if the run `is_new`.
+
+    A stored run must still open and resume, so it is only told.
+    """
+
+    def report(text: str) -> None:
+        if is_new and isinstance(text, StrictWarning):
+            raise InputError(str(text))
+        notice(str(text))
+
+    return report
 
 
 def first_line(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from xlatrain.compiled.transforms.optimizer_settings import Setting, settings_in
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, StrictWarning
 from xlatrain.optim.plateau import Plateau
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Schedule
@@ -33,12 +33,12 @@ def build_schedule(
     groups: list[dict[str, Any]],
     total_steps: int | None,
     steps_per_epoch: int | None,
-    doubt: Callable[[str], None],
+    notice: Callable[[str], None],
     metric_rises: bool | None = None,
 ) -> Curves:
     """Give a curve over the steps for each setting in `groups` that the schedule moves.
 
-    `doubt` is told if the schedule seems meant for another interval than it gets.
+    `notice` gets a `StrictWarning` if the schedule seems meant for another interval than it gets.
     """
     if is_builtin(section.name) and section.name == "plateau":
         return _plateau(section, groups, metric_rises)
@@ -48,7 +48,7 @@ def build_schedule(
         )
     if not is_builtin(section.name):
         assert total_steps is not None
-        return _recorded(section, groups, total_steps, steps_per_epoch, doubt, metric_rises)
+        return _recorded(section, groups, total_steps, steps_per_epoch, notice, metric_rises)
     rates = {
         Setting(i, "lr"): float(g["lr"]) for i, g in enumerate(groups) if g.get("lr") is not None
     }
@@ -141,7 +141,7 @@ def _recorded(
     groups: list[dict[str, Any]],
     total: int,
     per_epoch: int | None,
-    doubt: Callable[[str], None],
+    notice: Callable[[str], None],
     metric_rises: bool | None,
 ) -> Curves:
     """Run a scheduler to the end beside the real optimizer, and note all that it moves."""
@@ -179,7 +179,7 @@ def _recorded(
     columns = dict(zip(settings, table.T, strict=True))
     rates = [column for setting, column in columns.items() if setting.key == "lr"]
     if section.interval is None and per_epoch and rates and not is_timms:
-        _doubt_if_sized_in_epochs(scheduler, np.max(rates, axis=0), per_epoch, doubt)
+        _warn_if_sized_in_epochs(scheduler, np.max(rates, axis=0), per_epoch, notice)
     return {
         setting: _looked_up(column, period)
         for setting, column in columns.items()
@@ -206,8 +206,8 @@ def _looked_up(column: Values, period: int) -> Callable[[Steps], Values]:
     return lambda steps: column[np.minimum(steps // period, len(column) - 1)]
 
 
-def _doubt_if_sized_in_epochs(
-    scheduler: Any, rates: Values, per_epoch: int, doubt: Callable[[str], None]
+def _warn_if_sized_in_epochs(
+    scheduler: Any, rates: Values, per_epoch: int, notice: Callable[[str], None]
 ) -> None:
     """Its horizon is no longer than the run has epochs, or its rate is spent almost at once."""
     epochs = -(-len(rates) // per_epoch)
@@ -217,7 +217,8 @@ def _doubt_if_sized_in_epochs(
     is_short = bool(horizons) and max(horizons) <= epochs
     is_spent = rates[len(rates) // 4 :].max() < 0.01 * rates.max()
     if per_epoch > 1 and epochs > 1 and (is_short or is_spent):
-        doubt(
+        warning = StrictWarning(
             f"{type(scheduler).__name__} is stepped at each of the run's {len(rates):,} steps, but "
             f"seems sized for its {epochs} epochs. Set schedule.interval to epoch, or else to step."
         )
+        notice(warning)

@@ -120,7 +120,7 @@ class PlannedFunction(CompiledFunction):
 
 
 class _Notes(Link):
-    """A line to no caller. It keeps the notices."""
+    """A `Link` with no caller, which collects the notices in a list."""
 
     def __init__(self, notes: list[str]) -> None:
         self._notes = notes

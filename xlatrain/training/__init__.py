@@ -1,1 +1,1 @@
-"""A worker's side of a job: the setup, the step, the loop and its hooks."""
+"""A worker's side of a job: building the model, the step, the loop, evaluation and checkpoints."""

@@ -22,7 +22,7 @@ from xlatrain.data.sources.streams.huggingface import drop_unused_columns
 from xlatrain.data.sources.streams.stream import Stream
 from xlatrain.data.sources.text.packing import PackedApart
 from xlatrain.data.splits import Splits
-from xlatrain.errors import InputError
+from xlatrain.errors import StrictWarning, strict_notice
 from xlatrain.hf.experts import use_dense_experts
 from xlatrain.hf.packing import guard_calls
 from xlatrain.models.building import build_model
@@ -41,7 +41,6 @@ from xlatrain.training.consistency import (
     require_same_recipe,
     take_masters_weights,
 )
-from xlatrain.training.doubts import doubts
 from xlatrain.training.progress import RunSchedule
 from xlatrain.training.state import DeviceModel, state_of, upcast_weights
 from xlatrain.training.step.executions import ExecutionPolicy
@@ -214,12 +213,13 @@ def build(
             forward = Forward(recipe, model, inputs.data, examples, worker)
         state, update = state_of(cpu_model, inputs.frozen), None
         if run_schedule:
-            update = Update(recipe, cpu_model, model, run_schedule, worker)
+            notice = strict_notice(worker.notice, source.is_new)
+            _warn_of_untrained_parameters(forward, notice)
+            update = Update(recipe, cpu_model, model, run_schedule, worker, notice)
             state = state._replace(optimizer=update.initial_state)
-            for doubt in doubts(recipe, forward, update, run_schedule):
-                if source.is_new:
-                    raise InputError(doubt)
-                worker.notice(doubt)
+            if run_schedule.metric_rises is None:
+                problem = f"The name {recipe.eval.metric} does not tell which way is better."
+                notice(StrictWarning(f"{problem} Set eval.mode to min or max."))
         packing = Packing(state, placement)
     return Setup(
         worker, job, source, inputs, placement, model, forward, state, packing, run_schedule, update
@@ -234,6 +234,17 @@ def _place(worker: Worker, recipe: Recipe, cpu_model: nn.Module, mesh: Mesh | No
         why = "no list holds three layers that are alike" if can_scan else "it needs PyTorch/XLA"
         worker.notice(f"scan_layers changes nothing: {why}.")
     return placement
+
+
+def _warn_of_untrained_parameters(forward: Forward, notice: Callable[[str], None]) -> None:
+    for key, function in (("loss", forward.objective), ("step", forward.own_step)):
+        if function and function.untrained:
+            warning = StrictWarning(
+                f"The {key} has parameters ({', '.join(function.untrained[:3])}) that would not be "
+                "trained, as only the model's are. Move them into the model, or freeze them with "
+                "requires_grad_(False)."
+            )
+            notice(warning)
 
 
 def _load_behind_a_rendezvous(worker: Worker, load: Callable[[], Inputs]) -> Inputs:

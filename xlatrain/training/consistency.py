@@ -20,12 +20,11 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset, Subset
 
-from xlatrain.data.doubts import Doubt, refusing
 from xlatrain.data.io.files import Report
 from xlatrain.data.loading.batches import Fetcher
 from xlatrain.data.sources.streams.stream import Stream, own_copy
 from xlatrain.data.splits import Arrays, Splits
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, StrictWarning, strict_notice
 from xlatrain.seeding import seeded
 from xlatrain.sharding.deferred import Deferred, loaded
 from xlatrain.trees import shapes
@@ -66,14 +65,14 @@ def require_same_recipe(worker: Worker, recipe: dict[str, Any]) -> None:
 
 def take_masters_weights(worker: Worker, model: nn.Module) -> None:
     """Copy the tensors of the master's model to every process whose own differ."""
-    processes, speaks = _processes(worker)
+    processes, is_first = _processes(worker)
     if processes == 1:
         return
     # Besides parameters and buffers, a module may keep a fixed random matrix as an attribute.
     held = tree_leaves([vars(module) for module in model.modules()])
     distinct = {id(value): value for value in held if isinstance(value, torch.Tensor)}
     tensors = [tensor.detach() for tensor in distinct.values() if tensor.is_cpu]
-    mine = (shapes(tensors), [_digest(tensor) for tensor in tensors]) if speaks else None
+    mine = (shapes(tensors), [_digest(tensor) for tensor in tensors]) if is_first else None
     everyones = list(filter(None, worker.all_gather(mine)))
     if any(theirs[0] != everyones[0][0] for theirs in everyones):
         raise InputError(
@@ -85,14 +84,14 @@ def take_masters_weights(worker: Worker, model: nn.Module) -> None:
             if isinstance(tensor, Deferred):
                 raise InputError("The hosts read different weights. Give them all the same files.")
             masters = worker.all_gather(tensor.clone() if worker.is_master else None)[0]
-            if speaks and masters is not None:
+            if is_first and masters is not None:
                 tensor.copy_(masters)
     worker.all_gather(None)  # The other core of a process must not read the model sooner.
 
 
 def require_same_data(worker: Worker, data: Splits, seed: int, is_new: bool = True) -> None:
     """Refuse data that differs among the cores, as they share it out by position."""
-    processes, speaks = _processes(worker)
+    processes, is_first = _processes(worker)
     for split, dataset in (("training", data.train), ("validation", data.val)):
         if dataset is None or max(processes, worker.replicas) == 1:
             continue
@@ -105,8 +104,8 @@ def require_same_data(worker: Worker, data: Splits, seed: int, is_new: bool = Tr
             )
         fetcher = Fetcher(dataset, None, seed)
         if isinstance(dataset, IterableDataset):
-            _require_same_order(worker, fetcher, split, refusing(worker.notice, is_new))
-        elif processes > 1 and _differs(worker, fetcher, speaks):
+            _require_same_order(worker, fetcher, split, strict_notice(worker.notice, is_new))
+        elif processes > 1 and _differs(worker, fetcher, is_first):
             files = " Give every host the same files." if worker.hardware.hosts > 1 else ""
             raise InputError(
                 f"The cores have different {split} data. Each chip's process loads its own, so "
@@ -133,7 +132,7 @@ def _require_same_order(worker: Worker, fetcher: Fetcher, split: str, notice: Re
             return
     again = list(itertools.islice(_stream_digests(fetcher), _EXAMPLES_COMPARED))
     if all(worker.all_gather(again == mine[:_EXAMPLES_COMPARED])):
-        notice(Doubt(_SHARDS_ITSELF.format(split=split)))
+        notice(StrictWarning(_SHARDS_ITSELF.format(split=split)))
         return
     notice(
         f"The cores read different examples from the {split} stream. That is harmless if it draws "
@@ -149,11 +148,11 @@ def _processes(worker: Worker) -> tuple[int, bool]:
     return max(len(set(everyones)), worker.hardware.hosts), is_first
 
 
-def _differs(worker: Worker, fetcher: Fetcher, speaks: bool) -> bool:
-    """Goes by all that is in memory, and by a few examples. Random augmentation is left out."""
+def _differs(worker: Worker, fetcher: Fetcher, is_first: bool) -> bool:
+    """Compare all that is in memory, and a few examples. Random augmentation is ignored."""
     dataset = fetcher.dataset
-    outlines = worker.all_gather(_outline(dataset) if speaks else None)
-    if any(theirs not in (None, outlines[0]) for theirs in outlines):
+    known = worker.all_gather(_known_without_reading(dataset) if is_first else None)
+    if any(theirs not in (None, known[0]) for theirs in known):
         return True
     if isinstance(dataset, Arrays):
         return False
@@ -173,15 +172,15 @@ def _differs(worker: Worker, fetcher: Fetcher, speaks: bool) -> bool:
     return False
 
 
-def _outline(dataset: Any) -> list[Any]:
-    """What is known of a data set without reading an example."""
-    outline: list[Any] = [len(dataset)]
+def _known_without_reading(dataset: Any) -> list[Any]:
+    """A data set's length, and digests of its subsets' indices and of its arrays."""
+    known: list[Any] = [len(dataset)]
     while isinstance(dataset, Subset):
-        outline.append(_digest(torch.as_tensor(dataset.indices)))
+        known.append(_digest(torch.as_tensor(dataset.indices)))
         dataset = dataset.dataset
     if isinstance(dataset, Arrays):
-        outline.append(dict(_digests(dataset.columns)))
-    return outline
+        known.append(dict(_digests(dataset.columns)))
+    return known
 
 
 def _stream_digests(fetcher: Fetcher) -> Iterator[Digests]:

@@ -1,4 +1,4 @@
-"""Where a run stands, and what is due there."""
+"""A run's step and epoch, and when it evaluates and ends."""
 
 import math
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The user's model as a shell on the device, into which a step's tensors are bound."""
+"""The user's model as a meta model on the device: a step binds its own tensors into it."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -29,12 +29,12 @@ class DeviceModel:
         _refuse_hidden_ties(cpu_model)
         self.placement = placement
         self._backend, placeholder = placement.backend, placement.backend.placeholder
-        shells: dict[int, torch.Tensor] = {id(b): placeholder(b) for b in cpu_model.buffers()}
+        placeholders: dict[int, torch.Tensor] = {id(b): placeholder(b) for b in cpu_model.buffers()}
         for weight in cpu_model.parameters():
             dtype = torch.float32 if weight.dtype in HALVES and not in_bf16 else weight.dtype
             like = torch.empty(weight.shape, dtype=dtype, device="meta")
-            shells[id(weight)] = _shell(weight, placeholder(like))
-        self.module = copy_model(cpu_model, shells)
+            placeholders[id(weight)] = _parameter_like(weight, placeholder(like))
+        self.module = copy_model(cpu_model, placeholders)
         self.weights: Named = dict(self.module.named_parameters())
         self.buffers: Named = dict(self.module.named_buffers())
         name_of = {id(buffer): name for name, buffer in self.buffers.items()}
@@ -51,18 +51,18 @@ class DeviceModel:
     @contextmanager
     def bound(self, state: NamedState) -> Iterator[None]:
         """Have the module hold the weights and buffers of `state`."""
-        shells = self.weights | self.buffers
+        own = self.weights | self.buffers
         values = state.weights | state.buffers
-        values |= {name: value.to(shells[name].dtype) for name, value in state.frozen.items()}
-        held = [shells[name] for name in values]
+        values |= {name: value.to(own[name].dtype) for name, value in state.frozen.items()}
+        held = [own[name] for name in values]
         self._backend.bind(held, list(values.values()))
         try:
             yield
         finally:
             for holder, key, name in self._buffer_places:
                 holder[key] = self.buffers[name]
-            for name, shell in zip(values, held, strict=True):
-                (shell if name in self.weights else shell.detach_()).grad = None
+            for name, tensor in zip(values, held, strict=True):
+                (tensor if name in self.weights else tensor.detach_()).grad = None
             self._backend.bind(held, list(map(self._backend.placeholder, held)))
 
     def current_weights(self, names: Iterable[str]) -> Named:
@@ -77,14 +77,14 @@ class DeviceModel:
         return {name: buffer.detach().clone() for name, buffer in current.items()}
 
 
-def _shell(weight: nn.Parameter, value: torch.Tensor) -> nn.Parameter:
-    shell = nn.Parameter(value, weight.requires_grad)
-    vars(shell).update(vars(weight))
+def _parameter_like(weight: nn.Parameter, value: torch.Tensor) -> nn.Parameter:
+    parameter = nn.Parameter(value, weight.requires_grad)
+    vars(parameter).update(vars(weight))
     for hook in (weight._backward_hooks or {}).values():
-        shell.register_hook(hook)
+        parameter.register_hook(hook)
     for hook in (weight._post_accumulate_grad_hooks or {}).values():
-        shell.register_post_accumulate_grad_hook(hook)
-    return shell
+        parameter.register_post_accumulate_grad_hook(hook)
+    return parameter
 
 
 def upcast_weights(cpu_model: nn.Module, notice: Callable[[str], None]) -> None:
@@ -110,6 +110,7 @@ def trainable_names(function: Any) -> list[str]:
 
 
 def state_of(cpu_model: nn.Module, frozen: Iterable[str]) -> NamedState:
+    """The model's tensors by name, not copied, and with no optimizer state."""
     weights = {name: weight.detach() for name, weight in cpu_model.named_parameters()}
     buffers = {name: buffer.detach() for name, buffer in cpu_model.named_buffers()}
     fixed = {name: weights.pop(name) for name in frozen}

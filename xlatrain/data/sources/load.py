@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from torch.utils.data import IterableDataset
 
-from xlatrain.data.doubts import refusing
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.io.files import Report
 from xlatrain.data.loading.collating import warn_of_random_draws
@@ -21,6 +20,7 @@ from xlatrain.data.sources.vision.loading import (
 from xlatrain.data.sources.vision.shards import load_shards
 from xlatrain.data.splits import Splits, refuse_keys
 from xlatrain.data.weighting import with_sample_weights
+from xlatrain.errors import strict_notice
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import WHOLE, Data, LabelType, Model
@@ -43,9 +43,9 @@ def load_data(
 
     `progress` is a heartbeat during long work. `notice` gets what a user should be told once.
     `model` tells how text is to be tokenised, and images normalized. If the run `is_new`, a
-    `Doubt` is raised as an error.
+    `StrictWarning` is raised as an error.
     """
-    notice = refusing(notice, is_new)
+    notice = strict_notice(notice, is_new)
     if is_builtin(section.name) and section.name == "text":
         assert model is not None
         splits = load_text(section, model, seed, _throttled(progress), notice)

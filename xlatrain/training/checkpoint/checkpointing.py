@@ -21,7 +21,7 @@ from xlatrain.runs.weights import BASE, STEP, save_weights
 from xlatrain.sharding.deferred import Deferred, loaded
 from xlatrain.sharding.shards import Shards, join
 from xlatrain.training.build import Setup
-from xlatrain.training.checkpoint.same_run import on_todays_tokens, require_same_run, run_identity
+from xlatrain.training.checkpoint.same_run import migrate_tokenising, require_same_run, run_identity
 from xlatrain.training.evaluation.evaluator import Evaluator
 from xlatrain.training.hooks.history import Diverged, History
 from xlatrain.training.progress import Position
@@ -78,7 +78,7 @@ class Checkpoints:
         self._base = setup.inputs.base
         # The groups of parameters that files hold.
         self._stored = ("weights",) if self._base else ("weights", "frozen")
-        # Under SPMD each host saves the pieces that its cores hold, in step with the others.
+        # Under SPMD each host saves the shards that its cores hold, in step with the others.
         self._writes = worker.replica == 0
         team = Team(worker.all_gather.branch(), worker.ordinal) if setup.placement.mesh else Team()
         store = CheckpointStore(job.folder, job.recipe.checkpoint.keep, team)
@@ -128,7 +128,7 @@ class Checkpoints:
                 }
                 records = list(history.records)
                 self._saver.submit(Checkpoint(position.step, tensors, meta, records), best)
-                if not self._in_background:  # The pieces are still on the cores.
+                if not self._in_background:  # The shards are still on the cores.
                     self._saver.wait()
             self._worker.all_gather(None)  # Other hosts' watchdogs must be patient for as long.
 
@@ -141,7 +141,7 @@ class Checkpoints:
             weights, name = in_file_order(self._deferred_state_dict(model, step)), WEIGHTS
             if not self._worker.is_master:
                 for tensor in weights.values():
-                    loaded(tensor)  # It sends this host's pieces, as the master comes to them.
+                    loaded(tensor)  # It sends this host's shards, as the master comes to them.
                 return
             metadata = {STEP: str(step)} | ({"classes": json.dumps(classes)} if classes else {})
             if self._base:
@@ -198,7 +198,7 @@ class Checkpoints:
         if checkpoint is None:
             return Start(fresh, Position(), History(self._worker, log_every))
         assert self._setup.run_schedule
-        meta, of_tokens = on_todays_tokens(
+        meta, of_tokens = migrate_tokenising(
             checkpoint.meta, self._identity, self._setup.run_schedule
         )
         notes, edits = require_same_run(meta, self._identity)
@@ -272,7 +272,7 @@ class Checkpoints:
 
 
 def _saves_in_background(setup: Setup, groups: tuple[str, ...]) -> bool:
-    """That takes a whole copy of the state. Else a split one passes through a tensor at a time."""
+    """A background save holds a copy of the state; any other reads one shard at a time."""
     wish, mesh = setup.recipe.checkpoint.background, setup.placement.mesh
     if wish != "auto" or mesh is None:
         return bool(wish)
@@ -283,7 +283,7 @@ def _saves_in_background(setup: Setup, groups: tuple[str, ...]) -> bool:
 
 
 def _require_finite(weights: Named, step: int) -> None:
-    """The last step's loss was computed before its update, so it cannot vouch for these."""
+    """The last loss was computed before its update, so it can be finite when these are not."""
     for name, weight in weights.items():
         parts = weight.held.values() if isinstance(weight, Shards) else [weight]
         if any(not torch.isfinite(loaded(part)).all() for part in parts):

@@ -1,4 +1,4 @@
-"""What makes a run this run and no other. Checkpoints store it, and resuming compares it."""
+"""A run's recipe, data and code as fingerprints. Checkpoints store them; resuming compares them."""
 
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ _ON_PURPOSE = (
 class Resumed(NamedTuple):
     """How a run continues the stored one."""
 
-    # On how it extends it.
+    # Lines that say how it extends the stored run, such as by more epochs.
     notes: list[str]
     # The edits to its code that `checkpoint.edited_code` has let pass.
     edits: list[str]
@@ -61,7 +61,7 @@ def run_identity(setup: Setup, settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def on_todays_tokens(
+def migrate_tokenising(
     saved: dict[str, Any], now: dict[str, Any], run_schedule: RunSchedule
 ) -> tuple[dict[str, Any], list[str]]:
     """Migrates the `meta` of a run whose text an earlier release tokenised otherwise.

@@ -69,8 +69,8 @@ class Answerer:
         named = self._setup.packing.download(model.changing() if self._setup.inputs.base else model)
         values = named.weights | named.frozen | named.buffers
         for name, value in values.items():
-            if isinstance(value, Shards) and (pieces := worker.all_gather.to_master(value)):
-                values[name] = join(pieces)
+            if isinstance(value, Shards) and (shards := worker.all_gather.to_master(value)):
+                values[name] = join(shards)
         return values if worker.is_master else None
 
     def _answers(self, values: Named) -> list[dict[str, str]] | None:

@@ -68,7 +68,7 @@ class DataPass:
     def _launches(
         self, state: PackedState, chunks: Iterator[Chunk], step: int, seed: int
     ) -> Iterator[_Launched | None]:
-        """None says that the last one should be read now."""
+        """Launch each execution and yield it. None asks for the last one to be read at once."""
         worker, number = self._worker, self._backend.upload(torch.tensor(step))
         position = 0
         for chunk in to_device(chunks, self.feed, self._setup.placement, worker.clock):

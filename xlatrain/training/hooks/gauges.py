@@ -50,7 +50,7 @@ class Gauges:
         self._counted_flops += steps * self._step_flops[chunk.signature]
 
     def count_compiles(self, in_training: bool) -> None:
-        """Put down the compiles since the last call to training, or to something else."""
+        """Count the compiles since the last call, as training's if `in_training`."""
         before, self._compiles = self._compiles, self._worker.backend.compiles()[0]
         self._training_compiles += in_training * (self._compiles - before)
 

@@ -1,4 +1,4 @@
-"""The objective that a `loss` stands for."""
+"""The recipe's `loss`, applied to the model's output and the batch's target."""
 
 import inspect
 from collections.abc import Callable

@@ -52,7 +52,7 @@ class Denominator:
 
 @dataclass(frozen=True)
 class Denominators:
-    """Those of the means that went into a value. Means with one key have one denominator."""
+    """The denominators of the means in a value. Means with one key share a denominator."""
 
     by_key: dict[Hashable, Denominator]
     # The value is nothing but means with one denominator, scaled or added.

@@ -28,7 +28,7 @@ class Mixed(NamedTuple):
 
 
 class Mixer:
-    """Mixes a batch's inputs and its target. With both kinds, they take turns."""
+    """Mixes a batch's inputs and its target. With Mixup and CutMix, each batch draws one."""
 
     def __init__(self, section: Data, backend: Uploader) -> None:
         # Beta's sampler does not run on the device, so a draw picks one of its quantiles.

@@ -50,12 +50,12 @@ class DeviceChunk:
 
     @property
     def rows(self) -> int:
-        """The steps that it has room for."""
+        """How many steps its tensors hold, padding included."""
         return len(self._on_host[0]["indices"])
 
     @cached_property
     def batch_signatures(self) -> list[Signature]:
-        """Those of one step's batches, in the order of `batches`."""
+        """The signatures of one step's batches, in the order of `batches`."""
         rounds = (part for part in self._on_host for _ in range(part["indices"].shape[1]))
         return [signature_of(part, leading=2) for part in rounds]
 

@@ -45,6 +45,7 @@ class ExecutionPolicy:
         return self._unroll and steps == rows
 
     def style(self, graph: Graph, unrolled: bool = False) -> LoopStyle:
+        """The loop to compile `graph` in. `auto` uses none for a graph that a loop slows."""
         if self.fixed_steps == 1 or (self.follows_clock and graph.is_slow_in_a_loop):
             return LoopStyle.SINGLE
         return LoopStyle.UNROLLED if unrolled else LoopStyle.WHILE

@@ -193,7 +193,7 @@ class Forward:
 
     @contextmanager
     def training(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
-        """Have the model hold `state`, in training mode. What this yields fills with alarms."""
+        """Have the model hold `state`, in training mode. Yields its device-side asserts."""
         with (
             self._holding(state, batch) as asserts,
             self.recomputing(self._recomputed, self._keeps_products),

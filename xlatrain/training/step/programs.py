@@ -119,7 +119,7 @@ class CompiledStep(ABC):
             return fused(state, chunk.parts[0], chunk.scalars, self.table, bounds)
 
     def scalars(self, first: int, count: int) -> StepScalars:
-        """Those of `count` steps from step `first` on, on the host."""
+        """The seeds and scheduled values of `count` steps from step `first` on, on the host."""
         seed, replica = self.setup.recipe.seed, self.setup.worker.replica
         steps, rounds = range(first, first + count), range(self.setup.recipe.accumulate)
         return StepScalars(
@@ -214,7 +214,7 @@ class CompiledStep(ABC):
             return Fused(setup.backend.compile(steps, *examples, donate=True), style)
 
     def count_flops(self, chunk: DeviceChunk) -> int:
-        """Those of one of the chunk's steps on one replica; 0 for a step that has no graph."""
+        """The FLOPs of one of the chunk's steps on one replica; 0 for a step that has no graph."""
         graphs = self.main.graphs
         return sum(graphs[s].count_flops() for s in chunk.batch_signatures if s in graphs)
 

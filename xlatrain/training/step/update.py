@@ -42,6 +42,7 @@ class ScheduledOptimizer:
         model: DeviceModel,
         run_schedule: RunSchedule,
         worker: Worker,
+        notice: Callable[[str], None],
         logs_norm: bool | str,
     ) -> None:
         self.name, self.section = name, section
@@ -59,13 +60,12 @@ class ScheduledOptimizer:
             self.optimizer = build_optimizer(section, self.weights)
         groups, total = self.optimizer.param_groups, run_schedule.total_steps
         assert section.schedule is not None
-        self.doubts: list[str] = []
         self.curves = build_schedule(
             section.schedule,
             groups,
             total,
             run_schedule.steps_per_epoch,
-            self.doubts.append,
+            notice,
             run_schedule.metric_rises,
         )
         for flag, value in traceable_flags(groups).items():
@@ -117,7 +117,7 @@ class ScheduledOptimizer:
     @contextmanager
     def bound(self, state: Named, settings: list[Any]) -> Iterator[None]:
         """Have the optimizer hold its part of `state`, and this step's settings."""
-        shells = self.state()
+        placeholders = self.state()
         self._hold({slot: state[slot].clone() for slot in self._places})
         pairs = zip(settings, self._is_positive, strict=False)
         self._positive = [setting for setting, is_positive in pairs if is_positive]
@@ -127,7 +127,7 @@ class ScheduledOptimizer:
             ):
                 yield
         finally:
-            self._hold(shells)
+            self._hold(placeholders)
 
     def step(self, gradients: Named) -> Sums:
         """Clip the averaged `gradients` and update the bound weights. Gives the norm to log."""
@@ -179,9 +179,9 @@ class IdleOptimizer:
         on_step: Callable[[list[Any]], None] = lambda _: None,
     ) -> None:
         weights = dict(model.named_parameters())
-        own = {id(shell): weights[name] for name, shell in ours.weights.items()}
+        own = {id(weight): weights[name] for name, weight in ours.weights.items()}
         self.param_groups = [
-            group | {"params": [own[id(shell)] for shell in group["params"]]}
+            group | {"params": [own[id(weight)] for weight in group["params"]]}
             for group in ours.optimizer.param_groups
         ]
         self.state: dict[Any, Any] = {}
@@ -205,13 +205,21 @@ class Update:
         model: DeviceModel,
         run_schedule: RunSchedule,
         worker: Worker,
+        notice: Callable[[str], None],
     ) -> None:
         self._model = model
         self.optimizers: list[ScheduledOptimizer] = []
         for name, section in recipe.all_optimizers().items():
             with seeded(recipe.seed):
                 made = ScheduledOptimizer(
-                    name, section, cpu_model, model, run_schedule, worker, recipe.log_grad_norm
+                    name,
+                    section,
+                    cpu_model,
+                    model,
+                    run_schedule,
+                    worker,
+                    notice,
+                    recipe.log_grad_norm,
                 )
             self.optimizers.append(made)
         self.initial_state: Named = {}
@@ -263,23 +271,23 @@ class Update:
     def bound(
         self, state: NamedState, scheduled: torch.Tensor, on_host: Values | None
     ) -> Iterator[None]:
-        """Bind every optimizer. A retraced one gets the Python numbers `on_host`, as any takes."""
+        """Bind every optimizer. A retraced one gets its settings as the floats `on_host`."""
         settings = list(scheduled.unbind()) if on_host is None else on_host.tolist()
         with ExitStack() as stack:
-            for optimizer, own in self._shared_out(settings):
+            for optimizer, own in self._by_optimizer(settings):
                 stack.enter_context(optimizer.bound(state.optimizer, own))
             yield
 
     def finish(self, state: NamedState, scheduled: torch.Tensor) -> NamedState:
         """At the end of `bound`: the new weights and optimizer state."""
         weights, held = self._model.current_weights(state.weights), dict(state.optimizer)
-        for optimizer, own in self._shared_out(list(scheduled.unbind())):
+        for optimizer, own in self._by_optimizer(list(scheduled.unbind())):
             held |= {slot: tensor.detach().clone() for slot, tensor in optimizer.state().items()}
             optimizer.average(weights, held, own)
         pin = self._model.placement.pin
         return TrainState(pin(weights), {}, pin(held), {})
 
-    def _shared_out(self, numbers: list[Any]) -> Iterator[tuple[ScheduledOptimizer, list[Any]]]:
+    def _by_optimizer(self, numbers: list[Any]) -> Iterator[tuple[ScheduledOptimizer, list[Any]]]:
         start = 0
         for optimizer in self.optimizers:
             yield optimizer, numbers[start : start + optimizer.width]

@@ -1,4 +1,4 @@
-"""The run's own step on the device, without chance, and watched."""
+"""Runs the run's own step on the device with fixed randomness, and records its gradients."""
 
 import itertools
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from xlatrain.training.verify.fixed_randomness import FixedRandomness
 from xlatrain.training.verify.plain import DeviceStep
 from xlatrain.trees import Named, Tree
 
-# On the host: the loss's total and normalizer, each optimizer step's gradients, and the alarms.
+# On the host: the loss's total and normalizer, each optimizer step's gradients, and the asserts.
 _Seen = tuple[torch.Tensor, list[Named], Asserts]
 
 
@@ -68,7 +68,7 @@ class _WatchedParts(SplitParts):
 class _WatchedStep(StandardStep):
     def __init__(self, setup: Setup, table: Tree) -> None:
         super().__init__(setup, table)
-        fixed = setup.compiled("The training step", self._without_chance)
+        fixed = setup.compiled("The training step", self._with_fixed_randomness)
         self._parts = _WatchedParts(setup, fixed, self.optimizer, table)
 
     def watch(self, state: PackedState, inputs: HostInputs) -> tuple[PackedState, _Seen]:
@@ -84,7 +84,7 @@ class _WatchedStep(StandardStep):
         gradients = {name: g / (float(sums[1]) or 1) for name, g in result.gradients.items()}
         return state, (sums, [gradients] * len(self.update.optimizers), result.asserts)
 
-    def _without_chance(self, *arguments: Any) -> tuple[NamedState, BatchResult]:
+    def _with_fixed_randomness(self, *arguments: Any) -> tuple[NamedState, BatchResult]:
         with FixedRandomness():
             return self.setup.forward.gradients(*arguments)
 

@@ -1,4 +1,4 @@
-"""Taking chance out of a step, so that two devices with different generators can be compared."""
+"""Makes a step deterministic, so that two devices with different generators can be compared."""
 
 from collections.abc import Callable
 from typing import Any
@@ -59,8 +59,8 @@ class FixedRandomness(TorchFunctionMode):
             )
             return args[0].copy_(drawn)
         if function in (torch.bernoulli, _Tensor.bernoulli, _Tensor.bernoulli_):
-            chance = args[1] if len(args) > 1 else kwargs.get("p", args[0])
-            drawn = torch.rand(args[0].shape, generator=self._generator).to(args[0].device) < chance
+            p = args[1] if len(args) > 1 else kwargs.get("p", args[0])
+            drawn = torch.rand(args[0].shape, generator=self._generator).to(args[0].device) < p
             return args[0].copy_(drawn) if function is _Tensor.bernoulli_ else drawn.to(args[0])
         return function(*args, **kwargs)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xlatrain.data.doubts import Doubt, check_classes
+from xlatrain.data.classes import check_classes
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.io import stores
 from xlatrain.data.io.files import Report
@@ -36,7 +36,7 @@ from xlatrain.data.sources.text.textfiles import Record, find_files, is_plain
 from xlatrain.data.sources.text.tokenising import AnyEncoder, Form, Source, records_in, tokenise
 from xlatrain.data.sources.text.tokens import Bucket, Packed, Rows, Selected, Tokens
 from xlatrain.data.splits import Arrays, Splits
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, StrictWarning
 from xlatrain.hf import wrappers
 from xlatrain.hf.library import load_tokenizer
 from xlatrain.hf.models import (
@@ -85,7 +85,7 @@ def load_text(
     is_chat, was_chat = is_chat and not is_in_format, is_chat and is_in_format
     pack = "apart" if section.pack and (has_prompts or is_in_format) else section.pack
     if pack == "apart" and (problem := why_not_apart(config)):
-        notice(Doubt(problem))
+        notice(StrictWarning(problem))
         pack = False
 
     # Packed, an answer must stay in the row of its prompt. A lone text may be split.
@@ -98,7 +98,7 @@ def load_text(
     highest_id = max(facts["highest_id"], corrupt.highest_id if corrupt else 0)
     vocab_size = size_needed(config, tokenizer, highest_id)
     if section.tokenizer and not vocab_size:
-        _doubt_frozen_tokens(model, config, highest_id, notice)
+        _warn_of_frozen_tokens(model, config, highest_id, notice)
     is_untemplated = task == CAUSAL_LM and has_prompts and not (is_chat or is_in_format)
     if is_untemplated and tokenizer.chat_template:
         notice("The tokenizer's chat template is not used. To use it, set data.chat: true.")
@@ -341,7 +341,7 @@ def _tell_and_check(facts: dict[str, Any], section: Data, task: str, notice: Rep
     if not all(facts["counts"]):
         raise InputError("Every example of a split is marked as not to be learned. Check the data.")
     if facts["doubt"]:
-        notice(Doubt(facts["doubt"]))
+        notice(StrictWarning(facts["doubt"]))
     if facts["left_out"]:
         notice(
             f"{facts['left_out']:,} of {total + facts['left_out']:,} examples are marked as not to "
@@ -352,7 +352,7 @@ def _tell_and_check(facts: dict[str, Any], section: Data, task: str, notice: Rep
         # A classifier keeps its label. Any other model loses some.
         if not section.max_length and task != CLASSIFIER:
             notice(
-                Doubt(
+                StrictWarning(
                     f"{facts['cut']:,} of {total:,} examples are longer than the default of "
                     f"{DEFAULT_LENGTH} tokens, and would lose their end. Set data.max_length: to "
                     f"more, to keep them whole, or to {DEFAULT_LENGTH}, to cut them."
@@ -374,14 +374,14 @@ def _tell_and_check(facts: dict[str, Any], section: Data, task: str, notice: Rep
     check_classes([*map(str, facts["labels"])], notice)
 
 
-def _doubt_frozen_tokens(model: Model, config: Any, highest_id: int, notice: Report) -> None:
+def _warn_of_frozen_tokens(model: Model, config: Any, highest_id: int, notice: Report) -> None:
     """Added tokens that fit the embeddings' spare rows do not make them grow."""
     if not model.lora or any(re.search("emb|wte|shared", name) for name in model.lora.targets):
         return
     if highest_id >= (first_spare_id(config) or highest_id + 1):
         problem = "The text has added tokens, whose embeddings are untrained and would stay frozen."
         targets = "[all-linear, embed_tokens, lm_head], by this model's names"
-        notice(Doubt(f"{problem} Set model.lora.targets to {targets}."))
+        notice(StrictWarning(f"{problem} Set model.lora.targets to {targets}."))
 
 
 def _number_labels(labels: list[Any], config: Any) -> tuple[list[str] | None, list[int]]:

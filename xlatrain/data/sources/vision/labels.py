@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from xlatrain.data.doubts import check_classes
+from xlatrain.data.classes import check_classes
 from xlatrain.data.io.files import Report
 from xlatrain.data.sources.text.textfiles import Record, read_records
 from xlatrain.data.sources.vision.listing import (

@@ -89,14 +89,14 @@ class Counts:
 
         return list(map(two, self.hits, self.predicted, self.actual, self.total))
 
-    def share(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
-        """0 where `whole` is. One of exclusive classes that never came up is left out."""
+    def ratio(self, part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        """`part / whole`, or 0 if `whole` is 0. An exclusive class that never came up gets NaN."""
         is_seen = (self.predicted + self.actual > 0) | (self.total is not None)
         return np.where(is_seen, part / np.maximum(whole, 1), np.nan)
 
 
 def _f1(counts: Counts) -> np.ndarray:
-    return counts.share(2 * counts.hits, counts.predicted + counts.actual)
+    return counts.ratio(2 * counts.hits, counts.predicted + counts.actual)
 
 
 def _overlap(counts: Counts, values: np.ndarray) -> np.ndarray:
@@ -106,7 +106,7 @@ def _overlap(counts: Counts, values: np.ndarray) -> np.ndarray:
 
 def _iou(counts: Counts) -> np.ndarray:
     return _overlap(
-        counts, counts.share(counts.hits, counts.predicted + counts.actual - counts.hits)
+        counts, counts.ratio(counts.hits, counts.predicted + counts.actual - counts.hits)
     )
 
 
@@ -136,8 +136,8 @@ METRICS: dict[str, Callable[[Counts], Any]] = {
     "accuracy": _of_one_class(lambda c: c.hits.sum() / c.actual.sum()),
     "balanced_accuracy": _of_one_class(lambda c: np.nanmean(c.hits / c.actual)),
     "top5": _top5,
-    "precision": lambda c: c.share(c.hits, c.predicted),
-    "recall": lambda c: c.share(c.hits, c.actual),
+    "precision": lambda c: c.ratio(c.hits, c.predicted),
+    "recall": lambda c: c.ratio(c.hits, c.actual),
     "f1": _f1,
     "kappa": _of_one_class(_kappa),
     "qwk": _of_one_class(lambda c: _kappa(c, is_quadratic=True)),

@@ -23,7 +23,7 @@ class Mistake(NamedTuple):
     predicted: int
 
 
-def verdicts(rows: Rows, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def candidates(rows: Rows, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """On the device: the fields of a `Mistake`, for every example of a batch."""
     is_true = rows.targets[:, None] == torch.arange(rows.scores.shape[1], device=indices.device)
     score = torch.where(is_true, rows.scores.log_softmax(1), 0).sum(1)

@@ -31,8 +31,8 @@ class Gathered:
     def add(self, place: int, observed: dict[str, Any]) -> None:
         """Take what `Scorer.observe` gave for a batch."""
         self._add_counts(observed.get("counts", {}))
-        if "verdicts" in observed:
-            self.worst = mistakes.worst(self.worst + mistakes.mistakes_in(observed["verdicts"]))
+        if "candidates" in observed:
+            self.worst = mistakes.worst(self.worst + mistakes.mistakes_in(observed["candidates"]))
         if "batch" in observed:  # Copied, as it is a view of a whole execution's.
             self.batches[place] = map_tensors(torch.clone, observed["batch"])
 
@@ -80,7 +80,7 @@ class Scorer:
             rows = self._convention.rows(outputs, targets)
             observed["counts"] = from_counts.count(rows, self._convention)
             if self._shows_pictures and rows.targets.shape == indices.shape:
-                observed["verdicts"] = mistakes.verdicts(rows, indices)
+                observed["candidates"] = mistakes.candidates(rows, indices)
         return observed
 
     def score(self, gathered: Gathered) -> tuple[dict[str, float], dict[str, list[float | None]]]:
@@ -107,7 +107,7 @@ class Scorer:
         metric = self._metrics[name]
         if not isinstance(metric, str):
             # It gets its own copy, which it may change.
-            return as_number(metric(*gathered.joined()[1:]), f"eval.metrics.{name}")
+            return _as_number(metric(*gathered.joined()[1:]), f"eval.metrics.{name}")
         with warnings.catch_warnings(action="ignore"):
             if metric in from_counts.METRICS:
                 return from_counts.METRICS[metric](counts)
@@ -116,7 +116,7 @@ class Scorer:
             return from_outputs.METRICS[metric](rows, self._convention.ignored)
 
 
-def as_number(value: Any, source: str) -> float:
+def _as_number(value: Any, source: str) -> float:
     try:
         return float(value)
     except (TypeError, ValueError, RuntimeError):
