@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xlatrain import Trainer, compile_step
 from xlatrain.backends import load_backend
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
 from xlatrain.compiled.transforms.attention import torch_tpu
 from xlatrain.compiled.transforms.attention.choosing import Attention
 
@@ -77,7 +77,7 @@ def kernels_masks(function, form="auto"):
     from xlatrain.backends.torch_tpu import compiler as lowering
 
     def step(x):
-        with corrected(Attention(form, print)), on_a_chip():
+        with step_context(backend, Attention(form, print)), on_a_chip():
             return torch.autograd.grad(function(x.requires_grad_()).square().sum(), x)
 
     graph = backend.trace(step, x)
@@ -143,7 +143,7 @@ def compared(function, kernels, form="auto"):
         return output.detach(), *torch.autograd.grad(output.sin().sum(), x)
 
     def step(x):
-        with corrected(Attention(form, notes.append)), kernels():
+        with step_context(backend, Attention(form, notes.append)), kernels():
             return run(x)
 
     graph = backend.trace(step, given := backend.upload(x))

@@ -15,7 +15,7 @@ import torch
 from xlatrain.backends import load_backend
 from xlatrain.compiled.capture.checks import Unsafe, capture
 from xlatrain.compiled.capture.python_state import PythonState
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
 
 BACKEND = load_backend(sys.argv[1])
 upload = BACKEND.upload
@@ -138,7 +138,7 @@ class Stashing:
 
 
 def special_functions(x):
-    with corrected():
+    with step_context(None):
         return x.lgamma(), x.digamma(), torch.randperm(5, device=x.device)
 
 

@@ -25,11 +25,11 @@ def build_weightless(recipe: Recipe, **facts: Any) -> nn.Module:
     # Any other optimizer is tried out on the weights.
     if all(is_builtin(optimizer.name) for optimizer in recipe.all_optimizers().values()):
         # A constructor may need values. If it has a real fault, it will raise that again.
-        with suppress(Exception), torch.device("meta"), _StayOnMeta(tracing=False):
+        with suppress(Exception), torch.device("meta"), _StayOnMeta():
             model = build_model(section, **facts)
             if not (_has_loose_tensors(model) or defines(model, "configure_optimizers")):
                 return model
-    with DeviceGuard(tracing=False):
+    with DeviceGuard():
         return build_model(section, **facts)
 
 

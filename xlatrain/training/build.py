@@ -77,7 +77,7 @@ class Source:
     def model(self, facts: dict[str, Any]) -> nn.Module:
         # An adapter's base then goes from its files to bf16, and is never whole in fp32.
         deferred = self.recipe.parallel == "fsdp" or self.recipe.model.lora is not None
-        with DeviceGuard(tracing=False):
+        with DeviceGuard():
             return build_model(self.recipe.model, **facts, deferred=deferred)
 
     def make_alike(self, inputs: "Inputs", task: Task) -> None:
@@ -258,7 +258,7 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
     """Load under the run's seed, so that every process draws the same splits and weights."""
     recipe, notice = job.recipe, source.worker.notice
     extend_import_path(recipe)
-    with seeded(recipe.seed), DeviceGuard(tracing=False):
+    with seeded(recipe.seed), DeviceGuard():
         data = source.data()
     if data.val is not None and hasattr(data.val, "__len__") and len(data.val) == 0:
         data = replace(data, val=None)

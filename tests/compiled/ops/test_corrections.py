@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from xlatrain.backends import load_backend
 from xlatrain.backends.protocols import Untraceable
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
 
 
 def random(*shape, dtype=torch.float32):
@@ -133,9 +133,9 @@ def step_of(name):
 def run_compiled(backend, step, *arguments):
     given = backend.upload(arguments)
     try:
-        graph = backend.trace(corrected()(step), *given)
+        graph = backend.trace(step_context(backend)(step), *given)
     except Untraceable:
-        return backend.download(corrected()(step)(*given))
+        return backend.download(step_context(backend)(step)(*given))
     given = backend.upload(torch.tensor(0)), *given
     program = backend.compile(lambda seed, *rest: graph(*rest, seed=seed), *given)
     return backend.download(program(*given))
@@ -176,7 +176,7 @@ def dropped_shares(backend):
 
     backend = load_backend(backend)
     ones = backend.upload(torch.ones(2000, 1000).bfloat16())
-    with corrected():
+    with step_context(backend):
         return backend.download(step(ones)).tolist()
 
 
@@ -194,8 +194,8 @@ def executions_around_markers():
     from torch_xla.debug.metrics import metric_data
 
     doubled = torch.ones(3).to(torch_xla.device()) * 2
-    with corrected():
-        with corrected():
+    with step_context(load_backend()):
+        with step_context(load_backend()):
             torch_xla.sync(wait=True)
         xm.mark_step(wait=True)
     inside = metric_data("ExecuteTime")

@@ -19,7 +19,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from xlatrain import Trainer
 from xlatrain.backends import load_backend
 from xlatrain.compiled.asserts import MISREAD_MASK, raise_if_failed
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
 from xlatrain.compiled.transforms.attention.choosing import Attention
 from xlatrain.compiled.transforms.attention.masks import structure_of
 from xlatrain.errors import InputError
@@ -134,9 +134,9 @@ def compare(function, form="splash", dtype=torch.float32, queries=LENGTH, keys=L
         output = function(*leaves).float()
         return output, *torch.autograd.grad(output.sin().sum(), leaves)
 
-    with corrected(Attention(form, notes.append)) as corrections:
+    with step_context(load_backend(), Attention(form, notes.append)) as step:
         results = run(*backend.upload(inputs))
-    results, asserts = backend.download((results, corrections.bad_indices))
+    results, asserts = backend.download((results, step.asserts))
     with sdpa_kernel(SDPBackend.MATH):  # The CPU's own kernel has no second order.
         pairs = zip(results, run(*(tensor.float() for tensor in inputs)), strict=True)
     errors = [(ours - right).norm() / right.norm() for ours, right in pairs]
@@ -152,14 +152,14 @@ def behind_its_back(query):
 def dropped(form):
     """With equal scores and values of 1, each output is the share of keys that were kept."""
     zeros, notes = torch.zeros(2, 2, 64, 8, device="xla"), []
-    with corrected(Attention(form, notes.append)):
+    with step_context(load_backend(), Attention(form, notes.append)):
         output = F.scaled_dot_product_attention(zeros, zeros, zeros + 1, dropout_p=0.25)
     return output.cpu()[..., 0], notes
 
 
 def in_a_layer(form):
     layer, notes = nn.MultiheadAttention(16, 2, dropout=0.1, batch_first=True).to("xla"), []
-    with corrected(Attention(form, notes.append)):
+    with step_context(load_backend(), Attention(form, notes.append)):
         layer(*[torch.ones(1, 4, 16, device="xla")] * 3, need_weights=False)
     return notes
 
@@ -233,7 +233,7 @@ def read_transformers_masks():
     found = {}
     for name, make in makers.items():
         for kind, given in ("packed", packed | {"attention_mask": None}), ("padded", padded):
-            with corrected(Attention("splash", print)):
+            with step_context(load_backend(), Attention("splash", print)):
                 mask = make(config=sizes, inputs_embeds=embedded, cache=None, **given)
             if mask is not None and (structure := structure_of(mask)):
                 found[name, kind] = (structure.dense(8, 8, mask.device) == mask).all().item()

@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from devices import on_device
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import xlatrain
 from xlatrain.backends import load_backend
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
+from xlatrain.compiled.ops.flags import is_tracing
 from xlatrain.compiled.transforms.chunked_loss import cross_entropy
-from xlatrain.compiled.transforms.chunked_loss.tracking import ChunkingLosses
+from xlatrain.compiled.transforms.remat import recomputing
 
 BATCH, LENGTH, WIDTH, CLASSES = 4, 131, 8, 8200
 
@@ -52,6 +54,43 @@ def summed(h, w, b, y):
     return (flat(F.linear(h, w, b), y, reduction="sum"),)
 
 
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def recomputed(function, keeps_products=False):
+    """`function` as a module under `remat`. Outside a step it is plain PyTorch."""
+
+    def case(*given):
+        module = Calling(function)
+        with recomputing([module] * is_tracing(), keeps_products):
+            return module(*given)
+
+    return case
+
+
+def capped(h, w, b, y):
+    return (flat(F.linear(h.sin(), w, b).tanh(), y),)
+
+
+def with_only_its_loss_recomputed(h, w, b, y):
+    return (recomputed(flat)(F.linear(h, w, b), y),)
+
+
+class ReadsLogits(TorchFunctionMode):
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        if function is F.cross_entropy:
+            args[0].detach()
+        return function(*args, **kwargs or {})
+
+
+def watched_in_its_first_run(*given):
+    with ReadsLogits():
+        return recomputed(capped)(*given)
+
+
 def with_no_label(h, w, b, y):
     return (flat(F.linear(h, w, b), y * 0 + 7, ignore_index=7),)
 
@@ -84,6 +123,12 @@ def with_a_penalty(h, w, b, y):
 
 
 CHUNKED = [with_accuracy, shifted_and_capped, by_token, by_token_with_a_frozen_head, with_no_label]
+RECOMPUTED = [
+    recomputed(capped),
+    recomputed(by_token, keeps_products=True),
+    with_only_its_loss_recomputed,
+    watched_in_its_first_run,
+]
 WHOLE = [
     changed_in_place,
     with_classes_dropped,
@@ -125,6 +170,7 @@ def _compiled(backend, cases, dtype):
     ("cases", "dtype", "tolerance"),
     [
         pytest.param(CHUNKED, None, 2e-5, id="chunked"),
+        pytest.param(RECOMPUTED, None, 2e-5, id="remat"),
         pytest.param(WHOLE, None, 2e-5, id="left whole", marks=pytest.mark.slow),
         pytest.param([with_a_gradient_of_its_own, with_a_late_hook], None, 2e-5, id="hooks"),
         pytest.param([summed], torch.bfloat16, 0.03, id="bf16"),
@@ -155,7 +201,7 @@ def _measure(backend, case, dtype):
     given = backend.upload(tensors())
 
     def step(*given):
-        with ChunkingLosses(backend), corrected():
+        with step_context(backend):
             loss, more, gradients = differentiated(case, dtype)(*given)
         return [loss, *more, *(g for g in gradients if g is not None)]
 
@@ -163,6 +209,40 @@ def _measure(backend, case, dtype):
     rows = re.findall(rf"= f32\[([\d,]+),{CLASSES}\]", text)
     most = max(torch.tensor([int(n) for n in shape.split(",")]).prod().item() for shape in rows)
     return backend.trace(step, *given).count_flops(), most
+
+
+def test_a_loss_inside_a_recomputed_module_is_chunked():
+    cases = [(recomputed(capped), None), (recomputed(capped, keeps_products=True), None)]
+    assert max(rows for _, rows in on_device(_flops_and_largest_fp32, cases)) <= BATCH * LENGTH / 2
+
+
+def _retraced(backend):
+    """A step's results, its loss's autograd node, and the gradient of logits that it returns."""
+    runtime, nodes = load_backend(backend), []
+
+    def noting(*given):
+        nodes.append((results := summed(*given))[0].grad_fn.name())
+        return results
+
+    def forward(h, w, b, y):
+        logits = F.linear(h.requires_grad_(), w, b)
+        return flat(logits, y), logits
+
+    options = {"capture": False, "backend": backend}
+    results = xlatrain.compile_step(differentiated(noting), **options)(*runtime.upload(tensors()))
+    loss, logits = xlatrain.compile_step(forward, **options)(*runtime.upload(tensors()))
+    with torch.autograd.set_multithreading_enabled(False):
+        (gradient,) = torch.autograd.grad(loss, logits)
+    return runtime.download((results, nodes, gradient))
+
+
+def test_a_step_that_is_not_replayed_is_chunked_and_can_be_differentiated_afterwards(backend):
+    results, nodes, gradient = on_device(_retraced, backend)
+    assert nodes == ["_FusedBackward"]
+    torch.testing.assert_close(results, differentiated(summed)(*tensors()), atol=2e-4, rtol=2e-5)
+    *head, labels = tensors()
+    logits = F.linear(*head).requires_grad_()
+    torch.testing.assert_close(gradient, torch.autograd.grad(flat(logits, labels), logits)[0])
 
 
 def test_no_tensor_holds_all_fp32_logits_and_no_product_is_wasted():

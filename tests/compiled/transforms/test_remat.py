@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from xlatrain.backends import load_backend
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
 from xlatrain.compiled.transforms.remat import recomputing
 
 FACTORS = {
@@ -34,7 +34,7 @@ def outcome(name, is_recomputed):
     for seed in torch.manual_seed, random.seed, np.random.seed:
         seed(0)
     block = Block(name)
-    with recomputing([block] * is_recomputed, load_backend("torch"), corrected):
+    with step_context(load_backend("torch")), recomputing([block] * is_recomputed):
         hidden = block(torch.randn(4, 3))
         block.eval().factor = 0.5
         block(hidden).sum().backward()

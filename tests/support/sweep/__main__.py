@@ -6,6 +6,7 @@ import random
 import re
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from sweep.fallbacks import accept_fallbacks, known_fallbacks, new_fallbacks
 from sweep.running import CRASHES, DIFFERS, FALLS_BACK, OUTCOMES, sweep
 from sweep.runtimes import RUNTIMES
 from sweep.samples import COSTLY, MANY, SLOW, subjects
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
 
 
 def read(path):
@@ -56,7 +57,7 @@ def main():
     else:
         done = [n for n in known if not (arguments.again and faults(n, known[n], fallbacks))]
         chosen = {n: s for n, s in chosen.items() if n not in done}
-    setting = nullcontext if arguments.bare else corrected
+    setting = nullcontext if arguments.bare else partial(step_context, None)
     for name, seconds, outcomes in sweep(chosen, runtime, setting):
         with arguments.results.open("a") as file:
             print(json.dumps({"name": name, "seconds": seconds, "outcomes": outcomes}), file=file)

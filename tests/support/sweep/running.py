@@ -121,9 +121,9 @@ def _run(references, runtime, setting, announce):
 def _derive(sample, device, setting, tensors, directions):
     orders = derivatives(sample, device, tensors, directions)
     while True:
-        with setting() as corrections:
+        with setting() as step:
             results = [_narrowed(result) for result in next(orders)]
-        yield [*results, *corrections.bad_indices.values()] if corrections else results
+        yield [*results, *step.asserts.values()] if step else results
 
 
 def _narrowed(tensor):

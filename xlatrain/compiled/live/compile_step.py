@@ -18,12 +18,12 @@ from xlatrain.backends.protocols import Backend, Device, Program, is_on_device
 from xlatrain.compiled.asserts import Asserts, raise_if_failed
 from xlatrain.compiled.capture.checks import Unsafe
 from xlatrain.compiled.capture.python_state import Wrapper
+from xlatrain.compiled.context import step_context
 from xlatrain.compiled.live.arguments import Arguments
-from xlatrain.compiled.live.graph import Inputs, LiveGraph
+from xlatrain.compiled.live.graph import Inputs, LiveGraph, are_sharded
 from xlatrain.compiled.live.objects import LiveObjects
-from xlatrain.compiled.ops.corrections import corrected
 from xlatrain.compiled.ops.flags import is_tracing
-from xlatrain.compiled.transforms.attention.choosing import Attention, attending, retracing
+from xlatrain.compiled.transforms.attention.choosing import Attention, retracing
 from xlatrain.compiled.transforms.optimizer_settings import LiveSettings
 from xlatrain.errors import InputError
 from xlatrain.seeding import derive
@@ -151,7 +151,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if is_tracing():  # It is part of a larger step.
             return self._function(*args, **kwargs)
-        with self._seeding() as seed, attending(self._attention, {}):
+        with self._seeding() as seed:
             result, asserts = self._run(Arguments(args, kwargs), seed)
         self._check_asserts(asserts)
         return result
@@ -214,7 +214,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
                 seen = {"an argument": arguments.values, "an optimizer's setting": settings_key}
                 unsafe = self._changes_too_often(live.summary | seen) if captures else None
                 return unsafe or (self._by_call[key], live, inputs)
-            traced = LiveGraph(self._function, live, self._settings, backend)
+            traced = LiveGraph(self._function, live, self._settings, backend, self._attention)
             if unsafe := traced.capture(arguments, inputs):
                 return unsafe
             if sum(map(len, self._by_state.values())) >= _MOST_GRAPHS:
@@ -257,22 +257,22 @@ class _LiveStep(Wrapper, Generic[P, R]):
         backend, threads = self._backend, self._backend.threaded_cores
         if seed is not None:
             backend.set_seed(seed)
-        # Autograd has no thread for a device that was loaded after the process's first backward().
-        on_this_thread = torch.autograd.set_multithreading_enabled(False)
+        # Chunks of a sharded model's tokens would cut across its shards, and move them all.
+        is_sharded = are_sharded((self._live or self._look(arguments.objects)).tensors, backend)
+        without = ["chunked_loss"] if is_sharded else []
         with (
-            on_this_thread,
             _outside_inference_mode(arguments.given) as (args, kwargs),
             threads.uncompiled_collectives() if threads else nullcontext(),
             retracing(),
-            corrected() as corrections,
+            step_context(backend, self._attention, without=without) as step,
         ):
             result = self._function(*args, **kwargs)
         live = self._look(arguments.objects)
-        results = flatten((result, corrections.bad_indices, arguments.tensors))[1]
+        results = flatten((result, step.asserts, arguments.tensors))[1]
         on_device = [tensor for tensor in results if is_on_device(tensor, backend)]
         if backend.lazy:
             backend.lazy.materialize([*live.tensors, *live.gradients()[1], *on_device])
-        return result, corrections.bad_indices
+        return result, step.asserts
 
     def _check_asserts(self, asserts: Asserts) -> None:
         self._asserts.append(asserts)

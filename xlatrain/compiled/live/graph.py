@@ -12,10 +12,10 @@ from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.capture.checks import Unsafe, capture
 from xlatrain.compiled.capture.python_state import PLAIN, Slot, changes
 from xlatrain.compiled.capture.snapshot import Snapshot
+from xlatrain.compiled.context import step_context
 from xlatrain.compiled.live.arguments import Arguments
 from xlatrain.compiled.live.objects import Effects, LiveObjects, Places
-from xlatrain.compiled.ops.corrections import corrected
-from xlatrain.compiled.transforms.chunked_loss.tracking import ChunkingLosses
+from xlatrain.compiled.transforms.attention.choosing import Attention
 from xlatrain.compiled.transforms.optimizer_settings import LiveSettings
 from xlatrain.seeding import keeping_generators
 from xlatrain.trees import Tensors, flatten, map_tensors
@@ -53,10 +53,11 @@ class LiveGraph:
         live: LiveObjects,
         settings: LiveSettings,
         backend: Backend,
+        attention: Attention,
     ) -> None:
         # `live` is held, as the graph's key has the ids of its objects.
         self._function, self._live, self._settings = function, live, settings
-        self._backend = backend
+        self._backend, self._attention = backend, attention
         self._program: Program | None = None
         # What tracing finds: which results required a gradient; the plain values that every call
         # sets, as `model.eval()` does; and the parameters whose optimizer took a step.
@@ -68,7 +69,7 @@ class LiveGraph:
     def capture(self, arguments: Arguments, inputs: Inputs) -> Unsafe | None:
         """Trace and check the step. Give the reason if it may not be replayed."""
         backend, has_gradients = self._backend, torch.is_grad_enabled()
-        if backend.bytes_on_core(inputs.live) != sum(tensor.nbytes for tensor in inputs.live):
+        if are_sharded(inputs.live, backend):
             fix = "`Trainer` replays a sharded model, with parallel: spmd or fsdp."
             return Unsafe("its model is sharded, which a replay would not keep", fix)
 
@@ -120,13 +121,12 @@ class LiveGraph:
         with ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(live.bound(inputs.live, inputs.with_gradient, inputs.gradients))
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             with (
                 live.noting_updates(self._updated),
                 self._settings.bound(live.optimizers, inputs.settings),
             ):
                 before = state.look()
-                with ChunkingLosses(backend), corrected() as corrections:
+                with step_context(backend, self._attention) as step:
                     result = self._function(*arguments.given[0], **arguments.given[1])
                 effects = live.take_effects(inputs.live, inputs.with_gradient, inputs.gradients)
                 changed = [(slot, slot.get()) for slot in changes(before, state.look())]
@@ -137,7 +137,7 @@ class LiveGraph:
             kept = backend.is_unchanged(now, inputs.arguments)
             written = {place: now[place] for place, is_kept in enumerate(kept) if not is_kept}
             result = map_tensors(lambda t: t.detach().to(backend.device(), copy=True), result)
-            return _Outputs(effects, written, result, corrections.bad_indices)
+            return _Outputs(effects, written, result, step.asserts)
 
     def _reads_gradients(self, step: Callable[..., _Outputs], examples: Inputs) -> bool:
         """Trace once more with a gradient on every parameter, to see whether any is read."""
@@ -165,6 +165,10 @@ class LiveGraph:
             if not isinstance(leaf, (torch.Tensor, torch.dtype, torch.device, *PLAIN)):
                 return Unsafe(f"it returns a {type(leaf).__name__}", fix)
         return None
+
+
+def are_sharded(tensors: Tensors, backend: Backend) -> bool:
+    return backend.bytes_on_core(tensors) != sum(tensor.nbytes for tensor in tensors)
 
 
 def _without_graph(result: Any, differentiable: list[bool]) -> Any:

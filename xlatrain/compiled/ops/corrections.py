@@ -1,63 +1,67 @@
-"""`corrected()`: the setting in which a step is traced, so that it gives PyTorch's answer."""
+"""The small rewrites of `step_context` that make a traced step give PyTorch's answer."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from xlatrain.compiled.ops import value_checks
-from xlatrain.compiled.ops.devices import DeviceGuard
-from xlatrain.compiled.ops.flags import tracing_flags
-from xlatrain.compiled.ops.tables import FUNCTIONS, correct_kernels
-from xlatrain.compiled.transforms.attention.choosing import Attention, attending, may_meet_kernel
-from xlatrain.compiled.transforms.attention.tracking import RULES, track
-from xlatrain.compiled.value_checks import Asserts
+from xlatrain.compiled.ops.tables import FUNCTIONS
+from xlatrain.compiled.rewrite import Call
+from xlatrain.compiled.transforms.attention.choosing import may_meet_kernel
+from xlatrain.compiled.transforms.attention.tracking import track
 from xlatrain.errors import InputError
 
-_DATA = (torch.Tensor.data.__get__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+DATA_ACCESSORS = (torch.Tensor.data.__get__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
-class Corrections(DeviceGuard):
-    """Sees each call that the step's Python makes. Most corrections are kernels, further down."""
+def parameter_data(call: Call) -> Any:
+    """Turn a parameter's `.data` into `.detach()`, so that a change to it is noticed and kept."""
+    tensor, *assigned = call.args
+    if not isinstance(tensor, nn.Parameter):
+        return call.proceed()
+    return tensor.detach().copy_(assigned[0]) if assigned else tensor.detach()
 
-    def __init__(self) -> None:
-        super().__init__(tracing=True)
-        # What the step's device-side asserts have found.
-        self.bad_indices: Asserts = {}
 
-    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if function in _DATA and isinstance(args[0], nn.Parameter):
-            # Through `.data`, a change to a weight would be neither noticed nor kept.
-            return args[0].detach().copy_(args[1]) if args[1:] else args[0].detach()
-        if function is torch._is_all_true:
-            return value_checks.all_true(self.bad_indices, *args)
-        value_checks.check_arguments(self.bad_indices, function, args, kwargs)
-        if function is F.embedding:
-            kwargs["sparse"] = False  # The optimizer moves only the rows that were used.
-        run = function
-        if function in FUNCTIONS:
-            run = FUNCTIONS[function].get(_device_type(args, kwargs), function)
-        result = run(*args, **kwargs)
-        value_checks.check_result(self.bad_indices, function, args, kwargs, result)
-        if function in RULES and isinstance(result, torch.Tensor) and may_meet_kernel(result):
-            track(function, result, args, kwargs)
-        return result
+def check_values(call: Call) -> Any:
+    """Add a device-side assert where PyTorch would raise for a value, such as a bad index."""
+    asserts, function = call.step.asserts, call.function
+    if function is torch._is_all_true:
+        return value_checks.all_true(asserts, *call.args)
+    value_checks.check_arguments(asserts, function, call.args, call.kwargs)
+    result = call.proceed()
+    value_checks.check_result(asserts, function, call.args, call.kwargs, result)
+    return result
+
+
+def dense_embedding(call: Call) -> Any:
+    """Ask for a dense gradient. The optimizer still moves only the rows that were used."""
+    call.kwargs["sparse"] = False
+    return call.proceed()
+
+
+def track_mask(call: Call) -> Any:
+    """Record the structure of what may become an attention mask, for the splash kernel."""
+    function, result = call.function, call.proceed()
+    if isinstance(result, torch.Tensor) and may_meet_kernel(result):
+        track(function, result, call.args, call.kwargs)
+    return result
+
+
+def fix_function(call: Call) -> Any:
+    """Call the replacement that `FUNCTIONS` has for this type of device, if there is one."""
+    device_type = _device_type(call.args, call.kwargs)
+    call.function = FUNCTIONS[call.function].get(device_type, call.function)
+    return call.proceed()
 
 
 @contextmanager
-def corrected(attention: Attention | None = None) -> Iterator[Corrections]:
-    """Around a step's forward and backward passes. It can be nested, and held by many threads."""
-    correct_kernels()
+def explaining_checkpoint_error() -> Iterator[None]:
+    """Turn the AttributeError of torch.utils.checkpoint on XLA into advice."""
     try:
-        with (
-            tracing_flags(),
-            Corrections() as corrections,
-            attending(attention, corrections.bad_indices),
-        ):
-            yield corrections
+        yield
     except AttributeError as error:
         if "'torch' has no attribute 'xla'" not in str(error):
             raise
@@ -68,7 +72,7 @@ def corrected(attention: Attention | None = None) -> Iterator[Corrections]:
 
 
 def _device_type(args: Any, kwargs: dict[str, Any]) -> str:
-    """Of the device that a call names, or else of its first tensor."""
+    """The type of the device that a call names, or else that of its first tensor."""
     if kwargs.get("device") is not None:
         return torch.device(kwargs["device"]).type
     values = (*args, *kwargs.values())

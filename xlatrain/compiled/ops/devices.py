@@ -1,4 +1,4 @@
-"""Plain messages for the two classic mistakes with devices."""
+"""Clear errors for tensors that users' code puts on the wrong device."""
 
 import traceback
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from xlatrain.compiled.rewrite import Call
 from xlatrain.errors import InputError
 from xlatrain.origins import users_line
 from xlatrain.trees import flatten
@@ -37,25 +38,26 @@ _CROSSING = {
 }
 
 
-class DeviceGuard(TorchFunctionMode):
-    """Around users' code: while `tracing` a step, or else while it builds the model and data."""
+def check_devices(call: Call) -> Any:
+    """Inside a step: refuse a move to CUDA, and a call on both CPU and device tensors."""
+    if _target_device(call.function, call.args, call.kwargs) == "cuda":
+        raise _at_users_line(CUDA)
+    # torch_xla lets some of these pass and fails on others, naming neither tensor nor line.
+    if call.function not in _CROSSING and _are_mixed(*call.args, *call.kwargs.values()):
+        raise _at_users_line(CPU_TENSOR)
+    return call.proceed()
 
-    def __init__(self, tracing: bool) -> None:
-        super().__init__()
-        self._tracing = tracing
+
+class DeviceGuard(TorchFunctionMode):
+    """While users' code builds the model and the data: refuse a move to any accelerator."""
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         target = _target_device(function, args, kwargs)
-        if target == "cuda":
-            raise _at_users_line(CUDA)
-        if target in ("xla", "tpu") and not self._tracing:
-            raise _at_users_line(EARLY_MOVE)
-        # torch_xla lets some of these pass and fails on others, naming neither tensor nor line.
-        if self._tracing and function not in _CROSSING and _are_mixed(*args, *kwargs.values()):
-            raise _at_users_line(CPU_TENSOR)
+        if target in ("cuda", "xla", "tpu"):
+            raise _at_users_line(CUDA if target == "cuda" else EARLY_MOVE)
         return self.call(function, *args, **kwargs)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +85,7 @@ def _at_users_line(message: str) -> InputError:
 
 
 def refuse_moved(given: dict[str, Any]) -> None:
-    """For objects from the caller's process, whose moving line has already run."""
+    """Raise if a model or data given to `Trainer` has already been moved off the CPU."""
     for key, value in given.items():
         held = value.state_dict() if isinstance(value, torch.nn.Module) else value
         for tensor in flatten(getattr(held, "tensors", held))[1]:

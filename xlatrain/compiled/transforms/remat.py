@@ -7,8 +7,9 @@ computations, and it cannot rewind the device's random numbers.
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,20 +18,59 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from xlatrain.backends.protocols import Compiler
 from xlatrain.compiled.capture.rewinding import Moment
+from xlatrain.compiled.rewrite import current_step
 from xlatrain.compiled.transforms.attention.masks import copy_with_note, noted
 from xlatrain.compiled.transforms.layers import runs_of_layers, wrapping_forward
 from xlatrain.errors import InputError
 from xlatrain.patterns import matching
 from xlatrain.trees import Tensors, Tree, flatten, shapes, tensors_in
 
-Context = Callable[[], AbstractContextManager[Any]]
-
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.convolution, _aten.convolution_overrideable)
 _BATCHED_PRODUCTS = (_aten.bmm, _aten.baddbmm)
 _running: ContextVar["_Products | None"] = ContextVar("products", default=None)
+
+
+@dataclass
+class Run:
+    """The first or the second run of a recomputed module's `forward`."""
+
+    # The saved-tensor hooks that `checkpoint` set for it.
+    hooks: Any
+    # What `in_both_runs` has answered in the first run. The second takes them off the front.
+    choices: list[bool]
+    is_first: bool
+
+
+_run: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+def current_run() -> Run | None:
+    return _run.get()
+
+
+def in_both_runs(is_possible: bool) -> bool:
+    """For a rewrite that changes what autograd saves: a second run chooses as the first did.
+
+    Left to itself it might not, as the modes that an objective enters watch only the first.
+    """
+    if (run := _run.get()) is None:
+        return is_possible
+    if run.is_first:
+        run.choices.append(is_possible)
+        return is_possible
+    return bool(run.choices) and run.choices.pop(0) and is_possible
+
+
+def has_foreign_hooks() -> bool:
+    """Whether saved tensors go to hooks other than `remat`'s, such as a user's own checkpoint's."""
+    run = _run.get()
+    return _saved_tensor_hooks() not in (None, run and run.hooks)
+
+
+def _saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def modules_to_recompute(model: nn.Module, patterns: list[str] | bool) -> list[nn.Module]:
@@ -67,13 +107,11 @@ def kept_as_product(compute: Callable[[], Tensors], kind: Hashable = None) -> Te
 
 
 @contextmanager
-def recomputing(
-    modules: list[nn.Module], backend: Compiler, context: Context, keeps_products: bool = False
-) -> Iterator[None]:
-    """Recompute `modules`. `context` is what the forward pass runs in, and is entered again."""
+def recomputing(modules: list[nn.Module], keeps_products: bool = False) -> Iterator[None]:
+    """Inside `step_context`: run `modules` again in the backward pass, under the same rewrites."""
 
     def wrap(module: nn.Module, forward: Callable[..., Tree]) -> Callable[..., Tree]:
-        return partial(_forward, module, forward, backend, context, keeps_products)
+        return partial(_forward, module, forward, keeps_products)
 
     with wrapping_forward(modules, wrap):
         yield
@@ -82,8 +120,6 @@ def recomputing(
 def _forward(
     module: nn.Module,
     forward: Callable[..., Tree],
-    backend: Compiler,
-    context: Context,
     keeps_products: bool,
     /,
     *args: Any,
@@ -91,7 +127,7 @@ def _forward(
 ) -> Tree:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    call = _Call(module, forward, backend, context, keeps_products, (args, kwargs))
+    call = _Call(module, forward, keeps_products, (args, kwargs))
     skeleton, outputs = flatten(checkpoint(call, use_reentrant=False, preserve_rng_state=False))
     live = [output for output in outputs if output.requires_grad]
     gated = iter(_Gate.apply(call, *live) if live else ())
@@ -102,16 +138,12 @@ class _Call:
     """Runs the module, and the second time on copies of all that the first run started from."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        forward: Callable[..., Tree],
-        backend: Compiler,
-        context: Context,
-        keeps_products: bool,
-        arguments: Tree,
+        self, module: nn.Module, forward: Callable[..., Tree], keeps_products: bool, arguments: Tree
     ) -> None:
-        self._forward, self._context, self._arguments = forward, context, arguments
-        self._barrier, kind = backend.barrier, backend.device().type
+        step = current_step.get()
+        assert step.backend is not None
+        self._forward, self._context, self._arguments = forward, step.reenter, arguments
+        self._barrier, kind = step.backend.barrier, step.backend.device().type
         self._skeleton, inputs = flatten(arguments)
         self._places = [
             (holder, key)
@@ -126,6 +158,7 @@ class _Call:
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._start = Moment(module)
         self._draws: _Draws | None = None
+        self._choices: list[bool] = []
         self._products = _Products(self._barrier) if keeps_products else None
 
     def wait_for(self, gradients: Tensors) -> Tensors:
@@ -142,7 +175,7 @@ class _Call:
     def __call__(self) -> Tree:
         if self._draws is None:
             self._draws, (args, kwargs) = _Draws(self._barrier), self._arguments
-            with self._draws, self._keeping(is_first=True):
+            with self._draws, self._running(is_first=True):
                 return self._forward(*args, **kwargs)
         distinct: dict[int, torch.Tensor] = {}  # Attention asks whether `query is key`.
         copies = [
@@ -155,14 +188,21 @@ class _Call:
         current = [holder[key] for holder, key in self._places]
         try:
             self._put(copies)  # So BatchNorm's statistics are not moved twice.
-            autocast, keeping = torch.autocast(*self._autocast), self._keeping(is_first=False)
-            with self._start.again(), self._context(), autocast, self._draws.again(), keeping:
+            autocast, running = torch.autocast(*self._autocast), self._running(is_first=False)
+            with self._start.again(), self._context(), autocast, self._draws.again(), running:
                 return self._forward(*args, **kwargs)
         finally:
             self._put(current)
 
-    def _keeping(self, is_first: bool) -> AbstractContextManager[None]:
-        return self._products.running(is_first) if self._products else nullcontext()
+    @contextmanager
+    def _running(self, is_first: bool) -> Iterator[None]:
+        choices = self._choices if is_first else list(self._choices)
+        token = _run.set(Run(_saved_tensor_hooks(), choices, is_first))
+        try:
+            with self._products.running(is_first) if self._products else nullcontext():
+                yield
+        finally:
+            _run.reset(token)
 
     def _put(self, tensors: list[Any]) -> None:
         for (holder, key), tensor in zip(self._places, tensors, strict=False):

@@ -10,10 +10,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.capture.python_state import PythonState
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
 from xlatrain.compiled.state import NamedState, TrainState
 from xlatrain.compiled.transforms.attention.choosing import Attention
-from xlatrain.compiled.transforms.chunked_loss.tracking import ChunkingLosses
 from xlatrain.compiled.transforms.remat import modules_to_recompute, recomputing
 from xlatrain.data.loading.table import Table, take
 from xlatrain.data.splits import Splits
@@ -203,7 +202,7 @@ class Forward:
     @contextmanager
     def recomputing(self, modules: list[nn.Module], keeps_products: bool = False) -> Iterator[None]:
         uncached = without_caches(self._model.module) if modules else nullcontext()
-        with uncached, recomputing(modules, self._backend, corrected, keeps_products):
+        with uncached, recomputing(modules, keeps_products):
             yield
 
     def examples(self, batch: Batch, table: Table | None, augment: Augment | None = None) -> Any:
@@ -258,14 +257,10 @@ class Forward:
     def _holding(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
         model = self._model
         splitting = self._placement.splitting_activations(model.module, len(batch["indices"]))
-        # Autograd's threads number their nodes apart, so gradients of gradients would be added
-        # up in another order at each trace.
-        on_this_thread = torch.autograd.set_multithreading_enabled(False)
-        chunking = ChunkingLosses(self._backend, self._placement.batch_shards)
-        correcting = corrected(self.attention)
-        with on_this_thread, model.bound(state), splitting, chunking, correcting as corrections:
+        context = step_context(self._backend, self.attention, self._placement.batch_shards)
+        with model.bound(state), splitting, context as step:
             try:
-                yield corrections.bad_indices
+                yield step.asserts
             finally:
                 with torch.no_grad():
                     restore_modes(self._training_modes)

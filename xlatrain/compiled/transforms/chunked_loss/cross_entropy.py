@@ -54,7 +54,9 @@ class ChunkedCrossEntropy:
         rows = math.gcd(labels.numel(), self.shards), -1
         head = head._replace(hidden=head.hidden.reshape(*rows, head.weight.shape[1]))
         scores = scores.movedim(1, -1).clone()  # The model may yet change its own in place.
-        with torch.autocast(labels.device.type, enabled=False):
+        # The forward pass differentiates each chunk, which must not set off `remat`'s second run.
+        unhooked = torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
+        with torch.autocast(labels.device.type, enabled=False), unhooked:
             is_trained = torch.is_grad_enabled()
             loss, predicted = _Fused.apply(self, labels.reshape(rows), is_trained, scores, *head)
         if self.reduction == "none":

@@ -4,23 +4,22 @@ The head's product is still traced, but nothing then needs it, so the compiler d
 that are used in any way that is not understood here keep PyTorch's own cross entropy.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from xlatrain.backends.protocols import Compiler
+from xlatrain.compiled.rewrite import Call, Step
 from xlatrain.compiled.transforms.chunked_loss.cross_entropy import (
     ChunkedCrossEntropy,
     Elementwise,
     HeadInputs,
 )
 from xlatrain.compiled.transforms.placement import pinned
+from xlatrain.compiled.transforms.remat import Run, current_run, has_foreign_hooks, in_both_runs
 from xlatrain.trees import tensors_in
 
 _FEWEST_CLASSES = 8192
@@ -55,6 +54,8 @@ class _Head:
     has_gradients: bool
     # Each tensor that the logits came from, and its `_version` then.
     versions: list[tuple[Tensor, int]]
+    # The run of a recomputed module that it was made in.
+    run: Run | None
     # Something else needs its logits, so they are written anyway.
     is_used: bool = False
     gradient_is_read: bool = False
@@ -73,28 +74,28 @@ class _Logits:
     predicted: list[Tensor] = field(default_factory=list)
 
 
-class ChunkingLosses(TorchFunctionMode):
-    """Computes a large vocabulary's cross entropy in chunks. Enter it before any other mode."""
+class ChunkedLoss:
+    """The rewrite that computes a large vocabulary's cross entropy in chunks."""
 
-    def __init__(self, backend: Compiler, shards: int = 1) -> None:
-        super().__init__()
-        self._backend, self._shards = backend, shards
+    def __init__(self) -> None:
         self._logits = WeakIdKeyDictionary()
 
-    def __torch_function__(
-        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def __call__(self, call: Call) -> Any:
+        step, function, args, kwargs = call.step, call.function, call.args, call.kwargs
+        if step.backend is None:  # No compiler would drop the whole logits.
+            return call.proceed()
         logits = self._find(args[0]) if args else None
-        if logits and function is F.cross_entropy and _can_fuse(logits, *args, **kwargs):
-            return self._cross_entropy(logits, *args, **kwargs)
+        if function is F.cross_entropy:
+            is_fused = in_both_runs(logits is not None and _can_fuse(logits, *args, **kwargs))
+            if logits and is_fused:
+                return _cross_entropy(step, logits, *args, **kwargs)
         is_argmax = function in (torch.argmax, Tensor.argmax)
         if logits and is_argmax and (predicted := _argmax(logits, *args, **kwargs)) is not None:
             return predicted
         if function in _READS_GRADIENT:
             for head in self._heads(args, kwargs):
                 head.is_used = head.gradient_is_read = True
-        result = function(*args, **kwargs)
+        result = call.proceed()
         made = (
             logits
             and isinstance(result, Tensor)
@@ -105,30 +106,21 @@ class ChunkingLosses(TorchFunctionMode):
         elif self._logits and tensors_in(result):
             for head in self._heads(args, kwargs):
                 head.is_used = True
-        if function is F.linear and len(args) > 1:
+        if function is F.linear and len(args) > 1 and _is_wide(result, args[1], step):
             self._start(result, args[0], args[1], args[2] if args[2:] else kwargs.get("bias"))
-        elif function in _PRODUCTS and not kwargs and self._is_wide(result, args[1]):
+        elif function in _PRODUCTS and not kwargs and _is_wide(result, args[1], step):
             self._start(result, args[0], args[1].T, None)
         return result
 
     def _heads(self, *arguments: Any) -> list[_Head]:
         return [found.head for found in map(self._logits.get, tensors_in(arguments)) if found]
 
-    def _is_wide(self, result: Any, weight: Any) -> bool:
-        return (
-            type(result) is Tensor
-            and weight.ndim == 2
-            and result.ndim > 1
-            and result.shape[-1] >= _FEWEST_CLASSES
-            and result.numel() >= _FEWEST_LOGITS * self._shards
-            and result.dtype in (torch.float32, torch.bfloat16)
-            and len(set(weight.shape)) == 2  # The classes' axis is found by its length.
-        )
-
     def _start(self, result: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        if self._is_wide(result, weight) and (bias is None or bias.shape == weight.shape[:1]):
+        if bias is None or bias.shape == weight.shape[:1]:
             versions = [(t, t._version) for t in (hidden, weight, bias) if t is not None]
-            head = _Head(weight, bias, result.dtype, torch.is_grad_enabled(), versions)
+            head = _Head(
+                weight, bias, result.dtype, torch.is_grad_enabled(), versions, current_run()
+            )
             self._logits[result] = _Logits(head, hidden, result.ndim - 1, result._version)
 
     def _find(self, value: Any) -> _Logits | None:
@@ -140,28 +132,43 @@ class ChunkingLosses(TorchFunctionMode):
         is_hidden = torch.is_grad_enabled() != found.head.has_gradients
         return None if is_changed or is_hidden or found.head.is_used else found
 
-    def _cross_entropy(
-        self, logits: _Logits, scores: Tensor, labels: Tensor, **given: Any
-    ) -> Tensor:
-        head = logits.head
-        fused = ChunkedCrossEntropy(
-            head.dtype,
-            logits.after,
-            given["ignore_index"],
-            given["label_smoothing"],
-            given["reduction"],
-            self._shards,
-            self._backend.barrier,
-            lambda: head.gradient_is_read,
-        )
-        hidden = logits.hidden.movedim(logits.axis, -1)
-        loss, predicted = fused(scores, labels, HeadInputs(hidden, head.weight, head.bias))
-        logits.predicted[:] = [predicted]
-        return loss if torch.is_autocast_enabled(scores.device.type) else loss.to(scores.dtype)
+
+def _is_wide(result: Any, weight: Any, step: Step) -> bool:
+    return (
+        type(result) is Tensor
+        and weight.ndim == 2
+        and result.ndim > 1
+        and result.shape[-1] >= _FEWEST_CLASSES
+        and result.numel() >= _FEWEST_LOGITS * step.batch_shards
+        and result.dtype in (torch.float32, torch.bfloat16)
+        and len(set(weight.shape)) == 2  # The classes' axis is found by its length.
+    )
+
+
+def _cross_entropy(
+    step: Step, logits: _Logits, scores: Tensor, labels: Tensor, **given: Any
+) -> Tensor:
+    assert step.backend is not None
+    head = logits.head
+    fused = ChunkedCrossEntropy(
+        head.dtype,
+        logits.after,
+        given["ignore_index"],
+        given["label_smoothing"],
+        given["reduction"],
+        step.batch_shards,
+        step.backend.barrier,
+        # After the step, a hook could be put on the logits unseen.
+        lambda: head.gradient_is_read or step.has_ended,
+    )
+    hidden = logits.hidden.movedim(logits.axis, -1)
+    loss, predicted = fused(scores, labels, HeadInputs(hidden, head.weight, head.bias))
+    logits.predicted[:] = [predicted]
+    return loss if torch.is_autocast_enabled(scores.device.type) else loss.to(scores.dtype)
 
 
 def _can_fuse(logits: _Logits, scores: Tensor, labels: Tensor, **given: Any) -> bool:
-    """PyTorch's own also takes what is faulty, to name the fault."""
+    """Whether the chunked loss can stand in. Faulty arguments are left for PyTorch to refuse."""
     return (
         logits.axis == 1
         and labels.dtype == torch.int64
@@ -171,8 +178,10 @@ def _can_fuse(logits: _Logits, scores: Tensor, labels: Tensor, **given: Any) -> 
         and given["reduction"] in ("mean", "sum", "none")
         and 0 <= given["label_smoothing"] <= 1
         and not torch._C._are_functorch_transforms_active()
-        # `remat` would run this again without the mode, and expect the same tensors to be saved.
-        and not torch._C._autograd._top_saved_tensors_default_hooks(False)
+        # A second run must save the same tensors. That of `remat` knows only the heads that it
+        # computes itself, and that of torch.utils.checkpoint has no rewrites.
+        and logits.head.run is current_run()
+        and not has_foreign_hooks()
     )
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.capture.snapshot import Snapshot
-from xlatrain.compiled.ops.corrections import corrected
+from xlatrain.compiled.context import step_context
 from xlatrain.recipe.lookup import resolve
 from xlatrain.seeding import seeded
 from xlatrain.training.build import Setup
@@ -106,7 +106,7 @@ class PlainLoss:
         result = Result(len(batch["indices"]))
         context = {"indices": batch["indices"], "step": torch.tensor(_STEP)}
         try:
-            with seeded(0), corrected(), on_host(self.draws), around or nullcontext():
+            with seeded(0), step_context(None), on_host(self.draws), around or nullcontext():
                 examples = map_tensors(lambda tensor: upcast(tensor).clone(), batch["examples"])
                 for transform in self._transforms:
                     examples = transform(examples, self._is_training)
