@@ -144,7 +144,7 @@ def serve(folder, faults=(), seconds=0.0, ranges=None):
     """Serve `folder`. The server has `url`, and `requests`, a Counter of file names.
 
     The first requests meet `faults` in turn: an HTTP status, "cut", "cut unannounced" (with no
-    Content-Length) or "silent". Each body takes `seconds` to send.
+    Content-Length), "redirect" or "silent". Each body takes `seconds` to send.
 
     With `ranges="honest"` it sends ETags and answers Range requests. A "careless" one ignores
     If-Range. `sent` counts the bodies' bytes.
@@ -158,6 +158,10 @@ def serve(folder, faults=(), seconds=0.0, ranges=None):
             fault = faults.pop(0) if faults else None
             if fault == "silent":
                 closing.wait()
+            elif fault == "redirect":
+                self.send_response(302)
+                self.send_header("Location", self.path)
+                self.end_headers()
             elif isinstance(fault, int) or not Path(folder, name).is_file():
                 self.send_error(fault if isinstance(fault, int) else 404)
             else:
@@ -169,6 +173,8 @@ def serve(folder, faults=(), seconds=0.0, ranges=None):
             start = int(self.headers.get("Range", "bytes=0-")[6:-1])
             is_part = start and (ranges == "careless" or self.headers["If-Range"] == tag)
             self.send_response(206 if is_part else 200)
+            if self.path.endswith(".gz"):  # As Apache may label it.
+                self.send_header("Content-Encoding", "gzip")
             if ranges:
                 self.send_header("ETag", tag)
             if is_part:

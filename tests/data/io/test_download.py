@@ -1,5 +1,6 @@
 """Downloads and archives, against loopback servers."""
 
+import gzip
 import hashlib
 import random
 import subprocess
@@ -80,6 +81,15 @@ def test_a_download_goes_on_from_where_it_was_cut_however_often(tmp_path):
         download.download(f"{server.url}/file", target, len, hashlib.md5(contents).hexdigest())
     assert target.read_bytes() == contents
     assert server.requests == {"file": 8}
+    assert server.sent < 1.05 * len(contents)
+
+
+def test_a_redirected_gzip_file_is_resumed_and_stays_packed(tmp_path):
+    contents, target = gzip.compress(random.Random(0).randbytes(2**20)), tmp_path / "file"
+    site = write_files(tmp_path / "site", {"file.gz": contents})
+    with serve(site, ["redirect", "cut", "redirect"], ranges="honest") as server:
+        download.download(f"{server.url}/file.gz", target, len)
+    assert target.read_bytes() == contents
     assert server.sent < 1.05 * len(contents)
 
 

@@ -50,6 +50,15 @@ def users_cache() -> Path:
     return Path(tempfile.gettempdir(), f"xlatrain-{os.getuid()}")
 
 
+def shown(location: str) -> str:
+    """A path as it is, and a URL without the parts that may hold a password or a token."""
+    if "://" not in location:
+        return location
+    scheme, _, rest = location.partition("?")[0].partition("://")
+    host, slash, path = rest.partition("/")
+    return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+
+
 @contextmanager
 def _locked(target: Path, progress: Report) -> Iterator[None]:
     lock = FileLock(target.with_name(f".{target.name}.lock"))

@@ -15,6 +15,7 @@ from typing import IO, Any, TypeVar
 import fsspec
 
 from xlatrain.data.io import download
+from xlatrain.data.io.files import shown
 from xlatrain.errors import InputError
 from xlatrain.runs.folder import require_backend
 
@@ -31,10 +32,6 @@ _BUFFERING = {
 }
 # What each kind of store calls it.
 _VERSION_KEYS = ("size", "mtime", "ETag", "etag", "Last-Modified", "LastModified", "blob_id")
-
-
-def shown(location: str) -> str:
-    return download.shown(location) if "://" in location else location
 
 
 def absolute(location: str) -> str:

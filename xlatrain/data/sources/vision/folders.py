@@ -11,8 +11,8 @@ from torch.utils.data import Subset
 
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.io.archives import unpack
-from xlatrain.data.io.download import download, shown
-from xlatrain.data.io.files import Report, ensure
+from xlatrain.data.io.download import download
+from xlatrain.data.io.files import Report, ensure, shown
 from xlatrain.data.sources.vision.cache import cached
 from xlatrain.data.sources.vision.images import ImageFiles, opened
 from xlatrain.data.sources.vision.labels import read_labels
