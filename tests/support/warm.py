@@ -206,7 +206,7 @@ def _preload(names):
     package = importlib.import_module("xlatrain")
     for file in sorted(Path(package.__file__).parent.rglob("[!_]*.py")):
         parts = file.relative_to(package.__path__[0]).with_suffix("").parts
-        if parts != ("backends", "fx", "lowering"):  # It loads TorchTPU, which cannot fork.
+        if parts != ("backends", "torch_tpu", "compiler"):  # It loads TorchTPU, which cannot fork.
             with suppress(ImportError):  # The process that needs it will say so.
                 importlib.import_module(".".join(("xlatrain", *parts)))
     gc.freeze()  # Or each collection in a fork would copy every page.
