@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks import workloads
 from benchmarks.meters import WorkerClock, host_seconds
-from benchmarks.turns import Entry, Laps, Runs
+from benchmarks.turns import Calls, Entry, Laps
 from benchmarks.workloads import CROP, IMAGE_SIZE, MEAN, STD, Workload
 
 _TORCH_XLA_PEERS = {"lazy loop": "lazy", "Lightning": "lightning", "Accelerate": "accelerate"}
@@ -162,7 +162,9 @@ def _feed(pil_steps: int, steps: int) -> Row:
 
 def _compile_time(workload: Workload) -> Row:
     entries: dict[str, Entry] = {
-        f"K={k}": Runs("xlatrain", "compile_seconds", workload, {"steps_per_execution": k})
+        f"K={k}": Calls(
+            "xlatrain", "compile_seconds", {"workload": workload, "steps_per_execution": k}
+        )
         for k in (1, 128)
     }
     bar = Bar("K=128", ("K=1",), 2, is_ceiling=True)
@@ -171,7 +173,9 @@ def _compile_time(workload: Workload) -> Row:
 
 def _memory_over_steps(workload: Workload, steps: int) -> Row:
     entries: dict[str, Entry] = {
-        f"{count:,} steps": Runs("xlatrain", "peak_mebibytes", workload, {"max_steps": count})
+        f"{count:,} steps": Calls(
+            "xlatrain", "peak_mebibytes", {"workload": workload, "max_steps": count}
+        )
         for count in (steps, 10 * steps)
     }
     return Row("Peak memory, MLP", "MiB", entries, _no_growth(entries), needs_fashion_mnist=True)
@@ -179,7 +183,9 @@ def _memory_over_steps(workload: Workload, steps: int) -> Row:
 
 def _memory_over_examples(examples: int) -> Row:
     entries: dict[str, Entry] = {
-        f"{count:,} examples": Runs("xlatrain", "peak_mebibytes", workloads.stream(count), {})
+        f"{count:,} examples": Calls(
+            "xlatrain", "peak_mebibytes", {"workload": workloads.stream(count)}
+        )
         for count in (examples, 10 * examples)
     }
     return Row("Peak memory, a streamed epoch", "MiB", entries, _no_growth(entries))

@@ -45,23 +45,8 @@ class Laps:
 
 
 @dataclass(frozen=True)
-class Runs:
-    """A fresh run for each sample, which the peer's `function` returns."""
-
-    peer: str
-    function: str
-    workload: Workload
-    keys: dict[str, Any]
-
-    def run(self, peer: ModuleType, turn: Turn) -> None:
-        sample = None
-        while turn(sample):
-            sample = getattr(peer, self.function)(self.workload, **self.keys)
-
-
-@dataclass(frozen=True)
 class Calls:
-    """A call of the peer's `function` for each sample. It makes its own model and data."""
+    """A call of the peer's `function` with `keys` gives each sample."""
 
     peer: str
     function: str
@@ -73,7 +58,7 @@ class Calls:
             sample = getattr(peer, self.function)(**self.keys)
 
 
-Entry = Laps | Runs | Calls
+Entry = Laps | Calls
 
 
 class PeerError(Exception):

@@ -50,12 +50,13 @@ class Callbacks:
         self._notice = notice
 
     def after_records(self, records: list[Record]) -> None:
+        """Call the plain callbacks with each record. A true result asks the run to stop."""
         for record in records:
             for callback in self._plain:
                 self.wish_to_stop |= bool(self._call(callback, dict(record)))
 
     def after_evaluation(self, event: Evaluated, model_facts: dict[str, Any]) -> dict[str, float]:
-        """Gives the metrics that the callbacks return."""
+        """Call those that take `model` with a CPU copy of it, and give the metrics they return."""
         from xlatrain.models.building import rebuild_model
         from xlatrain.models.copying import copy_model
 

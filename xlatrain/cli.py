@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    """argparse takes no more overrides once it has met an option."""
+    """Parse the words, and collect overrides after an option too, where argparse would not."""
     parser = _parser()
     arguments, rest = parser.parse_known_args(words)
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):

@@ -12,11 +12,11 @@ from xlatrain.errors import InputError, RunError
 from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
 from xlatrain.launching.supervisor import Handler, Interrupted, supervise
 from xlatrain.recipe.lookup import extend_import_path, is_builtin
-from xlatrain.recipe.objects import refuse_lost
+from xlatrain.recipe.python_objects import refuse_lost
 from xlatrain.recipe.schema import Loss, Recipe
 from xlatrain.recipe.writing import to_plain, to_yaml
 from xlatrain.reporting.console import Console
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.reporting.wording import describe_metrics
 from xlatrain.reporting.writer import Writer
 from xlatrain.runs.checkpoints import CheckpointStore
@@ -30,7 +30,7 @@ from xlatrain.worker.job import Hardware, Job, Task
 
 @dataclass(frozen=True)
 class Trained:
-    """What a training run has left."""
+    """A finished run's folder, summary and records."""
 
     folder: RunFolder
     summary: dict[str, Any]
@@ -38,7 +38,10 @@ class Trained:
 
 
 def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Trained:
-    """Raises Interrupted after a signal, once the run has saved."""
+    """Train or resume a run, and write its files. Raises Interrupted after a signal.
+
+    `name` labels a new run's folder. `how_to_resume` words the hint that follows a stop.
+    """
     hardware = choose_hardware(recipe, find_chips())
     batch_size_per_core(recipe, hardware.cores)
     if hardware.hosts > 1 and not recipe.output_dir:
@@ -129,7 +132,7 @@ def evaluate(model: SavedModel, inputs: Any = None) -> dict[str, float]:
 
 def predict(model: SavedModel, inputs: Any, passes: int = 1) -> Any:
     """The model's outputs for `inputs`, in order: their mean, over several passes."""
-    from xlatrain.reporting.passes import PassAverage  # It imports torch.
+    from xlatrain.reporting.predictions import PassAverage  # It imports torch.
 
     if not isinstance(passes, int) or passes < 1:
         raise InputError(f"passes must be a whole number from 1, not {passes!r}.")
@@ -179,7 +182,7 @@ def _describe_weights(recipe: Recipe, folder: RunFolder, outcome: dict[str, Any]
 def _use(
     task: Task, model: SavedModel, recipe: Recipe, on_event: Handler, inputs: Any, **more: Any
 ) -> dict[str, Any]:
-    """Run a job on a trained model. The training data is left behind, if the job can do without."""
+    """Evaluate or predict with a trained model, without its training data where possible."""
     summary, data = model.summary, recipe.data.model_copy(update={"sample_weights": None})
     is_plain = data.transform is None and data.collate_fn is None
     facts = summary.get("data_facts") if inputs is not None and is_plain else None
@@ -211,7 +214,7 @@ def _job(task: Task, recipe: Recipe, hardware: Hardware, **more: Any) -> Job:
 
 
 def _runnable_anywhere(recipe: Recipe, folder: RunFolder) -> Recipe:
-    """The run keeps its recipe, and may be scored or resumed from another working folder."""
+    """The recipe with absolute paths, so that the run resumes from any working folder."""
     data = recipe.data
     if is_builtin(data.name) and "://" not in data.root:
         data = data.model_copy(update={"root": str(Path(data.root).absolute())})

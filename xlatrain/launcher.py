@@ -64,7 +64,10 @@ def _set_what_workers_inherit() -> None:
 
 
 def _watch(launch: Launch, workers: set[BaseProcess], caller: int, terminal: int) -> None:
-    """`xmp.spawn` would wait for ever on the cores that outlive a dead one."""
+    """Report each worker that exits, and end all processes once the caller has died.
+
+    `xmp.spawn` would wait for ever on the cores that outlive a dead one.
+    """
     while os.getppid() == caller:
         # A lone core and SPMD run in this process, whose children are then loaders and users'.
         if launch.hardware.spawn_mode == "each core":

@@ -7,7 +7,7 @@ from benchmarks.chip.rows import Result, Row, all_rows, run
 from xlatrain.errors import InputError, RunError
 from xlatrain.tpu.runtimes import installed_version
 
-_COLUMNS = ("Work", "TPU", "Figure", "Against", "Ratio", "TFLOP a core", "Share of peak")
+_COLUMNS = ("Work", "TPU", "Figure", "Against", "Ratio", "TFLOP a core", "MFU")
 
 
 def main() -> None:
@@ -41,7 +41,7 @@ def _cells(row: Row, result: Result) -> tuple[str, ...]:
     ratio = result.figure and result.against and result.figure / result.against
     teraflops = result.flops_per_core and result.flops_per_core / 1e12
     numbers = (result.figure, result.against, ratio, teraflops)
-    share = "-" if result.peak_share is None else f"{result.peak_share:.1%}"
+    share = "-" if result.mfu is None else f"{result.mfu:.1%}"
     return row.title, row.tpu, *("-" if n is None else f"{n:,.4g}" for n in numbers), share
 
 

@@ -35,7 +35,7 @@ class Result:
     against: float | None
     # Of xlatrain's program.
     flops_per_core: int | None = None
-    peak_share: float | None = None
+    mfu: float | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from datafiles import write_competition
 from harness import RECIPES, summary, xlatrain
 
 from xlatrain import InputError, Trainer
-from xlatrain.reporting.submission import Labelling, write_table
+from xlatrain.reporting.predictions import Labelling, write_table
 
 
 def table(path):

@@ -8,8 +8,8 @@ from harness import xlatrain
 
 from xlatrain.doctor.holders import examine_chips, find_holders
 from xlatrain.doctor.packages import examine_packages
+from xlatrain.doctor.rig import judge
 from xlatrain.doctor.settings import examine_settings
-from xlatrain.doctor.trial import judge
 from xlatrain.tpu.chips import Chip
 
 

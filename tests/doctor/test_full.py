@@ -10,9 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 from xlatrain import RunError
 from xlatrain.cli import main
-from xlatrain.doctor.agreement import try_agreement, try_attention
-from xlatrain.doctor.resuming import try_resuming
-from xlatrain.doctor.running import Rig
+from xlatrain.doctor.full import try_agreement, try_attention, try_resuming
+from xlatrain.doctor.rig import Rig
 
 
 @pytest.mark.slow

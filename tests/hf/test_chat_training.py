@@ -18,8 +18,8 @@ from harness import RECIPES, records, summary, xlatrain
 
 from xlatrain import Trainer
 from xlatrain.errors import InputError
+from xlatrain.reporting.from_folder import read_run
 from xlatrain.reporting.pages import render_panel
-from xlatrain.reporting.reading import read_run
 
 CHATS = [chat("ab"[: 1 + n % 2] * (1 + n % 3), f"{n}!" * (1 + n % 4)) for n in range(32)]
 PROMPTS = ["<script>$1$\x1b[2J", chat("a", system="b")]

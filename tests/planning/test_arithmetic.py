@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from xlatrain.errors import RunError
 from xlatrain.planning.advice import SIZES, advise, largest_batch
+from xlatrain.planning.plan_table import describe_plans
 from xlatrain.planning.planner import cached
 from xlatrain.planning.plans import Plan
-from xlatrain.planning.wording import describe_plans
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.tpu.compiler import Compiled, HloProgram, bytes_needed, flags_for
 from xlatrain.tpu.specs import parse_slice

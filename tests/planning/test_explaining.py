@@ -3,8 +3,8 @@
 import pytest
 from devices import on_device
 
+from xlatrain.planning.plan_table import describe_plans
 from xlatrain.planning.plans import make_plan
-from xlatrain.planning.wording import describe_plans
 from xlatrain.recipe.loading import make_recipe
 from xlatrain.tpu.compiler import Compiled, as_mlir
 from xlatrain.tpu.listing import parse_listing

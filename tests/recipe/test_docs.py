@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Annotated, get_args, get_origin
 
 from xlatrain.recipe import names
-from xlatrain.recipe.checks import SCOPES
 from xlatrain.recipe.loading import load_recipe
+from xlatrain.recipe.rules import SCOPES
 from xlatrain.recipe.schema import Section, all_keys
 from xlatrain.recipe.values import Kind
 

@@ -20,10 +20,10 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from xlatrain.cli import main
 from xlatrain.reporting import plots
 from xlatrain.reporting.findings import find
+from xlatrain.reporting.from_folder import read_run
 from xlatrain.reporting.overview import overview
 from xlatrain.reporting.pages import render_panel
-from xlatrain.reporting.reading import read_run
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.reporting.writer import RunFiles
 from xlatrain.runs.folder import RunFolder
 from xlatrain.worker.events import Started, Stepped
@@ -77,7 +77,7 @@ LIVING = """
 import sys
 from xlatrain.reporting.writer import published
 from xlatrain.worker.events import Started, Stepped
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.runs.folder import RunFolder
 from xlatrain.runs.lock import hold
 folder, run = RunFolder(sys.argv[1]), RunState(sys.argv[1])
@@ -258,5 +258,5 @@ def test_a_tpu_run_shows_its_memory_and_its_mean_share_of_the_peak():
     records = steps(1, 2, examples_per_second=1000, peak_flops_share=0.4, **memory)
     write_run("run", records, status="finished", examples_per_second=500)
     lines = overview(read_run("run"))
-    assert lines["Speed"] == "500 examples/s, 20.0% of peak FLOP/s"
+    assert lines["Speed"] == "500 examples/s, 20.0% MFU"
     assert lines["Memory"] == "device peak 5.0 GiB of 16.0 GiB"

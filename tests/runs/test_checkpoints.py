@@ -69,7 +69,7 @@ def damage(folder, step, kind):
 
 
 def test_awkward_tensors_and_meta_come_back_exactly(folder, monkeypatch):
-    monkeypatch.setattr(stored, "SHARD_BYTES", 150)
+    monkeypatch.setattr(stored, "FILE_BYTES", 150)
     base = torch.arange(12.0).reshape(3, 4)
     tensors = {
         "model/a": base,
@@ -236,7 +236,7 @@ def small_disk(tmp_path):
 
 
 def test_a_full_disk_leaves_the_last_one_whole(small_disk, monkeypatch):
-    monkeypatch.setattr(stored, "SHARD_BYTES", 1)
+    monkeypatch.setattr(stored, "FILE_BYTES", 1)
     store = saved(small_disk, 1, keep=1)
     with pytest.raises(RunError, match=r"earlier ones are untouched.*No space left"):
         store.save(Checkpoint(2, {name: torch.ones(100_000) for name in "abc"}, {}))

@@ -152,10 +152,10 @@ def test_metrics_continue_from_a_checkpoints_history(folder):
     log.reset([{"step": 1}])
     log.append([{"step": 2, "loss": math.inf}])
     log.append([{"step": 3, "each": [math.nan, 0.1]}])
-    log.close()
+    log.flush()
     later = MetricsLog(folder)
     later.append([{"step": 4}])
-    later.close()
+    later.flush()
     assert logged(folder) == [
         {"step": 1},
         {"step": 2, "loss": None},
@@ -170,7 +170,7 @@ def test_metrics_uploads_are_spaced_out(bucket, monkeypatch):
     for step in range(5):
         log.append([{"step": step}])
     assert logged(bucket) == [{"step": 0}]
-    log.close()
+    log.flush()
     assert logged(bucket) == [{"step": step} for step in range(5)]
 
 

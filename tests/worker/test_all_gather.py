@@ -1,4 +1,4 @@
-"""The exchange between cores that are processes, as on a TPU."""
+"""The host all-gather between cores that are processes, as on a TPU."""
 
 import json
 import secrets
@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 
 CORE = """
 import json, os, sys
-from xlatrain.worker.all_gather import Exchange
+from xlatrain.worker.all_gather import HostAllGather
 
 name, ordinal, cores = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-exchange = Exchange("\\0" + name, b"key", ordinal, cores)
+all_gather = HostAllGather("\\0" + name, b"key", ordinal, cores)
 """
 
 
@@ -31,8 +31,8 @@ def cores(count, script):
 
 def test_every_process_gets_every_value_in_order_round_after_round():
     script = """
-rounds = [exchange(100 * round_ + ordinal) for round_ in range(50)]
-large = exchange(bytes([ordinal]) * 1_000_000)
+rounds = [all_gather(100 * round_ + ordinal) for round_ in range(50)]
+large = all_gather(bytes([ordinal]) * 1_000_000)
 print(json.dumps([rounds, [[len(value), *set(value)] for value in large]]))
 """
     rounds = [[100 * round_ + ordinal for ordinal in range(8)] for round_ in range(50)]
@@ -45,7 +45,7 @@ def test_no_process_leaves_before_all_have_come():
     script = """
 for round_ in range(20):
     open(f"{round_}-{ordinal}", "w").close()
-    exchange(None)
+    all_gather(None)
     assert all(os.path.exists(f"{round_}-{other}") for other in range(cores))
 """
     with cores(4, script) as started:
@@ -54,10 +54,10 @@ for round_ in range(20):
 
 def test_the_death_of_one_process_leaves_none_waiting():
     script = """
-exchange(None)
+all_gather(None)
 if ordinal == 1:
     os.kill(os.getpid(), 9)
-exchange(None)
+all_gather(None)
 """
     with cores(3, script) as (hub, _, other):
         for core in (hub, other):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from xlatrain.commands._arguments import Commands
-from xlatrain.doctor.checks import Check
+from xlatrain.doctor.verdicts import Check
 from xlatrain.errors import InputError
 
 if TYPE_CHECKING:

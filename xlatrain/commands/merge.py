@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from xlatrain.commands._arguments import Commands, add_checkpoint, add_overrides
 from xlatrain.errors import InputError, RunError
+from xlatrain.reporting.wording import describe_bytes
 
 if TYPE_CHECKING:
     from xlatrain.runs.reopening import SavedModel
@@ -43,8 +44,8 @@ def _merge(arguments: Namespace) -> None:
             _write(model, tokenizer, size, draft := Path(scratch, "model"))
             draft.replace(output)
     except OSError as error:
-        free = shutil.disk_usage(next(filter(Path.exists, output.parents))).free // 2**20
-        raise RunError(f"Could not write {output}: {error}. Its disk has {free:,} MiB.") from None
+        free = describe_bytes(shutil.disk_usage(next(filter(Path.exists, output.parents))).free)
+        raise RunError(f"Could not write {output}: {error}. Its disk has {free}.") from None
     if tokenizer is None:
         print("Note: Neither the run nor its base has a tokenizer, so none is written.")
     print(f"Merged the adapter of {saved.weights.description} into {output}")

@@ -20,8 +20,8 @@ def add_to(commands: Commands) -> None:
 
 def run(arguments: Namespace) -> int:
     from xlatrain.launching.hardware import batch_size_per_core
+    from xlatrain.planning.plan_table import describe_plans
     from xlatrain.planning.planner import Planner
-    from xlatrain.planning.wording import describe_plans
     from xlatrain.runs import strict_json
     from xlatrain.tpu.specs import parse_slice
 

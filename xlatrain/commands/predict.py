@@ -35,7 +35,7 @@ def add_to(commands: Commands) -> None:
 
 def _predict(arguments: Namespace) -> None:
     from xlatrain import jobs
-    from xlatrain.reporting.submission import Labelling, write_table
+    from xlatrain.reporting.predictions import Labelling, write_table
     from xlatrain.runs.reopening import reopen
     from xlatrain.runs.resuming import require_same_classes
 
@@ -62,7 +62,7 @@ def _predict(arguments: Namespace) -> None:
 
 
 def _pictures(source: Path, keep_extension: bool) -> tuple[list[str], list[Any]]:
-    """An id is a file's name, or its path where subfolders have files of one name."""
+    """Each picture's id and path. An id is its name, or its path if names repeat."""
     from xlatrain.data.sources.vision.listing import images_in, without_suffix
 
     folder = source.parent if source.is_file() else source
@@ -78,7 +78,7 @@ def _pictures(source: Path, keep_extension: bool) -> tuple[list[str], list[Any]]
 
 
 def _texts(source: Path, fields: list[str]) -> tuple[list[str], list[Any]]:
-    """An id is a row's `id`, or else its number from 0."""
+    """Each row's id and record. An id is its `id` column, or else its number from 0."""
     from xlatrain.data.sources.text.textfiles import read_records
 
     if not source.is_file():

@@ -25,8 +25,8 @@ def _add_status(commands: Commands) -> None:
 
 
 def _status(arguments: Namespace) -> None:
+    from xlatrain.reporting.from_folder import read_run
     from xlatrain.reporting.overview import as_text
-    from xlatrain.reporting.reading import read_run
 
     while True:
         state = read_run(arguments.run_dir, with_history=False)
@@ -51,8 +51,8 @@ def _add_report(commands: Commands) -> None:
 
 
 def _report(arguments: Namespace) -> None:
+    from xlatrain.reporting.from_folder import read_run
     from xlatrain.reporting.pages import render_report
-    from xlatrain.reporting.reading import read_run
     from xlatrain.runs.folder import REPORT, RunFolder
 
     runs = [read_run(location) for location in arguments.run_dirs]

@@ -11,7 +11,7 @@ from typing import Any
 
 import requests
 
-from xlatrain.doctor.checks import Check
+from xlatrain.doctor.verdicts import Check
 from xlatrain.errors import InputError
 
 DISCOVERY_URL = "https://tpu.googleapis.com/$discovery/rest?version={apiVersion}"
@@ -108,7 +108,7 @@ def describe(client: Any) -> Node:
 def wait_until_ready(
     client: Any, tell: Callable[[str], None], pause: Callable[[float], None] = time.sleep
 ) -> Node:
-    """Gives up after 20 minutes, or at once in a state that waiting cannot mend."""
+    """Gives up after 20 minutes, or at once in a state that waiting cannot fix."""
     for _ in range(_WAIT_SECONDS // _POLL_SECONDS):
         try:
             node = describe(client)

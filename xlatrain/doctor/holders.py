@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from xlatrain.doctor.checks import Check
+from xlatrain.doctor.verdicts import Check
 from xlatrain.tpu.chips import Chip
 
 PROCESSES = Path("/proc")

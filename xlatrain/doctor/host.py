@@ -10,13 +10,13 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from xlatrain.doctor.checks import Check, Verdict
 from xlatrain.doctor.holders import examine_chips
 from xlatrain.doctor.packages import examine_packages
-from xlatrain.doctor.running import Rig
+from xlatrain.doctor.rig import Rig, try_all_reduce
 from xlatrain.doctor.settings import examine_settings
-from xlatrain.doctor.trial import try_all_reduce
+from xlatrain.doctor.verdicts import Check, Verdict
 from xlatrain.errors import RunError
+from xlatrain.reporting.wording import describe_bytes
 from xlatrain.tpu.chips import Chip, count_hosts
 from xlatrain.tpu.runtimes import choose_backend
 
@@ -56,9 +56,7 @@ def examine_host(chips: list[Chip], full: bool) -> Iterator[Check]:
 
 def _longer_trials() -> dict[str, Trial]:
     # They import torch, which is known to work only by now.
-    from xlatrain.doctor.agreement import try_agreement, try_attention
-    from xlatrain.doctor.resuming import try_resuming
-    from xlatrain.doctor.speed import try_speed
+    from xlatrain.doctor.full import try_agreement, try_attention, try_resuming, try_speed
 
     return {
         "agreement": try_agreement,
@@ -77,5 +75,5 @@ def _attempt(topic: str, trial: Trial, rig: Rig) -> Check:
 
 
 def _machine() -> Check:
-    memory = psutil.virtual_memory().total / 2**30
-    return Check("machine", "ok", f"{platform.platform()}, {os.cpu_count()} CPUs, {memory:.0f} GiB")
+    memory = describe_bytes(psutil.virtual_memory().total)
+    return Check("machine", "ok", f"{platform.platform()}, {os.cpu_count()} CPUs, {memory}")

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from xlatrain.doctor.checks import Check
+from xlatrain.doctor.verdicts import Check
 from xlatrain.errors import InputError
 from xlatrain.hf.library import RELEASES, unsupported_release
 from xlatrain.tpu.chips import Chip

@@ -1,4 +1,4 @@
-"""The model and the data of the longer trials, the same in every process."""
+"""The models and the data of the doctor's trials, the same in every process."""
 
 import torch
 import torch.nn.functional as F
@@ -74,3 +74,20 @@ def _split(
         TensorDataset(inputs[:train], labels[:train]),
         TensorDataset(inputs[train:], labels[train:]),
     )
+
+
+class Tally(nn.Module):
+    """One weight for each core, which only that core's example can move."""
+
+    def __init__(self, cores: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(cores))
+
+
+def one_hot_rows(cores: int) -> TensorDataset:
+    return TensorDataset(torch.eye(cores))
+
+
+def tally_objective(model: Tally, batch: tuple[torch.Tensor]) -> torch.Tensor:
+    """Summed over the cores' examples, its gradient is -1 for every weight."""
+    return -(model.weight * batch[0]).sum()

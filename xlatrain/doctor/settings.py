@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from xlatrain.doctor.checks import Check
+from xlatrain.doctor.verdicts import Check
 from xlatrain.errors import InputError
 from xlatrain.tpu.environment import check_settings, worker_environment
 

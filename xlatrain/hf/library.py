@@ -1,4 +1,4 @@
-"""Reaching transformers, and what it loads from a hub or a folder."""
+"""Imports transformers and peft, checks their releases, and loads tokenizers."""
 
 import importlib
 import sys
@@ -27,7 +27,7 @@ def unsupported_release(package: str, version: str) -> str | None:
 
 
 def import_supported(package: str, needed_by: str) -> ModuleType:
-    """One of the `RELEASES`. Another release may compute something else without an error."""
+    """Import transformers or peft, or raise InputError if it is missing or outside `RELEASES`."""
     try:
         module = importlib.import_module(package)
     except ImportError as error:
@@ -45,7 +45,7 @@ def transformers() -> ModuleType:
 
 
 def is_hf_model(model: object) -> bool:
-    """Raises for one of an unsupported release, as each caller goes on to rely on that."""
+    """Whether it is a `PreTrainedModel`. Raises InputError if that release is unsupported."""
     # The import takes seconds, and whoever made such a model has done it.
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None or not isinstance(model, modeling.PreTrainedModel):

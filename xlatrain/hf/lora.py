@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, first_line
 from xlatrain.hf.library import import_supported, is_hf_model
 from xlatrain.hf.models import (
     CAUSAL_LM,
@@ -74,11 +74,11 @@ def _adapted(model: Any, section: Lora) -> nn.Module:
     )
     # The adapter starts alike, however many numbers the base drew.
     with keeping_generators(), seeded(torch.initial_seed()), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft has then set it right.
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft has then fixed it.
         try:
             return library.get_peft_model(model, config).train(model.training)
         except (ValueError, TypeError) as error:
-            reason = str(error).partition("\n")[0][:300]
+            reason = first_line(error)
             raise InputError(f"model.lora: peft cannot adapt this model. {reason}") from None
 
 
@@ -169,7 +169,10 @@ def write_adapter(model: nn.Module, trained: Named, folder: Path, is_users: bool
 
 
 def _add_norms(adapted: Any, state: Named, folder: Path) -> None:
-    """Training moves a frozen BatchNorm's statistics. peft loads those of `modules_to_save`."""
+    """Add the frozen BatchNorms to the saved adapter, as training moves their statistics.
+
+    peft loads only those that `modules_to_save` lists.
+    """
     modules = {
         name: module
         for name, module in adapted.get_base_model().named_modules()

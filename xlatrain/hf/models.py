@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, first_few
+from xlatrain.hf.deferred_loading import load_deferred
 from xlatrain.hf.library import loading, transformers
 from xlatrain.hf.vocabulary import grow_vocabulary
-from xlatrain.hf.weights import load_deferred
 from xlatrain.hf.wrappers import hf_model_in, is_plain
 from xlatrain.recipe.lookup import suggest
 from xlatrain.recipe.names import HF_MODELS
@@ -76,7 +76,7 @@ def read_config(section: Model) -> Any:
 
 
 def settled(model: Any) -> nn.Module:
-    """Ready to train: fp32 weights, and the token ids that a bare config leaves open."""
+    """Ready the model to train: cast it to fp32, and set token ids that its config lacks."""
     has_adapter = getattr(model, "_hf_peft_config_loaded", False)
     if has_adapter and any(weight.requires_grad for weight in model.parameters()):
         raise InputError(
@@ -97,7 +97,7 @@ def settled(model: Any) -> nn.Module:
 
 
 def padding_id(config: Any) -> int:
-    """GPT-2 and its kind have no padding token, and use the end of a text for it."""
+    """The padding token's id, or as with GPT-2 the end-of-text token's, or else 0."""
     for name in ("pad_token_id", "eos_token_id"):
         if (found := getattr(config, name, None)) is not None:
             return found[0] if isinstance(found, list) else found
@@ -158,9 +158,9 @@ def _pretrained(auto: Any, section: Model, config: Any, deferred: bool) -> nn.Mo
     model._new_modules = sorted({name.rpartition(".")[0] for name in lost})
     if lost := sorted(name for name in lost if name.startswith(body) and "pooler" not in name):
         raise InputError(
-            f"model.pretrained: '{section.pretrained}' has no weights that fit {lost[0]}"
-            f"{f' and {len(lost) - 1} more' if lost[1:] else ''}. Check model.name and "
-            "model.args, or use model.config for random weights."
+            f"model.pretrained: '{section.pretrained}' has no weights that fit "
+            f"{first_few(lost, 1)}. Check model.name and model.args, or use model.config for "
+            "random weights."
         )
     if size:
         grow_vocabulary(model, size)

@@ -1,4 +1,4 @@
-"""Seeing to it that a causal model keeps the documents of a packed row apart."""
+"""Checks that a causal model keeps the documents of a packed row apart."""
 
 import copy
 import inspect
@@ -20,12 +20,12 @@ _WIDTHS = (
 def why_not_apart(config: Any) -> str | None:
     """What keeps this model from having examples packed apart, if anything.
 
-    It is tried on a narrow model of the same architecture: many ignore `position_ids` in silence.
+    It is tried on a small model of the same architecture: many ignore `position_ids` in silence.
     """
     try:
         with torch.random.fork_rng([]), torch.no_grad(), torch.device("cpu"):
             torch.default_generator.manual_seed(0)
-            if _keeps_apart(_narrow_model(config)):
+            if _keeps_apart(_small_model(config)):
                 return None
         problem = "lets a row's examples see each other"
     except Exception as error:
@@ -37,7 +37,7 @@ def why_not_apart(config: Any) -> str | None:
 
 
 def guard_calls(model: nn.Module) -> None:
-    """For users' own calls: with a cache or a mask, transformers would join the documents."""
+    """Add hooks that turn the cache off and refuse a 2-D mask: either joins packed documents."""
     for module in filter(is_hf_model, model.modules()):
         if {"position_ids", "use_cache"} <= inspect.signature(module.forward).parameters.keys():
             module.register_forward_pre_hook(_without_cache, with_kwargs=True)
@@ -56,7 +56,7 @@ def _without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return args, kwargs | {"use_cache": False}
 
 
-def _narrow_model(config: Any) -> Any:
+def _small_model(config: Any) -> Any:
     config = copy.deepcopy(config.get_text_config())
     sizes = {"vocab_size": _WORDS, "vocab_size_per_layer_input": _WORDS, "pad_token_id": 0}
     sizes |= dict.fromkeys(_WIDTHS, 16) | {"rotary_dim": 2}

@@ -121,7 +121,7 @@ def needs_labels(model: Any) -> bool:
 
 @contextmanager
 def without_caches(model: nn.Module) -> Iterator[None]:
-    """A layer that `remat` runs again would add its keys to the cache twice."""
+    """Turn `use_cache` off, as a layer that `remat` runs again would cache its keys twice."""
     configs = [m.config.get_text_config() for m in hf_models_in(model)]
     caching = [config for config in configs if getattr(config, "use_cache", False)]
     for config in caching:

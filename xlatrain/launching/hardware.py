@@ -10,6 +10,7 @@ from xlatrain.worker.job import Hardware
 
 
 def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
+    """The device, the cores and the back end for a recipe. Raises InputError if none fits."""
     on_cpu = recipe.device == "cpu" or (recipe.device == "auto" and not chips)
     hardware = _cpu(recipe) if on_cpu else _tpu(recipe, chips)
     backend = choose_backend(recipe.backend, [] if on_cpu else chips, hardware.cores)
@@ -47,7 +48,7 @@ def _tpu(recipe: Recipe, chips: list[Chip]) -> Hardware:
     if not chips:
         raise InputError(
             "device is tpu, but this machine has no TPU. In Colab or Kaggle, choose a TPU "
-            "runtime. To rehearse on the CPU, set device: cpu."
+            "runtime. To simulate a run on the CPU, set device: cpu."
         )
     if recipe.cores == 1:
         return Hardware("tpu", 1, one_of_many=True)
@@ -56,13 +57,14 @@ def _tpu(recipe: Recipe, chips: list[Chip]) -> Hardware:
     if recipe.cores not in ("auto", available):
         raise InputError(
             f"cores is {recipe.cores}, but this TPU offers all of its cores ({available}) or "
-            "one. Set cores: auto, or device: cpu to rehearse on the CPU."
+            "one. Set cores: auto, or device: cpu to simulate them on the CPU."
         )
     # One chip with one core needs no topology, and its host may not describe one.
     return Hardware("tpu", available, one_of_many=available == 1, hosts=hosts)
 
 
 def batch_size_per_core(recipe: Recipe, cores: int) -> int:
+    """`batch_size`, or `global_batch_size` divided by the cores and `accumulate`."""
     if recipe.global_batch_size is None:
         assert recipe.batch_size is not None
         return recipe.batch_size

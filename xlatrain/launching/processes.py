@@ -1,4 +1,4 @@
-"""The run's processes, seen from the caller: starting them, hearing them, ending them all."""
+"""The run's processes, seen from the caller: starting them, reading their events, ending them."""
 
 import os
 import pickle
@@ -58,7 +58,7 @@ class Processes:
                 yield self._events.get(timeout=wait)
 
     def exit_code(self) -> int | None:
-        """The launcher's. It is left a zombie, so that its id stays ours until `end`."""
+        """The launcher's exit code, or None. It stays a zombie, to keep its pid until `end`."""
         state = os.waitid(os.P_PID, self._launcher.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         if state is None:
             return None
@@ -88,6 +88,7 @@ class Processes:
             Client(self._address).close()  # Wakes the thread that is accepting.
 
     def members(self) -> list[psutil.Process]:
+        """Every process in the launcher's process group."""
         members = []
         for process in psutil.process_iter():
             with suppress(ProcessLookupError):
@@ -149,7 +150,7 @@ def _start_launcher(launch: Launch, environment: dict[str, str]) -> subprocess.P
 
 
 def _wait_until_dead(processes: list[psutil.Process]) -> None:
-    """Orphans stay zombies where nothing reaps them, so `psutil.wait_procs` would not return."""
+    """Wait up to a minute. `psutil.wait_procs` would hang on orphans that nothing reaps."""
     deadline = time.monotonic() + 60
     for process in processes:
         with suppress(psutil.Error):

@@ -27,7 +27,10 @@ _AT_WORK = re.compile(
 
 
 def collect_stacks(processes: Processes, cores: dict[int, dict[int, int]]) -> str:
-    """`cores` gives ordinals by process and thread. Each distinct stack is shown once."""
+    """The stacks of the cores and of busy loaders, with each distinct one shown once.
+
+    `cores` maps each process id and thread id to a core's ordinal.
+    """
     owners: dict[str, list[str]] = defaultdict(list)
     for pid, ordinals in (cores or {processes.launcher_pid: {}}).items():
         stacks = _stacks_of(processes, pid)
@@ -46,7 +49,7 @@ def collect_stacks(processes: Processes, cores: dict[int, dict[int, int]]) -> st
 
 
 def _stacks_of(processes: Processes, pid: int) -> dict[int, str]:
-    """One process at a time, as they share a pipe and forked ones reuse thread ids."""
+    """A process's stacks by thread id. Processes share a pipe, so one is asked at a time."""
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGUSR1)
     text, deadline = "", time.monotonic() + _ANSWER_SECONDS

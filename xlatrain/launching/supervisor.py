@@ -1,5 +1,6 @@
 """Running a job from the caller's process: relaying its events, and never waiting for ever."""
 
+import re
 import signal
 import sys
 import threading
@@ -12,7 +13,6 @@ from typing import Any
 
 from xlatrain import pickling
 from xlatrain.errors import RUNTIME_DID_NOT_START, InputError, RunError
-from xlatrain.launching.noise import NoiseFilter
 from xlatrain.launching.processes import Processes
 from xlatrain.launching.stacks import collect_stacks
 from xlatrain.tpu.environment import check_settings
@@ -35,6 +35,15 @@ from xlatrain.worker.link import STOP_SIGNALS
 # Starting, loading data and compiling get this many times the recipe's `timeout`.
 _PATIENCE_FACTOR = 6
 _LEAST_PATIENCE_SECONDS = 300
+# Lines of the runtimes' own output that are kept off the console.
+_NOISE = re.compile(
+    r"resource_tracker|WARNING: All log messages before absl::InitializeLog"
+    r"|GSPMD sharding propagation is going to be deprecated|Involuntary full rematerialization"
+    # TorchTPU's notes on its progress, and its CPU plugin's on each fusion.
+    r"|^I0000 |library_matcher\.h|Node-local store disabled|^\[Gloo\] Rank"
+)
+# One of TorchTPU's notes goes on with the plugin's own account of its version.
+_VERSION_START, _VERSION_END, _MOST_VERSION_LINES = "  based on TorchTPU binary", "C API version", 8
 # What it returns is the answer, for a worker that has asked.
 Handler = Callable[[Event], Any]
 
@@ -88,7 +97,7 @@ class _Watchdog:
         self._long_phases: dict[int, str] = {0: "starting"}
         self._cores: dict[int, dict[int, int]] = {}  # By process, and then by thread.
         self._output: deque[str] = deque(maxlen=200)
-        self._noise = NoiseFilter()
+        self._noise = _NoiseFilter()
         self._started = self._stepped = self._stopping = False
 
     def until_done(self) -> Finished:
@@ -184,7 +193,7 @@ def _serialize(job: Job) -> bytes:
 
 @contextmanager
 def _collecting(signals: list[int]) -> Iterator[None]:
-    """A signal only joins the list, so that it cannot cut a file's write short."""
+    """Append stop signals to `signals` in place of raising, so that no write is cut short."""
     numbers = list(STOP_SIGNALS)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup.
         numbers.remove(signal.SIGHUP)
@@ -196,3 +205,20 @@ def _collecting(signals: list[int]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+
+class _NoiseFilter:
+    """Tells the runtimes' own log lines from users' output. It must see every line, in order."""
+
+    def __init__(self) -> None:
+        self._version_lines_left = 0
+
+    def is_noise(self, line: str) -> bool:
+        if line.startswith(_VERSION_START):
+            self._version_lines_left = _MOST_VERSION_LINES
+        if not self._version_lines_left:
+            return bool(_NOISE.search(line))
+        self._version_lines_left -= 1
+        if line.startswith(_VERSION_END):
+            self._version_lines_left = 0
+        return True

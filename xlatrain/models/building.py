@@ -83,7 +83,7 @@ def rebuild_model(recipe: Recipe, facts: dict[str, Any], deferred: bool = False)
 
 
 def for_saved_weights(section: Model) -> Model:
-    """Spares a timm model the download of weights that a run's own will replace."""
+    """The section with timm's `pretrained` off, since a run's own weights will be loaded."""
     if section.lora:
         return section
     return section.model_copy(update={"pretrained": False}) if is_timm(section.name) else section
@@ -159,7 +159,7 @@ def users_model(section: Model, classes_in_data: int | None = None) -> nn.Module
 def _arguments_for(
     factory: Callable[..., Any], args: dict[str, Any], classes: int | None
 ) -> dict[str, Any]:
-    """One that cannot do without `num_classes` gets the data's."""
+    """`args`, checked against the factory, with the data's `num_classes` if it requires one."""
     try:
         signature = inspect.signature(factory, follow_wrapped=False)
     except (TypeError, ValueError):
@@ -176,7 +176,7 @@ def _arguments_for(
 
 
 def refuse_gradient_hooks(model: object) -> None:
-    """Copying a parameter drops its hooks."""
+    """Raise InputError if a parameter has a gradient hook, which a copy would drop."""
     for name, weight in model.named_parameters() if isinstance(model, nn.Module) else ():
         if weight._backward_hooks or weight._post_accumulate_grad_hooks:
             raise InputError(

@@ -26,7 +26,10 @@ def copy_model(model: nn.Module, replacements: dict[int, Any] | None = None) -> 
 
 
 def _deepcopy_with_closures(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """`deepcopy` shares functions, so `lambda x: x * self.scale` would keep the old `self`."""
+    """Deep-copy the model and its local functions, whose closures then refer to the copy.
+
+    `deepcopy` shares functions, so `lambda x: x * self.scale` would keep the old `self`.
+    """
     functions = {id(f): f for m in model.modules() for f in _functions(list(vars(m).values()))}
     cells = {id(c): (c, CellType()) for f in functions.values() for c in f.__closure__ or ()}
     for key, old in functions.items():

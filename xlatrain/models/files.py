@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.capture.saving import restore
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, first_few
 from xlatrain.hf.library import is_hf_model
 from xlatrain.hf.lora import write_adapter
 from xlatrain.hf.wrappers import adapters_in
@@ -61,9 +61,8 @@ def start_from(
         ),
     ]
     if problems:
-        more = f"; and {len(problems) - 5} more" if problems[5:] else ""
         hint = _WHOLE_UNDER_ADAPTER if adapters_in(model) and not base else ""
-        listed = "; ".join(problems[:5]) + more
+        listed = first_few(problems, 5, "; ")
         raise InputError(f"The weights in {location} do not fit the model: {listed}.{hint}")
     if saved.base and base and (note := describe_rescaling(saved.base, base, location)):
         notice(note)

@@ -35,7 +35,7 @@ class Base:
 
 
 def base_of(model: nn.Module) -> Base | None:
-    """Read the base through, for its checksum. A model with no adapter has none."""
+    """Checksum the frozen weights under the model's adapter. None if it has no adapter."""
     if not adapters_in(model):
         return None
     weights = model.named_parameters(remove_duplicate=False)
@@ -56,7 +56,7 @@ def base_of(model: nn.Module) -> Base | None:
 
 
 def _digest(weight: torch.Tensor) -> tuple[bytes, bool]:
-    """Of the values, whichever type holds them; and whether bf16 can."""
+    """A SHA-256 of the values that does not depend on their dtype, and whether bf16 holds them."""
     digest, fits = hashlib.sha256(), weight.is_floating_point()
     for part in as_stored(weight.detach()).reshape(-1).split(_ELEMENTS_AT_ONCE):
         if part.is_floating_point() and part.dtype != torch.bfloat16:

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from xlatrain.errors import first_few
 from xlatrain.patterns import matching
 
 # Each module with its `training` flag, parents first.
@@ -18,7 +19,7 @@ def modes_of(*roots: nn.Module) -> Modes:
 
 
 def restore_modes(modes: Modes) -> None:
-    """Go through `train()`, in which a module may do work of its own."""
+    """Restore each module's mode through `train()`, which a module may override."""
     for module, training in modes:
         if module.training != training:
             module.train(training)
@@ -64,8 +65,7 @@ def _outermost(names: list[str]) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
-    return ", ".join(name or "the whole model" for name in names[:_MOST_NAMED]) + more
+    return first_few([name or "the whole model" for name in names], _MOST_NAMED)
 
 
 def run_on_zeros(model: nn.Module, input_shape: tuple[int, ...]) -> None:

@@ -38,7 +38,7 @@ def slot(kind: str, name: str) -> str:
 
 
 def follow(names: list[str], weights: Named, slots: Named, rate: Named) -> None:
-    """After the optimizer's step: the average samples the weights, then Lookahead pulls back."""
+    """Update the average from the new weights, then apply Lookahead. Call it after each step."""
     for name in names:
         weight = weights[name]
         for kind in filter(rate.__contains__, (AVERAGE, SLOW)):

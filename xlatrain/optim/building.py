@@ -1,12 +1,13 @@
 """From a recipe's `optimizer` section to a torch optimizer."""
 
+import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from xlatrain.errors import InputError
 from xlatrain.optim.adafactor import Adafactor
-from xlatrain.optim.layers import layers_above
 from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import Optimizer
@@ -21,6 +22,8 @@ _BUILT_IN: dict[str, Any] = {
 _PASSED_ON = ("lr", "weight_decay", "momentum", "nesterov", "betas", "eps")
 _DEFAULT_LR = 1e-3
 _LAYERS_ABOVE = "layers_above"
+# A name up to its first number: blocks.3, encoder.layer.5, layer1.0.
+_BLOCK = re.compile(r"(?:[^.]+\.)*?[0-9]+(?=\.)")
 
 
 def build_optimizer(section: Optimizer, weights: dict[str, torch.Tensor]) -> torch.optim.Optimizer:
@@ -58,7 +61,7 @@ def _groups(section: Optimizer, weights: dict[str, torch.Tensor]) -> list[dict[s
         for name in matching(weights, group.match, "optimizer.groups"):
             settings.setdefault(name, {key: v for key, v in own.items() if v is not None})
     groups: dict[str, dict[str, Any]] = {}
-    above = layers_above(weights) if section.layer_decay else {}
+    above = _layers_above(weights) if section.layer_decay else {}
     # Ungrouped parameters first, and the head's before others: the first group's rate is logged.
     for name in sorted(weights, key=lambda name: (name in settings, above.get(name, 0))):
         if weights[name].requires_grad:
@@ -73,3 +76,24 @@ def _groups(section: Optimizer, weights: dict[str, torch.Tensor]) -> list[dict[s
     if not groups:
         raise InputError("The model has no parameter to train. Check model.freeze.")
     return list(groups.values())
+
+
+def _layers_above(names: Collection[str]) -> dict[str, int]:
+    """For each parameter, in the model's order, how many layers lie between it and the output.
+
+    Each numbered block starts a layer. What comes before the first is one, as is the last module.
+    """
+    depths: dict[str, int] = {}
+    depth, last_block, head = 0, None, [*names][-1].rpartition(".")[0]
+    for name in names:
+        if (block := _BLOCK.match(name)) and block[0] != last_block:
+            depth, last_block = depth + 1, block[0]
+        is_head = block is None and last_block is not None and name.rpartition(".")[0] == head
+        depths[name] = depth + is_head
+    if last_block is None:
+        raise InputError(
+            "optimizer.layer_decay finds layers by the numbers in their names, as in blocks.3, "
+            "and this model has none. Use optimizer.groups."
+        )
+    top = max(depths.values())
+    return {name: top - depth for name, depth in depths.items()}

@@ -20,7 +20,10 @@ _MINIATURE_SIDES = (5, 7)
 
 
 def initial_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Primed | None:
-    """None if no state makes the first step like every other one."""
+    """The optimizer state to start from, so that the first step is traced like any other.
+
+    None if no such state exists.
+    """
     if is_builtin(section.name) and not section.args:
         on_meta = {name: torch.empty_like(w, device="meta") for name, w in weights.items()}
         return _zeroed(_Trial(section, weights, on_meta).step(None).state())

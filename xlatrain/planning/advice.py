@@ -28,7 +28,7 @@ def _for_memory(plan: Plan, recipe: Recipe) -> Iterator[str]:
     fixed = 2 * memory["weights"] + memory["optimizer"]
     if fixed > limit:
         can_shard = recipe.parallel != "fsdp" and plan.cores > 1
-        way = "parallel=fsdp shares them out" if can_shard else "Choose a larger TPU"
+        way = "parallel=fsdp shards them" if can_shard else "Choose a larger TPU"
         yield (
             f"Weights, gradients and the optimizer take {describe_bytes(fixed)} at any batch size, "
             f"on every core. {way}; or train less of the model, with model.freeze."

@@ -33,8 +33,8 @@ class Crash(RunError):
         if code == -signal.SIGKILL:
             super().__init__("Planning was killed, most likely as the host ran out of memory.")
         else:
-            last_words = (folder / "output").read_text(errors="replace").splitlines()[-20:]
-            super().__init__("\n".join([*last_words, f"Planning ended with status {code}."]))
+            last_lines = (folder / "output").read_text(errors="replace").splitlines()[-20:]
+            super().__init__("\n".join([*last_lines, f"Planning ended with status {code}."]))
         # XLA may fail on a thread of its own. The main thread is listed last.
         main_thread = (folder / "stack").read_text().rpartition("(most recent call first)")[2]
         frames = re.findall(r'File "(.*)", line (\d+) in (.*)', main_thread)

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from xlatrain.backends.xla.export import keeping_scopes, scope
-from xlatrain.planning.explanation import label_for
+from xlatrain.planning.breakdown import label_for
 from xlatrain.trees import flatten
 
 

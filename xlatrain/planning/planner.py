@@ -69,6 +69,7 @@ class Planner:
 
 
 def trace(recipe: Recipe, cores: int, is_labelled: bool = False) -> Traced:
+    """Trace a recipe's programs for one of `cores`, in a fresh process."""
     environment = worker_environment("cpu", 1, os.environ | ENVIRONMENT)
     try:
         with _progress(f"Tracing one core of {cores}") as tick:
@@ -81,7 +82,7 @@ def trace(recipe: Recipe, cores: int, is_labelled: bool = False) -> Traced:
         raise InputError(
             "This step cannot be planned: it needs a tensor's value on the host, and a plan has "
             "only shapes. The cause is .item(), .cpu(), print or `if` on a tensor, or an operation "
-            "that XLA lacks. It would slow a run too; `xlatrain check` tells how to mend it."
+            "that XLA lacks. It would slow a run too; `xlatrain check` tells how to fix it."
             + "".join(f"\n  at {line}" for line in lines[:1])
         ) from None
 
@@ -122,7 +123,7 @@ def _require_torch_xla(recipe: Recipe) -> None:
 def cached(
     tpu: Slice, source: HloProgram, flags: dict[str, str], compile_now: Callable[[], Compiled]
 ) -> Compiled:
-    """Keep the compiler's answers by the very program that it was given, so none can go stale."""
+    """`compile_now()`, cached on disk by the HLO, the TPU, the flags and the versions."""
     versions = [installed_version(package) for package in ("xlatrain", "jaxlib", "libtpu")]
     setting = repr(
         (tpu.name, source.donated, source.shardings, source.is_labelled, versions, flags)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from xlatrain.planning.explanation import explain
+from xlatrain.planning.breakdown import explain
 from xlatrain.tpu.compiler import Compiled, HloProgram
 from xlatrain.tpu.specs import Slice
 from xlatrain.tpu.timing import time_program

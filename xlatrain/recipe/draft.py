@@ -5,9 +5,9 @@ from typing import Any
 
 from xlatrain.errors import InputError
 from xlatrain.recipe import names
-from xlatrain.recipe.checks import RIVALS, SCOPES
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.reading import KeyPath, is_null, meaning
+from xlatrain.recipe.rules import RIVALS, SCOPES
 from xlatrain.recipe.schema import Named, Section, all_keys, section_in
 
 _SECTIONS = {path: section_in(field.annotation) for path, field in all_keys()}
@@ -29,7 +29,10 @@ def without_indices(path: KeyPath) -> tuple[str, ...]:
 
 
 class Draft:
-    """Containers are copied on the way to a change, so the caller's are never altered."""
+    """A recipe's unvalidated keys, with the file line or the override that set each.
+
+    A change copies the containers on its path, so the caller's are never altered.
+    """
 
     def __init__(self, keys: dict[str, Any], origins: dict[KeyPath, str]) -> None:
         self.keys = dict(keys)

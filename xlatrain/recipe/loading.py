@@ -9,11 +9,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from xlatrain.errors import InputError, first_few
-from xlatrain.recipe.checks import Conflict
 from xlatrain.recipe.draft import Draft, dotted, key_path, without_indices
 from xlatrain.recipe.lookup import suggest
-from xlatrain.recipe.objects import lost_objects
+from xlatrain.recipe.python_objects import lost_objects
 from xlatrain.recipe.reading import MAX_BYTES, MAX_DEPTH, KeyPath, read_file, read_value
+from xlatrain.recipe.rules import Conflict
 from xlatrain.recipe.schema import Recipe, all_keys
 from xlatrain.recipe.values import shown
 

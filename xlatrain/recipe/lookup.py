@@ -16,11 +16,12 @@ if TYPE_CHECKING:
 
 
 def is_builtin(reference: object) -> bool:
+    """Whether it is a plain name, and neither `module:attribute` nor a Python object."""
     return isinstance(reference, str) and ":" not in reference
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, with its leading space; empty if nothing is near."""
+    """A "Did you mean" sentence with a leading space, or nothing if no choice is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = get_close_matches(word.lower()[:100], by_lower_case, n=1)
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""

@@ -7,8 +7,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from pydantic.fields import FieldInfo
 
 from xlatrain.recipe import names
-from xlatrain.recipe.checks import check
 from xlatrain.recipe.reading import is_null
+from xlatrain.recipe.rules import check
 from xlatrain.recipe.values import (
     BY_NAME,
     CHOICE,

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from xlatrain.recipe.lookup import is_builtin
-from xlatrain.recipe.objects import is_writable, stand_in
+from xlatrain.recipe.python_objects import is_writable, stand_in
 from xlatrain.recipe.reading import TUPLE_TAG, meaning
 from xlatrain.recipe.schema import Recipe, Section
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xlatrain.reporting.plots import Chart, Curve, can_plot, plot, short
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.reporting.wording import is_metric
 
 # Told apart with the common kinds of colour blindness, on white and on black.
@@ -34,7 +34,7 @@ class Topic:
 SPEED = [
     Topic("examples a second", {"": "examples_per_second"}),
     Topic("tokens a second", {"": "tokens_per_second"}),
-    Topic("share of peak FLOP/s", {"": "peak_flops_share"}, _percent),
+    Topic("MFU", {"": "peak_flops_share"}, _percent),
     Topic(
         "share of time",
         {name: f"{name}_share" for name in ("device", "data", "host", "compiling")},
@@ -50,6 +50,7 @@ SPEED = [
 
 
 def learning(runs: list[RunState]) -> list[Topic]:
+    """A chart for each metric that the runs have logged, and one for the learning rate."""
     keys = [key for run in runs for key in run.latest if is_metric(key) and key != "lr"]
     names = sorted({key.partition("_")[2] for key in keys}, key=lambda n: (n != "loss", n))
     topics = [

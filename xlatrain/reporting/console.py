@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from xlatrain.reporting.notebook import Panel, in_notebook
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.worker.events import Event, Line, Loading, Notice, Output, Phase, Started, Stepped
 
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from xlatrain.reporting.overview import as_text
 from xlatrain.reporting.pages import render_panel
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.reporting.wording import describes_record
 
 _SECONDS_BETWEEN_LINES = 60.0
@@ -41,7 +41,10 @@ class Panel:
             self._next_drawing = began + max(pause, _SECONDS_BETWEEN_DRAWINGS)
 
     def stands_for(self, line: str) -> bool:
-        """A few records are still printed, for logs that keep only a notebook's text."""
+        """Whether the panel replaces this line of the log.
+
+        One record a minute is still printed, for logs that keep only a notebook's text.
+        """
         if not describes_record(line):
             return False
         if time.monotonic() < self._next_line:

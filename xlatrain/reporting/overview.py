@@ -4,7 +4,7 @@ import time
 from statistics import fmean
 from typing import Any
 
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.reporting.wording import (
     describe_bytes,
     describe_duration,
@@ -53,7 +53,7 @@ def time_spent(run: RunState) -> list[tuple[str, float, float]]:
 
 
 def _speed(run: RunState) -> dict[str, Any]:
-    """The latest, or the whole run's once it has ended."""
+    """The latest record's speeds, or the whole run's once it has ended."""
     if not (speed := run.summary.get("examples_per_second")):
         return run.latest
     whole = {"examples_per_second": speed}

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from xlatrain.reporting import charts, plots
 from xlatrain.reporting.overview import overview, remarks, time_spent
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 
 _MOST_MISTAKES = 8
 

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats metrics, durations, sizes and speeds for the console and the report."""
 
 import re
 from typing import Any
@@ -49,7 +49,7 @@ def describe_speed(record: dict[str, Any]) -> list[str]:
     if tokens := record.get("tokens_per_second"):
         parts.append(f"{tokens:,.0f} tokens/s")
     if share := record.get("peak_flops_share"):
-        parts.append(f"{share:.1%} of peak FLOP/s")
+        parts.append(f"{share:.1%} MFU")
     return parts
 
 

@@ -1,6 +1,5 @@
-"""Writes the files that tell of a run, as its events arrive."""
+"""Writes a run's recipe, logs, summary, report and live.json, as its events arrive."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
@@ -8,11 +7,11 @@ from importlib.util import find_spec
 
 from xlatrain.errors import InputError, RunError
 from xlatrain.reporting.pages import render_report
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.reporting.tensorboard import TensorBoardLog
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import LIVE, METRICS, RECIPE, REPORT, SUMMARY, RunFolder
-from xlatrain.runs.lease import Holder
+from xlatrain.runs.lease import Holder, repeating
 from xlatrain.runs.lock import hold
 from xlatrain.runs.metrics_log import MetricsLog
 from xlatrain.worker.events import Event, Started, Stepped
@@ -75,7 +74,7 @@ class RunFiles:
         self._board = TensorBoardLog(folder) if find_spec("tensorboard") else None
 
     def __call__(self, event: Event) -> None:
-        """After the run's state has taken in the same event."""
+        """Write what the event changes. Call it after `RunState.update` has had the event."""
         if isinstance(event, Started):
             with suppress(FileNotFoundError, ValueError, TypeError):
                 self._run.earlier_summary = dict(self._folder.read_json(SUMMARY))
@@ -92,10 +91,10 @@ class RunFiles:
     def close(self) -> None:
         if not self._run.has_started:
             return
-        self._log.close()
+        self._log.flush()
         self._folder.write_json(SUMMARY, self._run.summary)
-        self._to_board(TensorBoardLog.upload)
-        with self._not_worth_the_run(REPORT):
+        self._to_board(TensorBoardLog.flush)
+        with self._warning_on_failure(REPORT):
             self._folder.write_text(REPORT, render_report([self._run]))
 
     def _rewrite_logs(self) -> None:
@@ -103,15 +102,15 @@ class RunFiles:
         self._to_board(lambda board: board.reset(self._run.records))
 
     def _to_board(self, write: Callable[[TensorBoardLog], None]) -> None:
-        """After one failure, the logs are given up."""
+        """Write to TensorBoard's log. After one failure, nothing more is written to it."""
         board, self._board = self._board, None
         if board:
-            with self._not_worth_the_run("TensorBoard logs"):
+            with self._warning_on_failure("TensorBoard logs"):
                 write(board)
                 self._board = board
 
     @contextmanager
-    def _not_worth_the_run(self, what: str) -> Iterator[None]:
+    def _warning_on_failure(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -124,7 +123,6 @@ def published(folder: RunFolder, run: RunState) -> Iterator[None]:
 
     A thread does it, so that a run that compiles for minutes is still seen to live.
     """
-    ended = threading.Event()
 
     def publish() -> None:
         # Copies, as the main thread goes on changing these.
@@ -132,17 +130,10 @@ def published(folder: RunFolder, run: RunState) -> Iterator[None]:
         with suppress(RunError):
             folder.renew_json(LIVE, {"holder": asdict(Holder.this_process()), **state})
 
-    def keep_publishing() -> None:
-        while not ended.wait(_RENEW_SECONDS):
-            publish()
-
     publish()
-    thread = threading.Thread(target=keep_publishing, name="live", daemon=True)
-    thread.start()
     try:
-        yield
+        with repeating(publish, _RENEW_SECONDS):
+            yield
     finally:
-        ended.set()
-        thread.join()
         with suppress(RunError):
             folder.remove(LIVE)

@@ -164,11 +164,14 @@ class CheckpointStore:
         return manifest
 
     def _whole(self, steps: Iterable[int], progress: Heartbeat) -> Iterator[int]:
-        """Reads an earlier process's checkpoints through once, lest damage push out a good one."""
+        """The steps whose files match their checksums. Each is read once in a process.
+
+        Pruning counts only these, so that a damaged checkpoint cannot push out a good one.
+        """
         for step in steps:
             with suppress(Damaged):
                 if step not in self._verified and (manifest := self._manifest(step)):
-                    for _ in stored.checked_shards(self._folder, _directory(step), manifest):
+                    for _ in stored.checked_files(self._folder, _directory(step), manifest):
                         progress()
                     self._verified[step] = manifest["best_step"]
             if step in self._verified:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, first_few
 from xlatrain.origins import is_installed, is_users_own, names_in
 
 
@@ -22,10 +22,18 @@ class Fact(NamedTuple):
     """One thing that is known about a run. Checkpoints hold it as a list."""
 
     value: str | list[float]
-    # How far a number may be from the stored one, beside a thousandth of itself.
+    # How far a number may be from the stored one, beside a relative tolerance.
     tolerance: float = 0.0
     # The libraries' versions that it may depend on. Under others, it is not compared.
     versions: str = ""
+
+    def matches(self, new: "Fact", rtol: float) -> bool:
+        """Whether `new` has this stored fact's text, or its numbers within the tolerances."""
+        if isinstance(self.value, str) or isinstance(new.value, str):
+            return self.value == new.value
+        return len(self.value) == len(new.value) and np.allclose(
+            self.value, new.value, rtol, self.tolerance, equal_nan=True
+        )
 
 
 # By names that the user can read.
@@ -48,8 +56,7 @@ _NOT_STRUCTURE = re.compile(
 
 def listed(heading: str, changes: list[str]) -> str:
     """The heading, and under it the first few changes."""
-    more = len(changes) - _MOST_NAMED
-    return "\n  ".join([heading, *changes[:_MOST_NAMED], *[f"and {more} more"] * (more > 0)])
+    return f"{heading}\n  " + first_few(changes, _MOST_NAMED, "\n  ")
 
 
 def require_same(saved: Mapping[str, Mapping[str, Any]], given: Mapping[str, Fingerprint]) -> None:
@@ -66,16 +73,11 @@ def require_same(saved: Mapping[str, Mapping[str, Any]], given: Mapping[str, Fin
 
 
 def differences(saved: Mapping[str, Any], given: Fingerprint) -> Iterator[str]:
+    """A line for each fact that both have, under the same library versions, and that differs."""
     for name, new in given.items():
         if name not in saved or (old := Fact(*saved[name])).versions != new.versions:
             continue
-        if isinstance(old.value, str) or isinstance(new.value, str):
-            is_same = old.value == new.value
-        else:
-            is_same = len(old.value) == len(new.value) and np.allclose(
-                old.value, new.value, rtol=1e-3, atol=old.tolerance, equal_nan=True
-            )
-        if not is_same:
+        if not old.matches(new, rtol=1e-3):
             before, after = _shown(old.value), _shown(new.value)
             yield f"{name} differs" if before == after else f"{name}: {before} -> {after}"
 

@@ -126,7 +126,7 @@ class RunFolder:
 
     @contextmanager
     def as_output_dir(self) -> Iterator[None]:
-        """Before a run has started, a folder that fails is bad input."""
+        """Turn the block's I/O errors into an InputError that blames `output_dir`."""
         try:
             yield
         except (RunError, OSError) as error:
@@ -201,19 +201,22 @@ class RunFolder:
                 self._fs.get_file(self._path(name), str(copy))
             yield copy
 
-    def write_text(self, name: str, text: str) -> None:
+    def write_bytes(self, name: str, content: bytes) -> None:
         if self.is_local:
             with self._failing("write", name):
-                durable.write_bytes(Path(self.locate(name)), text.encode())
+                durable.write_bytes(Path(self.locate(name)), content)
             return
         with self.writing(name) as draft:
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(content)
+
+    def write_text(self, name: str, text: str) -> None:
+        self.write_bytes(name, text.encode())
 
     def write_json(self, name: str, value: Any) -> None:
         self.write_text(name, strict_json.dumps(value, indent=2) + "\n")
 
     def renew_json(self, name: str, value: Any) -> None:
-        """Write a sign of life, which is written every few seconds. On a disk, it is in place."""
+        """Rewrite a small file that changes every few seconds. On a disk it is done in place."""
         if not self.is_local:
             self.write_json(name, value)
             return
@@ -309,6 +312,7 @@ class RunFolder:
 
 
 def refuse_newer(found: object, known: int, location: str) -> None:
+    """Raise InputError if the stored format `found` is newer than this release's."""
     if isinstance(found, int) and found > known:
         raise InputError(
             f"{location} has format {found}, and this xlatrain reads up to format {known}. "

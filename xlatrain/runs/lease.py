@@ -11,7 +11,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -68,20 +68,15 @@ class Lease:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._name = f"{LEASES}/{secrets.token_hex(8)}.json"
-        self._released = threading.Event()
         self._lost = False
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        heartbeat = threading.Thread(target=self._keep_renewing, name="lease", daemon=True)
         try:
             self._acquire()
-            heartbeat.start()
-            yield
+            with repeating(self._renew_unless_lost, RENEW_SECONDS):
+                yield
         finally:
-            self._released.set()
-            if heartbeat.is_alive():
-                heartbeat.join()
             with suppress(RunError):  # It expires by itself.
                 self._folder.remove(self._name)
 
@@ -124,13 +119,29 @@ class Lease:
     def _renew(self) -> None:
         self._folder.renew_json(self._name, asdict(Holder.this_process()))
 
-    def _keep_renewing(self) -> None:
-        while not self._released.wait(RENEW_SECONDS):
-            with suppress(RunError):  # A lease outlasts several missed renewals.
-                if not self._folder.exists(self._name):
-                    self._lost = True
-                    return
+    def _renew_unless_lost(self) -> None:
+        with suppress(RunError):  # A lease outlasts several missed renewals.
+            self._lost = self._lost or not self._folder.exists(self._name)
+            if not self._lost:
                 self._renew()
+
+
+@contextmanager
+def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Call `action` on a thread at this interval, until the block ends."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        while not ended.wait(seconds):
+            action()
+
+    thread = threading.Thread(target=repeat, name=action.__name__, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def in_use(folder: RunFolder, holder: str, advice: str = "") -> InputError:
@@ -141,7 +152,7 @@ def in_use(folder: RunFolder, holder: str, advice: str = "") -> InputError:
 
 
 def _start_time(process: psutil.Process) -> float:
-    """Counted from boot, so that setting the clock does not change it."""
+    """When the process started, counted from boot so that setting the clock changes nothing."""
     return process.create_time() - psutil.boot_time()
 
 

@@ -41,7 +41,7 @@ class RecordBlocks:
 
 
 def read_blocks(folder: RunFolder, names: list[str], warn: Callable[[str], None]) -> list[Record]:
-    """The records of those that are whole. The loss of old records is not worth a checkpoint."""
+    """The records in these blocks. A missing or damaged block is skipped, with a warning."""
     records, lost = [], []
     for name in names:
         try:

@@ -9,7 +9,7 @@ from xlatrain.errors import InputError
 from xlatrain.recipe import names
 from xlatrain.recipe.loading import from_stored, make_recipe, read_plain
 from xlatrain.recipe.lookup import is_builtin
-from xlatrain.recipe.objects import refuse_lost
+from xlatrain.recipe.python_objects import refuse_lost
 from xlatrain.recipe.schema import WHOLE, Recipe
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.folder import LIVE, RECIPE, SUMMARY, RunFolder

@@ -89,7 +89,7 @@ def compare(
 
 
 def require_same_classes(trained: list[str] | None, found: list[str] | None) -> None:
-    """Labels are places in this list, so another list would give them other meanings."""
+    """Raise InputError if the class names differ, as a label is an index into them."""
     if trained and found and trained != found:
         place, old, new = next(
             (i, a, b) for i, (a, b) in enumerate(zip_longest(trained, found)) if a != b

@@ -1,7 +1,7 @@
-"""One checkpoint's folder: tensors in safetensors shards, and a manifest that vouches for them.
+"""One checkpoint's folder: tensors in safetensors files, and a manifest with their checksums.
 
 Stores have no rename, so a checkpoint exists from the moment its manifest does. Each save gives
-its shards new names. Saving a step again thus touches nothing that the old manifest lists.
+its files new names. Saving a step again thus touches nothing that the old manifest lists.
 """
 
 from __future__ import annotations
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 FORMAT = 3
 MANIFEST = "manifest.json"
 # Bounds the spare memory and scratch disk that saving and loading need. A tensor is never split.
-SHARD_BYTES = 128 * 2**20
+FILE_BYTES = 128 * 2**20
 
 
 class Damaged(Exception):
-    """The files were read, and they are not what was written."""
+    """A checkpoint's files are missing, or do not match their checksums."""
 
 
 class FileChecksum(TypedDict):
@@ -50,7 +50,7 @@ class Manifest(TypedDict):
     # meta["history"].
     blocks: NotRequired[list[str]]
     records: NotRequired[list[dict[str, Any]]]
-    # Tensors that are stored in pieces.
+    # Tensors that are stored in shards: the `Index` of runs/sharded.py.
     sharded: NotRequired[dict[str, dict[str, Any]]]
 
 
@@ -70,7 +70,7 @@ def write(
     progress: Heartbeat,
     team: Team,
 ) -> None:
-    """Write the shards, add them to the manifest's `files`, and then write that."""
+    """Write the tensor files, add them to the manifest's `files`, and then write that."""
     from xlatrain.runs.tensor_files import write_one_by_one
     from xlatrain.sharding.shards import Shards
 
@@ -78,14 +78,14 @@ def write(
     attempt, files = secrets.token_hex(4), {}
     try:
         if sharded := {n: t for n, t in tensors.items() if isinstance(t, Shards)}:
-            from xlatrain.runs.distributed import shards_to_write
+            from xlatrain.runs.sharded import shards_to_write
 
-            pieces, manifest["sharded"] = shards_to_write(sharded, team.all_gather, team.host)
-            mine |= pieces
-        for index, shard in enumerate(_shards(mine) if mine or team.host == 0 else ()):
+            shards, manifest["sharded"] = shards_to_write(sharded, team.all_gather, team.host)
+            mine |= shards
+        for index, group in enumerate(_by_file(mine) if mine or team.host == 0 else ()):
             name = f"tensors-{attempt}-{index:03}.safetensors"
             with folder.writing(_join(directory, name), progress) as draft:
-                write_one_by_one(draft, shard, {}, progress)
+                write_one_by_one(draft, group, {}, progress)
                 files[name] = _file_checksum(draft, progress)
         manifest["files"] = {n: f for theirs in team.all_gather(files) for n, f in theirs.items()}
     except RunError:
@@ -127,43 +127,44 @@ def read_tensors(
 
     from xlatrain.runs.tensor_files import open_tensors
 
-    shards = zip(manifest["files"], checked_shards(folder, directory, manifest), strict=True)
+    files = zip(manifest["files"], checked_files(folder, directory, manifest), strict=True)
     found = (
         (name.removeprefix(prefix), tensor)
-        for file, shard in shards
+        for file, content in files
         for name, tensor in (
-            open_tensors(folder, _join(directory, file))[0] if deferred else load(shard)
+            open_tensors(folder, _join(directory, file))[0] if deferred else load(content)
         ).items()
         if name.startswith(prefix)
     )
     if "sharded" not in manifest:
         return dict(found)
-    from xlatrain.runs.distributed import put_together, put_together_later
+    from xlatrain.runs.sharded import put_together, put_together_later
 
     index = {
         n.removeprefix(prefix): v for n, v in manifest["sharded"].items() if n.startswith(prefix)
     }
     try:
         return (put_together_later if deferred else put_together)(found, index)
-    except KeyError as piece:
-        raise Damaged(f"the piece {piece} is missing") from None
+    except KeyError as shard:
+        raise Damaged(f"the shard {shard} is missing") from None
 
 
-def checked_shards(folder: RunFolder, directory: str, manifest: Manifest) -> Iterator[bytes]:
+def checked_files(folder: RunFolder, directory: str, manifest: Manifest) -> Iterator[bytes]:
+    """Each tensor file's bytes. Raises Damaged unless they are what the manifest lists."""
     for name, expected in manifest["files"].items():
         try:
-            shard = folder.read_bytes(_join(directory, name))
+            content = folder.read_bytes(_join(directory, name))
         except FileNotFoundError:
             raise Damaged(f"{name} is missing") from None
-        if len(shard) != expected["size"]:
-            raise Damaged(f"{name} has {len(shard)} bytes, not {expected['size']}")
-        if hashlib.sha256(shard).hexdigest() != expected["sha256"]:
+        if len(content) != expected["size"]:
+            raise Damaged(f"{name} has {len(content)} bytes, not {expected['size']}")
+        if hashlib.sha256(content).hexdigest() != expected["sha256"]:
             raise Damaged(f"{name} does not match its checksum")
-        yield shard
+        yield content
 
 
 def sweep(folder: RunFolder, directory: str) -> None:
-    """Remove whatever no manifest vouches for."""
+    """Remove the files that no manifest lists."""
     manifest = read_manifest(folder, directory)
     if manifest is None:
         folder.remove(directory)
@@ -182,16 +183,16 @@ def remove(folder: RunFolder, directory: str) -> None:
     folder.remove(directory)
 
 
-def _shards(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
+def _by_file(tensors: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    group: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors.items():
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor
+        if group and size + tensor.nbytes > FILE_BYTES:
+            yield group
+            group, size = {}, 0
+        group[name] = tensor
         size += tensor.nbytes
-    yield shard
+    yield group
 
 
 def _file_checksum(path: Path, progress: Heartbeat) -> FileChecksum:

@@ -37,7 +37,7 @@ def save_weights(
     metadata: dict[str, str],
     progress: Heartbeat = unwatched,
 ) -> None:
-    """Tied weights are stored under each of their names, so the file loads with `strict=True`."""
+    """Write a safetensors file. Tied weights get each of their names, for `strict=True`."""
     from xlatrain.runs.tensor_files import write_one_by_one
 
     with folder.writing(name, progress) as draft:

@@ -1,1 +1,1 @@
-"""Which core holds which piece of a tensor. Arithmetic only: it needs no device."""
+"""Which core holds which shard of a tensor. Arithmetic only: it needs no device."""

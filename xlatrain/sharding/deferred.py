@@ -100,7 +100,7 @@ def loaded(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_stored(tensor: torch.Tensor) -> torch.Tensor:
-    """As `loaded`, but not widened to a type that adds nothing to its values."""
+    """As `loaded`, but not upcast to a type that adds nothing to its values."""
     return tensor._source.read() if _is_exact(tensor) else loaded(tensor)  # type: ignore[attr-defined]
 
 
@@ -120,7 +120,7 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 def trim_heap_after(tensor: torch.Tensor) -> None:
     """Give freed memory back to the system, if `tensor` is large enough for that to matter.
 
-    glibc keeps freed blocks of up to 32 MiB, as most pieces are, and they add up to gigabytes.
+    glibc keeps freed blocks of up to 32 MiB, as most shards are, and they add up to gigabytes.
     """
     if tensor.nbytes >= _LEAST_TRIMMED_BYTES:
         ctypes.CDLL(None).malloc_trim(0)

@@ -63,21 +63,21 @@ class Mesh:
         return self.host * parts // len(self.hosts), parts
 
     def tiles(self, spec: PartitionSpec) -> "np.ndarray[Any, Any]":
-        """The cores by the piece that they hold. Along the last axis are those with the same."""
+        """The cores by the shard that they hold. Along the last axis are those with the same."""
         names = [axis for axis, _ in self.axes]
         grid = np.array(self.hosts).reshape([size for _, size in self.axes])
         order = [*filter(None, spec), *(axis for axis in names if axis not in spec)]
         return grid.transpose([names.index(a) for a in order]).reshape(*map(self.size, spec), -1)
 
     def shard_shape(self, shape: Sequence[int], spec: PartitionSpec) -> tuple[int, ...]:
-        """Where a dimension does not divide, XLA pads the last pieces."""
+        """Where a dimension does not divide, XLA pads the last shards."""
         return tuple(-(-n // self.size(axis)) for n, axis in zip(shape, spec, strict=True))
 
     def corners(self, shape: Sequence[int], spec: PartitionSpec) -> list[tuple[int, ...]]:
-        """Where the piece of each of this host's cores starts."""
-        tiles, piece = self.tiles(spec), self.shard_shape(shape, spec)
+        """Where the shard of each of this host's cores starts."""
+        tiles, shard = self.tiles(spec), self.shard_shape(shape, spec)
         places = (np.argwhere(tiles == core)[0][:-1] for core in self.hosts[self.host])
-        return [tuple((place * piece).tolist()) for place in places]
+        return [tuple((place * shard).tolist()) for place in places]
 
 
 def specs_by_rule(

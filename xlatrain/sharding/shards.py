@@ -1,4 +1,4 @@
-"""Sharded tensors on the host: their pieces, and batches folded for the way to the device."""
+"""Sharded tensors on the host: their shards, and batches folded for the way to the device."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -20,16 +20,16 @@ _LEADING = 3
 
 @dataclass(frozen=True)
 class Shards:
-    """The pieces of a tensor that one host's cores hold, without padding, by where each starts."""
+    """The shards of a tensor that one host's cores hold, without padding, by where each starts."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    # That of all pieces but the last along a dimension, which may be shorter.
+    # That of all shards but the last along a dimension, which may be shorter.
     shard_shape: tuple[int, ...]
     held: dict[Corner, torch.Tensor]
 
     def loaded(self) -> "Shards":
-        return replace(self, held={corner: loaded(piece) for corner, piece in self.held.items()})
+        return replace(self, held={corner: loaded(shard) for corner, shard in self.held.items()})
 
 
 def region(corner: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
@@ -43,7 +43,7 @@ def deferred_shards(
     corners: Iterable[Corner],
     fetch: Callable[[], Shards],
 ) -> Shards:
-    """What `fetch` would give, which is not called until a piece is read."""
+    """What `fetch` would give, which is not called until a shard is read."""
 
     def read(corner: Corner) -> torch.Tensor:
         return fetch().held[corner].contiguous()
@@ -59,9 +59,9 @@ def deferred_shards(
 def join(from_each_host: Iterable[Shards]) -> torch.Tensor:
     first, *others = from_each_host
     whole = torch.empty(first.shape, dtype=first.dtype)
-    for pieces in (first, *others):
-        for corner, piece in pieces.held.items():
-            whole[region(corner, piece.shape)] = piece
+    for shards in (first, *others):
+        for corner, shard in shards.held.items():
+            whole[region(corner, shard.shape)] = shard
     return whole
 
 

@@ -126,7 +126,7 @@ def _initial(caller: Body, loop: Instruction, place: int) -> int | None:
 
 
 def _stride(body: Body, place: int) -> int:
-    """The compiler unrolls the loops that overlap a product with its transfers, and counts by 2."""
+    """What each round adds to the counter at `place`: 2 in a loop that XLA has unrolled."""
     total = 0
     with suppress(LookupError):
         value = body[root_of(body).operands[place]]

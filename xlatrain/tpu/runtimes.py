@@ -113,7 +113,7 @@ def _check_torch_tpu(chips: Sequence[Chip], cores: int) -> None:
         )
     elif cores > 1:
         raise InputError(
-            "On the CPU, TorchTPU has one core. Set cores: 1, or backend: torch to rehearse "
+            "On the CPU, TorchTPU has one core. Set cores: 1, or backend: torch to simulate "
             f"{cores} cores."
         )
 

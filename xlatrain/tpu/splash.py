@@ -41,7 +41,7 @@ class Splash:
     is_causal: bool
     # A causal query sees so many keys at most, its own among them.
     window: int | None
-    # Under SPMD, how many cores share out the rows, and how many the heads.
+    # Under SPMD, how many cores split the rows, and how many the heads.
     parts: tuple[int, int]
     # As plain operations, which any device can run.
     is_interpreted: bool

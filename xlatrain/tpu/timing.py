@@ -75,7 +75,7 @@ def time_program(listing: str, tpu: Slice, loops: Sequence[int]) -> Timing:
 
 
 def costs(listing: Listing, tpu: Slice, loops: Sequence[int]) -> list[Cost]:
-    """What `time_program` adds up."""
+    """Each instruction's estimated time, which `time_program` adds up."""
     return _Timer(listing, tpu).computation(ENTRY, [length for length in loops if length > 1])
 
 
@@ -112,7 +112,7 @@ class _Timer:
         return _settled(parts)
 
     def _around_the_model(self, body: Body) -> Instruction | None:
-        """Its length is an input, as that of the layers' loop is not. It outweighs any like it."""
+        """The loop over steps or accumulation: the costliest whose length is not a constant."""
         whiles = [i for i in body.values() if i.operation == "while"]
         unknown = [i for i in whiles if trip_count(self.listing, body, i) is None] or whiles
         return max(

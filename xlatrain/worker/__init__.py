@@ -1,1 +1,1 @@
-"""A worker's identity, its exchange with the others, and its line to the caller."""
+"""A worker's identity, its host all-gather with the others, and its connection to the caller."""

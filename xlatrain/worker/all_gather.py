@@ -1,4 +1,4 @@
-"""Exchanges values among the cores, be they threads, processes or on other hosts."""
+"""The host all-gather: pickled values among the cores, over sockets and not the device."""
 
 import pickle
 import secrets
@@ -71,7 +71,7 @@ class HostAllGather:
         return {sender: pickle.loads(value) for sender, value in mine.items()}
 
     def branch(self) -> "HostAllGather":
-        """Another among the same cores, for a thread that keeps its own order of calls."""
+        """A second all-gather among these cores, for a thread with its own order of calls."""
         host = None if isinstance(self._address, str) else self._address[0]
         address = self(free_address(host) if self._hub is None else "")[0]
         return HostAllGather(address, self._key, self._ordinal, self._cores)

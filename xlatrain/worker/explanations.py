@@ -73,7 +73,7 @@ def describe_death(code: int, last_output: str) -> str:
             f"XLA aborted the run ({name}): on the CPU device it gives up when a core is late for "
             "an all-reduce. Use fewer cores, a smaller batch_size or a less busy machine."
         )
-    return f"XLA or another native library aborted the run ({name}). Its last words are above."
+    return f"XLA or another native library aborted the run ({name}). Its last output is above."
 
 
 def describe_stall(seconds: float, phase: str, stacks: str) -> str:

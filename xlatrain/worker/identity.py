@@ -73,10 +73,11 @@ class Worker:
         self._log = _Log(link)
 
     def from_replicas(self, value: T) -> list[T]:
+        """All-gather on the host, and keep one value for each replica."""
         return self.all_gather(value)[: self.replicas]
 
     def within_replica(self, value: T) -> list[T]:
-        """Exchange with the workers that must run every program together with this one."""
+        """All-gather among the workers that must run every program together with this one."""
         return self.all_gather(value) if self.shares_replica else [value]
 
     def print(self, text: str) -> None:
@@ -84,7 +85,7 @@ class Worker:
             self.backend.master_print(text, self._log)
 
     def tell(self, event: Event) -> None:
-        """Send each host's caller an event that all cores would word alike."""
+        """Send an event once for each host: only the worker that leads the host does so."""
         if self.leads_host:
             self.link.send(event)
 
@@ -109,7 +110,7 @@ class Worker:
 
     @contextmanager
     def patiently(self, name: str) -> Iterator[None]:
-        """Ask the watchdog for more time."""
+        """Mark a phase in which the watchdog allows a longer silence."""
         self.link.send(Phase(self.rank.host_ordinal, name))
         yield
         self.link.send(Phase(self.rank.host_ordinal, None))

@@ -52,7 +52,7 @@ class Hardware:
 
 
 def _cells() -> dict[str, Any]:
-    """IPython keeps them in the line cache, with no time of change."""
+    """The source of a notebook's cells, which IPython keeps in the line cache."""
     cached = dict(linecache.cache).items()
     return {name: entry for name, entry in cached if "ipy" in name and entry[1:2] == (None,)}
 

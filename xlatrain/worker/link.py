@@ -1,4 +1,4 @@
-"""A worker process's line to the caller."""
+"""A worker process's connection to the caller."""
 
 import os
 import queue
@@ -19,7 +19,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Link:
-    """Sends events to the caller, and hears its answers and its request to stop."""
+    """Sends events to the caller, and receives its answers and its request to stop."""
 
     def __init__(self, launch: Launch) -> None:
         try:

@@ -25,6 +25,7 @@ _ENDING_SECONDS = 15.0
 
 
 def connect(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
+    """Check the runtime's cores against the job's, and set up the host all-gather among them."""
     hardware, place = launch.hardware, backend.place()
     if (place.device, place.cores) != (hardware.device, hardware.cores):
         raise InputError(
@@ -47,14 +48,14 @@ def connect(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
 
 
 def _report_a_lost_host(all_gather: HostAllGather, link: Link) -> None:
-    """A core that is inside an all-reduce with a dead one would wait until the run's timeout."""
+    """Fail the run when another host dies, even while this core waits in an all-reduce."""
     error = all_gather.wait_for_a_loss()
     time.sleep(_ENDING_SECONDS)
     link.send(describe_exception(error))
 
 
 def _invitation(launch: Launch, pod: Pod, ordinal: int) -> tuple[tuple[str, int], bytes]:
-    """Where core 0 listens, and a key. They go through the chips, which only the run holds."""
+    """Core 0's address and key, broadcast through the chips, which only this run holds."""
     payload = b""
     if ordinal == 0:
         payload = pickle.dumps((free_address(pod.host_address()), launch.key))

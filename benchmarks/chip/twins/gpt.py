@@ -24,14 +24,14 @@ def shapes(width: int, depth: int, vocabulary: int = 32_000) -> Arrays:
 
 def loss(weights: Arrays, buffers: Arrays, batch: Arrays, _: Any) -> Any:
     """A row has one token more than the model sees."""
-    ids, narrow = batch["input_ids"], jax.tree.map(lambda w: w.astype("bfloat16"), weights)
+    ids, downcast = batch["input_ids"], jax.tree.map(lambda w: w.astype("bfloat16"), weights)
     x = weights["table"][ids[:, :-1]].astype("bfloat16")
-    for block in narrow["blocks"]:
+    for block in downcast["blocks"]:
         scale, inward, outward = block["attention"]
         x += _attend(*jnp.split(rms_norm(x, scale, _EPS) @ inward, 3, -1)) @ outward
         scale, inward, outward = block["mlp"]
         x += jax.nn.gelu(rms_norm(x, scale, _EPS) @ inward) @ outward
-    logits = rms_norm(x, narrow["norm"], _EPS) @ narrow["table"].T
+    logits = rms_norm(x, downcast["norm"], _EPS) @ downcast["table"].T
     scores = jax.nn.log_softmax(logits.astype("float32"))
     return -jnp.take_along_axis(scores, ids[:, 1:, None], -1).mean(), buffers
 

@@ -28,7 +28,7 @@ from torch import nn
 
 from xlatrain.origins import is_installed, is_users_code, is_users_own
 from xlatrain.runs.code.functions import Imported, Outer, Usage, digest, normal_form
-from xlatrain.runs.code.values import MOST_NUMBERS, holds_numbers, plain, shown, sketch
+from xlatrain.runs.code.sketches import MOST_NUMBERS, holds_numbers, plain, shown, sketch
 from xlatrain.runs.fingerprints import Fact, versions_of
 
 # The methods that Python, PyTorch or Lightning calls, and that no code of the user's need name.
@@ -91,13 +91,10 @@ def edits(
             else:  # Another Python has other instructions.
                 is_same = compiled == was_compiled or compiled.partition("#")[0] not in was_compiled
             found += [] if is_same else [f"the code of {label}"]
-        elif isinstance(old.value, str) or isinstance(new.value, str):
-            found += [] if old.value == new.value else [_change(label, old, new)]
-        elif len(old.value) != len(new.value) or not np.allclose(
-            old.value, new.value, rtol=1e-6, atol=old.tolerance
-        ):
-            is_named = not label.startswith("a constant")
-            if not (is_named and (*old.value, *new.value) in excused):
+        elif not old.matches(new, rtol=1e-6):
+            is_variable = not label.startswith("a constant")
+            # Text is never excused, as its characters equal no number.
+            if not (is_variable and (*old.value, *new.value) in excused):
                 found.append(_change(label, old, new))
     return list(dict.fromkeys(found))
 

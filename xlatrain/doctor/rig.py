@@ -1,4 +1,4 @@
-"""Training as a user would, in a process of its own."""
+"""Trial runs, each in a process of its own, and the quickest: one step with an all-reduce."""
 
 import json
 import subprocess
@@ -7,9 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from xlatrain.doctor.verdicts import Verdict
 from xlatrain.errors import RunError
+from xlatrain.tpu.runtimes import INTERNALS_MOVED
 
 _LINES_SHOWN = 12
+# A run's own watchdog allows six times this for starting and compiling.
+_TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class Rig:
             errors="replace",
         )
         if done.returncode:
-            last_words = done.stdout.splitlines()[-_LINES_SHOWN:]
-            raise RunError("\n".join([f"A run on {self} failed.", *last_words]))
+            last_lines = done.stdout.splitlines()[-_LINES_SHOWN:]
+            raise RunError("\n".join([f"A run on {self} failed.", *last_lines]))
         summary = json.loads((self.folder / name / "summary.json").read_text())
         return summary | {"printed": done.stdout.splitlines()}
 
@@ -48,3 +52,26 @@ class Rig:
         from safetensors.numpy import load_file
 
         return load_file(self.folder / name / "model.safetensors")
+
+
+def try_all_reduce(rig: Rig) -> Verdict:
+    """Take one step on all cores, whose result is right only if the all-reduce is."""
+    recipe = {
+        "model": {"name": "xlatrain.doctor.samples:Tally", "args": {"cores": rig.cores}},
+        "data": {"name": "xlatrain.doctor.samples:one_hot_rows", "args": {"cores": rig.cores}},
+        "objective": "xlatrain.doctor.samples:tally_objective",
+        "optimizer": {"name": "sgd", "lr": rig.cores},
+        "batch_size": 1,
+        "max_steps": 1,
+        "timeout": _TIMEOUT_SECONDS,
+    }
+    printed = rig.train("tally", recipe)["printed"]
+    verdict = judge(rig.weights("tally")["weight"].tolist(), str(rig))
+    return verdict.with_warnings([line for line in printed if INTERNALS_MOVED in line])
+
+
+def judge(weights: list[float], where: str) -> Verdict:
+    if all(abs(weight - 1) < 1e-4 for weight in weights):
+        return Verdict("ok", f"A training step on {where} gave the right answer.")
+    text = f"A training step on {where} gave {weights}, where each should be 1. Do not train here."
+    return Verdict("error", text)

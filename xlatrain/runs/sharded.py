@@ -1,6 +1,6 @@
 """Sharded tensors in a checkpoint, planned by torch.distributed.checkpoint.
 
-Its planners decide which host writes each piece, check that the pieces cover their tensor, and
+Its planners decide which host writes each shard, check that the shards cover their tensor, and
 map them back. The files are ours, since its own are pickles and have no checksums.
 """
 
@@ -31,9 +31,12 @@ Index = dict[str, dict[str, Any]]
 def shards_to_write(
     sharded: dict[str, Shards], all_gather: Callable[[Any], list[Any]], host: int
 ) -> tuple[Named, Index]:
-    """This host's, by their names in the files. Every host calls this."""
+    """The shards that this host must write, by their stored names, and the `Index`.
+
+    Every host must call this, as they all-gather their plans.
+    """
     planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    planner.set_up_planner({name: _Writable(pieces) for name, pieces in sharded.items()})
+    planner.set_up_planner({name: _Writable(shards) for name, shards in sharded.items()})
     plans, _ = planner.create_global_plan(all_gather(planner.create_local_plan()))
     mine = {
         _key(item.index): sharded[item.index.fqn].held[tuple(item.index.offset or ())]
@@ -41,17 +44,17 @@ def shards_to_write(
     }
     index = {
         name: {
-            "shape": pieces.shape,
-            "dtype": str(pieces.dtype).removeprefix("torch."),
-            "piece_shape": pieces.shard_shape,
+            "shape": shards.shape,
+            "dtype": str(shards.dtype).removeprefix("torch."),
+            "piece_shape": shards.shard_shape,
         }
-        for name, pieces in sharded.items()
+        for name, shards in sharded.items()
     }
     return mine, index
 
 
 def put_together(stored: Iterable[tuple[str, torch.Tensor]], index: Index) -> Named:
-    """`stored` with each piece moved into its whole tensor. Raises KeyError if one is missing."""
+    """`stored` with each shard moved into its whole tensor. Raises KeyError if one is missing."""
     described = {name: _described(**entry) for name, entry in index.items()}
     tensors = {n: torch.empty(d.size, dtype=d.properties.dtype) for n, d in described.items()}
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -68,33 +71,33 @@ def put_together(stored: Iterable[tuple[str, torch.Tensor]], index: Index) -> Na
 
 
 def put_together_later(stored: Iterable[tuple[str, torch.Tensor]], index: Index) -> Named:
-    """As `put_together`, for deferred pieces. Each whole tensor is deferred too."""
+    """As `put_together`, for deferred shards. Each whole tensor is deferred too."""
     tensors = dict(stored)
 
-    def read(name: str, pieces: Named) -> torch.Tensor:
-        return put_together(pieces.items(), {name: index[name]})[name]
+    def read(name: str, shards: Named) -> torch.Tensor:
+        return put_together(shards.items(), {name: index[name]})[name]
 
     for name, entry in index.items():
         whole = _described(**entry)
         keys = (_key(MetadataIndex(name, chunk.offsets)) for chunk in whole.chunks)
-        pieces = {key: tensors.pop(key) for key in keys}
-        tensors[name] = Deferred(whole.size, whole.properties.dtype, partial(read, name, pieces))
+        shards = {key: tensors.pop(key) for key in keys}
+        tensors[name] = Deferred(whole.size, whole.properties.dtype, partial(read, name, shards))
     return tensors
 
 
 class _Writable:
-    def __init__(self, pieces: Shards) -> None:
-        self._pieces = pieces
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
 
     def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
-        whole = TensorProperties(self._pieces.dtype), torch.Size(self._pieces.shape)
+        whole = TensorProperties(self._shards.dtype), torch.Size(self._shards.shape)
         return [
             WriteItem(
                 MetadataIndex(name, corner),
                 WriteItemType.SHARD,
-                tensor_data=TensorWriteData(_chunk(corner, piece.shape), *whole),
+                tensor_data=TensorWriteData(_chunk(corner, shard.shape), *whole),
             )
-            for corner, piece in self._pieces.held.items()
+            for corner, shard in self._shards.held.items()
         ]
 
 

@@ -133,6 +133,7 @@ RIVALS = (
 
 
 def check(recipe: "Recipe") -> None:
+    """Raise Conflict for the first rule that the recipe breaks."""
     _check_references(recipe)
     _check_own_step(recipe)
     for first, second in RIVALS:

@@ -1,4 +1,4 @@
-"""Plans as people read them: a column for each TPU."""
+"""Formats plans as a table, with a column for each TPU."""
 
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -61,7 +61,7 @@ def _rows(plans: Sequence[Plan]) -> Iterator[list[str]]:
     yield row("  communication", "communication_seconds", _milliseconds)
     yield row("Examples/s", "examples_per_second")
     yield row("Tokens/s", "tokens_per_second")
-    yield row("Share of peak FLOP/s", "peak_flops_share", "{:.1%}".format)
+    yield row("MFU", "peak_flops_share", "{:.1%}".format)
     yield row("Steps", "steps")
     yield row("Run time, estimated", "run_seconds", describe_duration)
     yield row("  evaluation", "evaluation_seconds", describe_duration)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from xlatrain.errors import InputError
-from xlatrain.reporting.state import RunState
+from xlatrain.reporting.run_state import RunState
 from xlatrain.runs.folder import (
     FORMAT,
     LIVE,
@@ -20,7 +20,7 @@ from xlatrain.runs.lease import Holder
 
 
 def read_run(location: str, with_history: bool = True) -> RunState:
-    """Without history, a live run costs one small read, however long it is."""
+    """Read a live, finished or dead run. Without history, a live one costs one small read."""
     folder = RunFolder(location)
     run = RunState(folder.location)
     # Before the summary: a run that ends writes that first, and then removes this.

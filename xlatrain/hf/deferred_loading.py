@@ -29,10 +29,10 @@ def load_deferred(auto: Any, source: str, config: Any, **options: Any) -> tuple[
         name: tensor if tensor.ndim > 1 else loaded(tensor) for name, tensor in stored.items()
     }
     with torch.device("meta"):
-        shell = auto.from_config(config)
+        meta_model = auto.from_config(config)
     try:
-        model, report = type(shell).from_pretrained(
-            None, config=shell.config, state_dict=stored, **options
+        model, report = type(meta_model).from_pretrained(
+            None, config=meta_model.config, state_dict=stored, **options
         )
     except NotInMemory:  # This architecture changes its weights as it loads them.
         return None

@@ -14,7 +14,7 @@ PREFIX = "<python: "
 
 
 def stand_in(thing: object) -> str:
-    """The same text in every process: no address, and nothing read from the object's contents."""
+    """Such as `<python: nets.Net>`: the object's name or its type's, alike in every process."""
     named = thing if inspect.isclass(thing) or inspect.isroutine(thing) else type(thing)
     module = getattr(named, "__module__", None) or "builtins"
     return f"{PREFIX}{module}.{named.__qualname__}>"
