@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 
 from tqdm import tqdm
 
+from xlatrain.data.io.files import users_cache
 from xlatrain.errors import InputError
 from xlatrain.launching.hardware import batch_size_per_core
 from xlatrain.origins import is_framework, quote
@@ -128,9 +128,8 @@ def cached(
     setting = repr(
         (tpu.name, source.donated, source.shardings, source.is_labelled, versions, flags)
     )
-    home = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
     digest = hashlib.sha256(setting.encode() + source.hlo).hexdigest()
-    file = home / "xlatrain" / "plans" / f"{digest}.json.gz"
+    file = users_cache() / "plans" / f"{digest}.json.gz"
     with suppress(OSError, EOFError, ValueError, TypeError, zlib.error):
         return Compiled(**json.loads(gzip.decompress(file.read_bytes())))
     compiled = compile_now()
