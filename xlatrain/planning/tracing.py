@@ -9,6 +9,7 @@ from torch import nn
 
 from xlatrain.backends.xla.export import lower_as_on_a_tpu
 from xlatrain.compiled.state import PackedState
+from xlatrain.compiled.transforms.placement import Placement
 from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.chunks import Chunk
 from xlatrain.data.splits import Splits
@@ -24,12 +25,14 @@ from xlatrain.planning.shapes_only import (
 from xlatrain.planning.stand_ins import stand_in
 from xlatrain.planning.weightless import build_weightless
 from xlatrain.recipe.schema import Recipe
-from xlatrain.training.build import Inputs, Setup, Source, build
+from xlatrain.training.build import Inputs, Source, build
 from xlatrain.training.evaluation.evaluator import Evaluator
 from xlatrain.training.evaluation.passes import DataPass
+from xlatrain.training.feeds import Feeds
+from xlatrain.training.objectives.reductions import UNTRIED
 from xlatrain.training.progress import too_few_examples
 from xlatrain.training.step.batches import DeviceChunk
-from xlatrain.training.step.own_step import make_step
+from xlatrain.training.step.own_step import step_type
 from xlatrain.trees import Tree, map_tensors
 from xlatrain.worker.job import Hardware, Job, Task
 
@@ -75,24 +78,32 @@ def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Trace
         _StandIns(worker, recipe),
         Job("plan", recipe, {}, batch_size_per_core(recipe, cores)),
     )
-    setup = build(worker, job, None, source)
-    assert setup.run_schedule is not None
-    if setup.data.collate is not None:
+    job, inputs, forward, update, compiler = build(worker, job, None, source)
+    assert update is not None
+    data, schedule, placement = inputs.data, update.schedule, forward.model.placement
+    if data.collate is not None:
         notes.append("Every batch is taken to have the shapes of the first.")
 
-    feed = setup.feed(setup.data.train, for_training=True)
+    feeds = Feeds(worker, job, data, placement.mesh)
+    feed = feeds.of(data.train, for_training=True)
     if (first := next(feed.epoch(0, 0, most=0), None)) is None:
         raise too_few_examples("run out, with", feed.share.global_batch_size)
-    step = make_step(setup, feed.table)
-    state = setup.packing.upload(map_tensors(lambda t: t.to("meta"), setup.initial_state))
-    chunk = _on_device(first, feed, setup)
+    step = step_type(job.recipe, UNTRIED)(worker, job.recipe, forward, update, compiler, feed.table)
+    state = compiler.packing.upload(
+        map_tensors(lambda t: t.to("meta"), inputs.initial_state(update))
+    )
+    chunk = _on_device(first, feed, placement)
     chunk.scalars = backend.upload(step.scalars(0, chunk.rows))
-    unrolled = setup.executions.unrolls(chunk.rows, chunk.rows)
+    unrolled = compiler.executions.unrolls(chunk.rows, chunk.rows)
     fused = step.compile(state, chunk, unrolled)
     assert fused is not None
 
-    total_steps = setup.run_schedule.total_steps if source.size_is_known else recipe.max_steps
-    validation = Evaluator(setup).validation
+    total_steps = schedule.total_steps if source.size_is_known else recipe.max_steps
+    validation = Evaluator(worker, job, inputs, forward, compiler, feeds).data_pass
+    evaluation = None
+    if validation:
+        per_epoch = schedule.steps_per_epoch
+        evaluation = _evaluation(validation, recipe, placement, state, per_epoch, total_steps)
     waiting = [chunk.parts] * _WAITING_CHUNKS, validation and validation.feed.table
     return Traced(
         source=cast(Exported, fused.program).source,
@@ -102,10 +113,10 @@ def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Trace
         is_unrolled=unrolled,
         examples=feed.examples if source.size_is_known else None,
         total_steps=total_steps,
-        evaluation=_evaluation(validation, setup, state, total_steps) if validation else None,
-        parameters=sum(weight.numel() for weight in setup.cpu_model.parameters()),
+        evaluation=evaluation,
+        parameters=sum(weight.numel() for weight in inputs.cpu_model.parameters()),
         flops_per_step=step.count_flops(chunk) * worker.replicas // cores,
-        tokens_per_example=_tokens(setup.cpu_model, chunk.parts[0]["examples"]),
+        tokens_per_example=_tokens(inputs.cpu_model, chunk.parts[0]["examples"]),
         weight_bytes=backend.bytes_on_core(state.of_model()),
         optimizer_bytes=backend.bytes_on_core(state.optimizer),
         data_bytes=backend.bytes_on_core((chunk.parts, feed.table)),
@@ -114,29 +125,34 @@ def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Trace
     )
 
 
-def _on_device(chunk: Chunk, feed: BatchSource, setup: Setup) -> DeviceChunk:
+def _on_device(chunk: Chunk, feed: BatchSource, placement: Placement) -> DeviceChunk:
     """Of a step whose batches differ in shape, the first stands for all."""
     rounds = feed.share.accumulate
     part = map_tensors(lambda c: c[:, :1].expand(-1, rounds, *c.shape[2:]), chunk.parts[0])
-    on_device = DeviceChunk(replace(chunk, parts=[part]), feed, setup.placement)
+    on_device = DeviceChunk(replace(chunk, parts=[part]), feed, placement)
     on_device.parts = on_device.upload_parts()
     return on_device
 
 
 def _evaluation(
-    validation: DataPass, setup: Setup, state: PackedState, total_steps: int | None
+    validation: DataPass,
+    recipe: Recipe,
+    placement: Placement,
+    state: PackedState,
+    steps_per_epoch: int | None,
+    total_steps: int | None,
 ) -> Evaluation | None:
-    section, feed, model = setup.recipe.eval, validation.feed, state.of_model()
+    section, feed, model = recipe.eval, validation.feed, state.of_model()
     if (first := next(feed.in_order(section.max_examples), None)) is None:
         return None
-    chunk = _on_device(first, feed, setup)
-    number, seeds = setup.backend.upload((torch.tensor(0), torch.arange(chunk.rows)))
+    chunk = _on_device(first, feed, placement)
+    number, seeds = placement.backend.upload((torch.tensor(0), torch.arange(chunk.rows)))
     graph = validation.graph(model, chunk, number)
-    assert graph is not None and setup.run_schedule is not None
+    assert graph is not None
     program = validation.compile(graph, model, (chunk.parts[0], seeds), number)
 
     examples = min(filter(None, (feed.examples, section.max_examples)), default=0)
-    period = section.every_steps or setup.run_schedule.steps_per_epoch
+    period = section.every_steps or steps_per_epoch
     times = math.ceil(total_steps / period) if total_steps and period else 1
     each_time = math.ceil(examples / feed.share.global_batch_size)
     return Evaluation(cast(Exported, program).source, chunk.rows, times * each_time)

@@ -1,52 +1,46 @@
 """Before each execution every core proposes what to do, and all follow one rule from that."""
 
-from collections.abc import Iterator
+from enum import Enum, auto
 from typing import NamedTuple
 
+from xlatrain.compiled.state import PackedState
 from xlatrain.compiled.transforms.loops import LoopStyle
 from xlatrain.errors import InputError
-from xlatrain.training.hooks.hooks import Hooks, Request
-from xlatrain.training.run import Run
 from xlatrain.training.step.batches import DeviceChunk
-from xlatrain.training.step.programs import Execution
+from xlatrain.training.step.programs import CompiledStep, Fused
 from xlatrain.trees import Signature
 
 
-class _Proposal(NamedTuple):
+class Request(Enum):
+    """What one core may ask of all, having seen something that the others have not."""
+
+    # After a signal: save, and end as interrupted.
+    STOP = auto()
+    # After a callback's wish: end as if this were the last step.
+    FINISH = auto()
+    SAVE = auto()
+
+
+class Proposal(NamedTuple):
+    """What one core could run next."""
+
     signature: Signature
     is_retraced: bool
     steps: int
     requests: set[Request]
 
 
-def agreed_executions(run: Run, chunks: Iterator[DeviceChunk], hooks: Hooks) -> Iterator[Execution]:
-    """Cut `chunks` into executions, the same on every core, until they end or the run does."""
-    for chunk in chunks:
-        row = 0
-        while row < chunk.steps:
-            steps = int(min(chunk.steps - row, run.feed.capacity, hooks.most_steps()))
-            mine = _Proposal(chunk.signature, run.step.is_retraced, steps, hooks.requests())
-            proposals = run.worker.all_gather(mine)
-            if requests := {request for proposal in proposals for request in proposal.requests}:
-                hooks.grant(requests)
-            else:
-                execution = _decide(run, chunk, row, proposals)
-                row = execution.rows.stop
-                yield execution
-            if run.is_finished:
-                return
-
-
-def _decide(run: Run, chunk: DeviceChunk, row: int, proposals: list[_Proposal]) -> Execution:
+def agree(
+    proposals: list[Proposal], step: CompiledStep, state: PackedState, chunk: DeviceChunk
+) -> tuple[int, Fused | None]:
+    """How many steps all cores run next, and as which program. None is one host-driven step."""
     steps = min(proposal.steps for proposal in proposals)
     same_shapes = all(proposal.signature == chunk.signature for proposal in proposals)
-    if run.setup.placement.mesh and not same_shapes:
+    if step.placement.mesh and not same_shapes:
         raise InputError(
             "The hosts' batches differ in shape, and under spmd and fsdp they make one batch. "
             "Pad them to a fixed length."
         )
     can_fuse = same_shapes and not any(proposal.is_retraced for proposal in proposals)
-    fused = run.step.fused(run.state, chunk, steps) if can_fuse else None
-    if fused is None or fused.style is LoopStyle.SINGLE:
-        steps = 1
-    return Execution(chunk, range(row, row + steps), run.position.step, fused)
+    fused = step.fused(state, chunk, steps) if can_fuse else None
+    return 1 if fused is None or fused.style is LoopStyle.SINGLE else steps, fused

@@ -2,24 +2,18 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from xlatrain.compiled.capture.python_state import PythonState
-from xlatrain.compiled.function import CompiledFunction, StateFunction
+from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.ops.devices import DeviceGuard
 from xlatrain.compiled.state import NamedState, Packing
 from xlatrain.compiled.transforms.placement import Placement
-from xlatrain.data.loading.base import BatchSource, LoadingOptions, Share
-from xlatrain.data.loading.batch_sources import batch_source
-from xlatrain.data.loading.batches import Fetcher
-from xlatrain.data.loading.table import Table, as_table, belongs_on_device
 from xlatrain.data.sources.load import load_data
 from xlatrain.data.sources.streams.huggingface import drop_unused_columns
-from xlatrain.data.sources.streams.stream import Stream
 from xlatrain.data.sources.text.packing import PackedApart
 from xlatrain.data.splits import Splits
 from xlatrain.errors import StrictWarning, strict_notice
@@ -44,7 +38,7 @@ from xlatrain.training.consistency import (
 )
 from xlatrain.training.progress import RunSchedule
 from xlatrain.training.state import DeviceModel, state_of, upcast_weights
-from xlatrain.training.step.executions import ExecutionPolicy
+from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.forward import Forward
 from xlatrain.training.step.update import Update
 from xlatrain.worker.identity import Worker
@@ -106,97 +100,31 @@ class Inputs:
     frozen: list[str]
     base: Base | None
 
+    @property
+    def train_examples(self) -> int | None:
+        """None for a stream of unknown length."""
+        return len(self.data.train) if hasattr(self.data.train, "__len__") else None
 
-@dataclass
-class Setup:
-    """One worker's copy of the model, with all that is needed to feed it and to run it."""
-
-    worker: Worker
-    job: Job
-    source: Source
-    inputs: Inputs
-    placement: Placement
-    model: DeviceModel
-    forward: Forward
-    # The state before any step, on the host.
-    initial_state: NamedState
-    packing: Packing
-    # Only for a job that takes steps.
-    run_schedule: RunSchedule | None
-    update: Update | None
-    _tables: dict[int, Table | None] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.recipe, self.backend = self.job.recipe, self.worker.backend
-        self.data, self.cpu_model = self.inputs.data, self.inputs.cpu_model
-        self.executions = ExecutionPolicy(self.recipe)
-
-    def compiled(
-        self,
-        name: str,
-        function: StateFunction,
-        python_state: PythonState | None = None,
-        **options: Any,
-    ) -> CompiledFunction:
-        """Wrap a function of the state, which by default runs the model."""
-        reaches = python_state or self.forward.python_state
-        options.setdefault("mode", self.recipe.capture)
-        make, attention = self.source.compiled_function, self.forward.attention
-        return make(name, function, reaches, self.packing, self.worker, attention, **options)
-
-    def feed(
-        self,
-        dataset: Any,
-        for_training: bool = False,
-        collate: Any = None,
-        seed: int | None = None,
-        batches: int = 1,
-    ) -> BatchSource:
-        """This worker's share of `dataset`. Each batch is as large as so many `batches`."""
-        recipe, worker, mesh = self.recipe, self.worker, self.placement.mesh
-        part, parts = worker.replica, worker.replicas
-        if mesh and for_training:  # Its hosts share a training batch out, and read all of others.
-            part, parts = mesh.data_share
-        # Sharded steps need all cores at each one. A plan has one, and a pass may stop on one.
-        is_alone = self.job.task == "plan" or (dataset is self.data.train and not for_training)
-        if isinstance(dataset, Stream) and is_alone:
-            dataset = replace(dataset, is_sharded=False)
-        batch_size = batches * self.job.batch_size * worker.hardware.cores // parts
-        accumulate = recipe.accumulate if for_training else 1
-        if id(dataset) not in self._tables:
-            on_tpu = worker.hardware.device == "tpu"
-            copies = 0 if on_tpu else worker.hardware.cores
-            is_kept = belongs_on_device(dataset, recipe.data.on_device, copies)
-            table = self.backend.upload(as_table(dataset, on_tpu)) if is_kept else None
-            self._tables[id(dataset)] = table
-        options = LoadingOptions(
-            steps_per_execution=self.executions.fixed_steps,
-            num_workers=recipe.num_workers,
-            cores_on_host=worker.rank.count_on_host,
-            in_lockstep=mesh is not None and len(mesh.hosts) > 1,
-            all_gather=worker.all_gather,
-            tick=worker.tick,
-            notice=worker.notice,
-        )
-        return batch_source(
-            Fetcher(dataset, collate or self.data.collate, recipe.seed if seed is None else seed),
-            Share(part, parts, batch_size, accumulate),
-            options,
-            table=self._tables[id(dataset)],
-            weights=self.data.sample_weights if dataset is self.data.train else None,
-        )
+    def initial_state(self, update: Update | None = None) -> NamedState:
+        """The state before any step, on the host. It shares the CPU model's memory."""
+        state = state_of(self.cpu_model, self.frozen)
+        return state._replace(optimizer=update.initial_state) if update else state
 
 
 def build(
     worker: Worker, job: Job, weights_from: str | None, source: Source | None = None
-) -> Setup:
-    """Load the data and build the same model, and its optimizers, on every worker."""
+) -> tuple[Job, Inputs, Forward, Update | None, StepCompiler]:
+    """Load the data and build the same model, and its optimizers, on every worker.
+
+    The job comes back with a LightningModule's own loss and optimizer in its recipe. A job that
+    takes no steps has no `Update`.
+    """
     recipe, source = job.recipe, source or Source(worker, job.recipe)
     with worker.long_phase("loading"):
         require_same_recipe(worker, job.plain_recipe)
         inputs = _load_behind_a_rendezvous(worker, lambda: _load(source, job, weights_from))
         source.make_alike(inputs, job.task)
-        cpu_model, train = inputs.cpu_model, inputs.data.train
+        cpu_model, examples = inputs.cpu_model, inputs.train_examples
         if recipe.parallel == "fsdp":
             spill(cpu_model)
         mesh = None
@@ -205,26 +133,23 @@ def build(
         placement = _place(worker, recipe, cpu_model, mesh)
         model = DeviceModel(cpu_model, placement, recipe.precision == "bf16")
         set_device(model.module, worker.backend.device())
-        examples = len(train) if hasattr(train, "__len__") else None
         batch_size = job.batch_size * worker.hardware.cores * recipe.accumulate
-        run_schedule = RunSchedule(recipe, examples, batch_size) if job.takes_steps else None
-        job = _with_models_methods(job, cpu_model, run_schedule, worker)
+        schedule = RunSchedule(recipe, examples, batch_size) if job.takes_steps else None
+        job = _with_models_methods(job, cpu_model, schedule, worker)
         recipe = job.recipe
         with seeded(recipe.seed):  # A loss that is a class may draw weights of its own.
             forward = Forward(recipe, model, inputs.data, examples, worker)
-        state, update = state_of(cpu_model, inputs.frozen), None
-        if run_schedule:
+        update = None
+        if schedule:
             notice = strict_notice(worker.notice, source.is_new)
             _warn_of_untrained_parameters(forward, notice)
-            update = Update(recipe, cpu_model, model, run_schedule, worker, notice)
-            state = state._replace(optimizer=update.initial_state)
-            if run_schedule.metric_rises is None:
+            update = Update(recipe, model, schedule, worker, notice)
+            if schedule.metric_rises is None:
                 problem = f"The name {recipe.eval.metric} does not tell which way is better."
                 notice(StrictWarning(f"{problem} Set eval.mode to min or max."))
-        packing = Packing(state, placement)
-    return Setup(
-        worker, job, source, inputs, placement, model, forward, state, packing, run_schedule, update
-    )
+        packing = Packing(inputs.initial_state(update), placement)
+    compiler = StepCompiler(worker, recipe, forward, packing, source.compiled_function)
+    return job, inputs, forward, update, compiler
 
 
 def _place(worker: Worker, recipe: Recipe, cpu_model: nn.Module, mesh: Mesh | None) -> Placement:
@@ -293,10 +218,10 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
 
 
 def _with_models_methods(
-    job: Job, cpu_model: nn.Module, run_schedule: RunSchedule | None, worker: Worker
+    job: Job, cpu_model: nn.Module, schedule: RunSchedule | None, worker: Worker
 ) -> Job:
     """The job with a LightningModule's own loss and optimizer, where its recipe gives none."""
-    steps = run_schedule.total_steps if run_schedule else None
+    steps = schedule.total_steps if schedule else None
     with seeded(job.recipe.seed):
         keys = keys_from_model(job.recipe, cpu_model, job.takes_steps, steps, worker.notice)
     # So that a run with the recipe's defaults is not resumed as this one, or the reverse.

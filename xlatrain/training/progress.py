@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 
 from xlatrain.errors import InputError
-from xlatrain.recipe.lookup import suggest
 from xlatrain.recipe.schema import Recipe
 from xlatrain.training.objectives.metrics import is_higher_better
 
@@ -70,16 +69,14 @@ class RunSchedule:
     def steps_left(self, at: Position) -> int | None:
         return None if self._recipe.max_steps is None else self._recipe.max_steps - at.step
 
+    def most_steps(self, at: Position) -> float:
+        """How many steps may run before the run ends or is evaluated."""
+        recipe = self._recipe
+        return min(steps_until(n, at.step) for n in (recipe.max_steps, recipe.eval.every_steps))
+
     def evaluation_is_due(self, at: Position) -> bool:
         every = self._recipe.eval.every_steps
         return at.epoch_is_over if every is None else at.step % every == 0
-
-    def describe_metric(self) -> str:
-        """Say which way the metric must go."""
-        metric = self._recipe.eval.metric
-        return (
-            f"The best checkpoint has the {'highest' if self.metric_rises else 'lowest'} {metric}."
-        )
 
     def has_stopped_early(self, at: Position) -> bool:
         stopping = self._recipe.early_stopping
@@ -94,28 +91,10 @@ class RunSchedule:
             )
         return "The run had already ended. More epochs or max_steps extend it."
 
-    def judge(self, at: Position, metrics: dict[str, float]) -> bool:
-        """Note an evaluation, and say whether it is the best so far."""
-        section, stopping = self._recipe.eval, self._recipe.early_stopping
-        if section.metric not in metrics:
-            raise InputError(
-                f"eval.metric is '{section.metric}', but the metrics are {', '.join(metrics)}."
-                + suggest(section.metric, metrics)
-            )
-        score = metrics[section.metric]
 
-        def beats(other: float | None, margin: float = 0.0) -> bool:
-            gain = math.inf if other is None else (score - other) * (1 if self.metric_rises else -1)
-            return math.isfinite(score) and gain > margin
-
-        if stopping is not None:
-            at.stale += 1
-            if beats(at.score_to_beat, stopping.min_delta):
-                at.stale, at.score_to_beat = 0, score
-        is_best = beats(at.best_score)
-        if is_best:
-            at.best_score, at.best_step = score, at.step
-        return is_best
+def steps_until(every: int | None, step: int) -> float:
+    """From `step` to the next multiple of `every`. With no `every` that never comes."""
+    return every - step % every if every else math.inf
 
 
 def too_few_examples(has: str, global_batch_size: int) -> InputError:

@@ -27,7 +27,7 @@ class DeviceModel:
 
     def __init__(self, cpu_model: nn.Module, placement: Placement, in_bf16: bool) -> None:
         _refuse_hidden_ties(cpu_model)
-        self.placement = placement
+        self.cpu_model, self.placement = cpu_model, placement
         self._backend, placeholder = placement.backend, placement.backend.placeholder
         placeholders: dict[int, torch.Tensor] = {id(b): placeholder(b) for b in cpu_model.buffers()}
         for weight in cpu_model.parameters():

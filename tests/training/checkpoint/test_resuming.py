@@ -174,9 +174,9 @@ def test_a_stream_resumes_from_a_checkpoint_that_time_asked_for():
 )
 def test_only_the_default_skips_checkpoints_that_come_too_fast(seconds, every_steps, saved):
     def data():
-        from xlatrain.training.hooks.hooks import Saving
+        from xlatrain.training.checkpoint.timer import SaveTimer
 
-        Saving._AUTO_SECONDS, Saving._AUTO_RATIO = seconds, 0  # Whatever this machine's speed.
+        SaveTimer._AUTO_SECONDS, SaveTimer._AUTO_RATIO = seconds, 0  # On a machine of any speed.
         return blobs(4096)
 
     checkpoint = {"every_steps": every_steps, "background": False}

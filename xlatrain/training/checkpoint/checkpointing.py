@@ -1,31 +1,28 @@
 """What goes into a checkpoint, and getting it back. docs/checkpoints.md gives the format."""
 
-import json
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import psutil
-import torch
 
+from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.capture.saving import Changes
-from xlatrain.compiled.state import NamedState, PackedState, TrainState
+from xlatrain.compiled.state import NamedState, PackedState, Packing, TrainState
 from xlatrain.data.loading.base import BatchSource
 from xlatrain.errors import InputError
-from xlatrain.models.files import write_adapter_files, write_extras
 from xlatrain.runs.checkpoints import BackgroundSaver, Checkpoint, CheckpointStore
 from xlatrain.runs.fingerprints import listed
-from xlatrain.runs.folder import TRAINED, WEIGHTS
 from xlatrain.runs.stored import Team
-from xlatrain.runs.tensor_files import in_file_order
-from xlatrain.runs.weights import BASE, STEP, save_weights
-from xlatrain.sharding.deferred import Deferred, loaded
-from xlatrain.sharding.shards import Shards, join
-from xlatrain.training.build import Setup
+from xlatrain.sharding.deferred import loaded
+from xlatrain.sharding.mesh import Mesh
+from xlatrain.training.build import Inputs
+from xlatrain.training.checkpoint.final_model import require_finite, stored_groups
 from xlatrain.training.checkpoint.same_run import migrate_tokenising, require_same_run, run_identity
-from xlatrain.training.evaluation.evaluator import Evaluator
-from xlatrain.training.hooks.history import Diverged, History
+from xlatrain.training.evaluation.merging import Merger
+from xlatrain.training.history import History
 from xlatrain.training.progress import Position
 from xlatrain.training.state import state_dict_of
+from xlatrain.training.step.update import Update
 from xlatrain.trees import Named, flatten
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job
@@ -41,6 +38,9 @@ class Start:
     state: NamedState
     position: Position
     history: History
+    # Of the last evaluation: its confusion matrix, and the rest of what the report shows.
+    confusion: list[list[int]] | None = None
+    details: dict[str, Any] = field(default_factory=dict)
 
 
 def find_checkpoint(worker: Worker, job: Job) -> Checkpoint | None:
@@ -61,29 +61,33 @@ class Checkpoints:
 
     def __init__(
         self,
-        setup: Setup,
-        evaluator: Evaluator,
+        worker: Worker,
+        job: Job,
+        inputs: Inputs,
+        model_python: PythonState,
+        update: Update,
+        packing: Packing,
+        merger: Merger,
         batches: BatchSource,
         validation_decides: bool,
     ) -> None:
-        job, update = setup.job, setup.update
-        assert job.folder and update
-        self._worker, self._setup, self._evaluator = setup.worker, setup, evaluator
-        self._batches = batches
-        self._model_python = Changes(setup.forward.python_state, setup.backend)
-        self._optimizer_python = Changes(update.python_state, setup.backend)
+        assert job.folder
+        self._worker, self._recipe, self._schedule = worker, job.recipe, update.schedule
+        self._packing, self._merger, self._batches = packing, merger, batches
+        self._cpu_model, self._fresh = inputs.cpu_model, inputs.initial_state(update)
+        self._model_python = Changes(model_python, worker.backend)
+        self._optimizer_python = Changes(update.python_state, worker.backend)
         settings = self._model_python.settings() | self._optimizer_python.settings()
-        self._identity = run_identity(setup, settings) | {"validation_decides": validation_decides}
-        self._folder, worker = job.folder, self._worker
-        self._base = setup.inputs.base
-        # The groups of parameters that files hold.
-        self._stored = ("weights",) if self._base else ("weights", "frozen")
+        self._identity = run_identity(worker, job, inputs, update, settings)
+        self._identity["validation_decides"] = validation_decides
+        self._stored, mesh = stored_groups(inputs), packing.placement.mesh
         # Under SPMD each host saves the shards that its cores hold, in step with the others.
         self._writes = worker.replica == 0
-        team = Team(worker.all_gather.branch(), worker.ordinal) if setup.placement.mesh else Team()
+        team = Team(worker.all_gather.branch(), worker.ordinal) if mesh else Team()
         store = CheckpointStore(job.folder, job.recipe.checkpoint.keep, team)
         self._saver = BackgroundSaver(store, self._worker.link.beat)
-        self._in_background = _saves_in_background(setup, self._stored)
+        saved = self._fresh.only(*self._stored, "optimizer")
+        self._in_background = _saves_in_background(job.recipe.checkpoint.background, mesh, saved)
         self._saved: tuple[int, int] | None = None
 
     def is_writing(self) -> bool:
@@ -101,13 +105,15 @@ class Checkpoints:
         history: History,
         model: PackedState | None,
         best: bool,
+        confusion: list[list[int]] | None,
+        details: dict[str, Any],
     ) -> None:
         """Write a checkpoint; every core calls this. `model` is what was just evaluated."""
         if self._saved == (position.step, position.evaluated_step):
             return
         self._saved = position.step, position.evaluated_step
         with self._worker.long_phase("saving"):
-            buffers = self._evaluator.changed_buffers(state)
+            buffers = self._merger.changed_buffers(state)
             python = self._worker.from_replicas(self._model_python.save(self._worker.notice))
             stream = self._batches.state_dict(position.epoch, position.step_in_epoch)
             if self._writes:
@@ -122,8 +128,8 @@ class Checkpoints:
                     "stream": stream,
                     "history": history.save(),
                     "seconds": dict(self._worker.clock.seconds),
-                    "confusion": self._evaluator.confusion,
-                    "details": self._evaluator.details,
+                    "confusion": confusion,
+                    "details": details,
                     "python": [values for values, _ in python],
                 }
                 records = list(history.records)
@@ -132,75 +138,29 @@ class Checkpoints:
                     self._saver.wait()
             self._worker.all_gather(None)  # Other hosts' watchdogs must be patient for as long.
 
-    def save_model(self, model: PackedState, step: int) -> None:
-        """Write the final weights; every core calls this."""
-        setup, classes = self._setup, self._setup.data.classes
-        if not self._writes:
-            return
-        with self._worker.long_phase("saving"):
-            weights, name = in_file_order(self._deferred_state_dict(model, step)), WEIGHTS
-            if not self._worker.is_master:
-                for tensor in weights.values():
-                    loaded(tensor)  # It sends this host's shards, as the master comes to them.
-                return
-            metadata = {STEP: str(step)} | ({"classes": json.dumps(classes)} if classes else {})
-            if self._base:
-                weights, name = {key: loaded(t) for key, t in weights.items()}, TRAINED
-                metadata[BASE] = json.dumps(self._base.reference())
-                write_adapter_files(setup.cpu_model, weights, setup.recipe.model, self._folder)
-            whole = None if self._base else setup.cpu_model
-            write_extras(whole, setup.data.tokenizer, classes, self._folder)
-            save_weights(self._folder, name, weights, metadata, self._worker.link.beat)
-
-    def whole_state_dict(self, model: PackedState, step: int) -> Named | None:
-        """Without an adapter's base. Only the master gets it, but every core calls this."""
-        if not self._writes:
-            return None
-        weights = {name: loaded(t) for name, t in self._deferred_state_dict(model, step).items()}
-        return weights if self._worker.is_master else None
-
-    def _deferred_state_dict(self, model: PackedState, step: int) -> Named:
-        """Reading a split tensor joins it on the master, so all hosts must read them in step."""
-
-        def joined(mine: Shards) -> torch.Tensor:
-            everyones = self._worker.all_gather.to_master(mine.loaded())
-            return join(everyones) if everyones else torch.empty(0)
-
-        named = self._setup.packing.download(model.only(*self._stored, "buffers"), deferred=True)
-        _require_finite(named.weights, step)
-        values = named.weights | named.frozen | named.buffers
-        for name, value in values.items():
-            if isinstance(value, Shards):
-                values[name] = Deferred(value.shape, value.dtype, partial(joined, value))
-        return state_dict_of(self._setup.cpu_model, values)
-
     def _tensors(
         self, state: PackedState, buffers: list[Named], model: PackedState | None, step: int
     ) -> Named:
-        packing, deferred = self._setup.packing, not self._in_background
+        packing, deferred = self._packing, not self._in_background
         live = packing.download(state.only(*self._stored, "optimizer"), deferred)
-        _require_finite(live.weights, step)
-        shown = live.weights | self._evaluator.merge_buffers(buffers)
+        require_finite(live.weights, step)
+        shown = live.weights | self._merger.merge_buffers(buffers)
         tensors = _prefixed("optimizer/", live.optimizer)
-        if model is not None and self._evaluator.averages_weights:
+        if model is not None and self._merger.averages_weights:
             tensors |= _prefixed("training/", shown)
             named = packing.download(model.changing(), deferred)
             shown = named.weights | named.buffers
         for ordinal, changed in enumerate(buffers):
             tensors |= _prefixed(f"core{ordinal}/", changed)
-        stored = state_dict_of(self._setup.cpu_model, shown | live.frozen)
+        stored = state_dict_of(self._cpu_model, shown | live.frozen)
         return tensors | _prefixed("model/", stored)
 
     def start(self, checkpoint: Checkpoint | None) -> Start:
         """Begin anew, or where the checkpoint left off."""
-        fresh = self._setup.initial_state
-        log_every = self._setup.recipe.log_every
+        fresh, log_every = self._fresh, self._recipe.log_every
         if checkpoint is None:
             return Start(fresh, Position(), History(self._worker, log_every))
-        assert self._setup.run_schedule
-        meta, of_tokens = migrate_tokenising(
-            checkpoint.meta, self._identity, self._setup.run_schedule
-        )
+        meta, of_tokens = migrate_tokenising(checkpoint.meta, self._identity, self._schedule)
         notes, edits = require_same_run(meta, self._identity)
         edits += of_tokens
         state = self._state(fresh, checkpoint)
@@ -214,23 +174,20 @@ class Checkpoints:
         history = History(self._worker, log_every, checkpoint.step)
         history.load(meta["history"], checkpoint.records)
         position = Position(**meta["position"])
-        if notes and not self._setup.run_schedule.has_stopped_early(position):
+        if notes and not self._schedule.has_stopped_early(position):
             self._worker.print(" ".join(notes))
         if edits:
             self._go_on_after(edits, position)
         self._batches.load_state_dict(meta.get("stream"))
         self._saved = position.step, position.evaluated_step
-        self._evaluator.confusion = meta["confusion"]
-        self._evaluator.details = meta.get("details", {})
         self._worker.clock.seconds.update(meta["seconds"])
-        return Start(state, position, history)
+        return Start(state, position, history, meta["confusion"], meta.get("details", {}))
 
     def _go_on_after(self, edits: list[str], at: Position) -> None:
         note = listed(f"The code was edited, and the run goes on from step {at.step}:", edits)
-        if self._setup.recipe.checkpoint.edited_code == "new":
-            assert self._setup.run_schedule
+        if self._recipe.checkpoint.edited_code == "new":
             at.forget_scores()
-            if self._setup.run_schedule.is_finished(at):
+            if self._schedule.is_finished(at):
                 raise InputError(
                     "The run has no step left for the edited code to train. Give it more epochs "
                     "or max_steps, or choose another output_dir."
@@ -247,12 +204,12 @@ class Checkpoints:
             moved = {name for changed in by_core for name in changed if name in buffers}
             buffers |= {n: by_core[self._worker.replica].get(n, fresh.buffers[n]) for n in moved}
         else:
-            mean = self._evaluator.merge_buffers(by_core)
+            mean = self._merger.merge_buffers(by_core)
             buffers |= {name: mean[name] for changed in by_core for name in changed}
-        frozen = fresh.frozen if self._base else model
+        frozen = model if "frozen" in self._stored else fresh.frozen
         saved = TrainState(model, buffers, _within("optimizer/", tensors), frozen)
 
-        expected = self._setup.cpu_model.state_dict(keep_vars=True)
+        expected = self._cpu_model.state_dict(keep_vars=True)
         unknown = (model.keys() - expected.keys() - fresh.buffers.keys()) | (
             saved.optimizer.keys() - fresh.optimizer.keys()
         )
@@ -271,23 +228,12 @@ class Checkpoints:
         return TrainState(*({name: found[name] for name in wanted} for wanted, found in pairs))
 
 
-def _saves_in_background(setup: Setup, groups: tuple[str, ...]) -> bool:
+def _saves_in_background(wish: bool | str, mesh: Mesh | None, state: NamedState) -> bool:
     """A background save holds a copy of the state; any other reads one shard at a time."""
-    wish, mesh = setup.recipe.checkpoint.background, setup.placement.mesh
     if wish != "auto" or mesh is None:
         return bool(wish)
-    size = sum(
-        tensor.nbytes for tensor in flatten(setup.initial_state.only(*groups, "optimizer"))[1]
-    )
+    size = sum(tensor.nbytes for tensor in flatten(state)[1])
     return size / len(mesh.hosts) <= _SHARE_FOR_A_COPY * psutil.virtual_memory().total
-
-
-def _require_finite(weights: Named, step: int) -> None:
-    """The last loss was computed before its update, so it can be finite when these are not."""
-    for name, weight in weights.items():
-        parts = weight.held.values() if isinstance(weight, Shards) else [weight]
-        if any(not torch.isfinite(loaded(part)).all() for part in parts):
-            raise Diverged(f"{name} became NaN or infinite by step {step}")
 
 
 def _prefixed(prefix: str, named: Named) -> Named:

@@ -9,6 +9,7 @@ from xlatrain.data.sources.text.cache import ENCODER_VERSION
 from xlatrain.errors import InputError
 from xlatrain.models.frozen import require_same_base
 from xlatrain.recipe.lookup import is_builtin, resolve
+from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.code.fingerprint import CodeFingerprint, code_fingerprint, edits
 from xlatrain.runs.fingerprints import (
     Fingerprint,
@@ -19,8 +20,11 @@ from xlatrain.runs.fingerprints import (
     schedule_fingerprint,
 )
 from xlatrain.runs.resuming import compare, require_same_classes
-from xlatrain.training.build import Setup
+from xlatrain.training.build import Inputs
 from xlatrain.training.progress import RunSchedule
+from xlatrain.training.step.update import Update
+from xlatrain.worker.identity import Worker
+from xlatrain.worker.job import Job
 
 _PATHS = ("output_dir", "import_paths")
 _ON_PURPOSE = (
@@ -38,31 +42,33 @@ class Resumed(NamedTuple):
     edits: list[str]
 
 
-def run_identity(setup: Setup, settings: dict[str, Any]) -> dict[str, Any]:
+def run_identity(
+    worker: Worker, job: Job, inputs: Inputs, update: Update, settings: dict[str, Any]
+) -> dict[str, Any]:
     """Part of a checkpoint's `meta`. `settings` are the numbers that the step's objects hold."""
-    job, update, run_schedule = setup.job, setup.update, setup.run_schedule
-    assert update and run_schedule
     # A recipe knows a Python object only by its name.
     sections = {"model": job.recipe.model, **{o.key: o.section for o in update.optimizers}}
     objects = (key for key, section in sections.items() if not isinstance(section.name, str))
     roots = (*objects, "objective", "step")
     return {
         "recipe": {key: value for key, value in job.plain_recipe.items() if key not in _PATHS},
-        "total_steps": run_schedule.total_steps or 0,
-        "train_examples": run_schedule.examples,
-        "base": setup.inputs.base.reference() if setup.inputs.base else None,
-        "classes": setup.data.classes,
+        "total_steps": update.schedule.total_steps or 0,
+        "train_examples": update.schedule.examples,
+        "base": inputs.base.reference() if inputs.base else None,
+        "classes": inputs.data.classes,
         "settings": {path: value for path, value in settings.items() if path.startswith(roots)},
-        "fingerprints": setup.worker.once(lambda: _fingerprints(setup)),
+        "fingerprints": worker.once(lambda: _fingerprints(job.recipe, inputs, update)),
         # The master's, as each process may hold its own ordinal in a variable.
-        "code": setup.worker.all_gather(_code(setup) if setup.worker.is_master else None)[0],
+        "code": worker.all_gather(_code(job.recipe, inputs, update) if worker.is_master else None)[
+            0
+        ],
         "tokenising": ENCODER_VERSION,
-        "layout": [setup.worker.hardware.cores, job.batch_size],
+        "layout": [worker.hardware.cores, job.batch_size],
     }
 
 
 def migrate_tokenising(
-    saved: dict[str, Any], now: dict[str, Any], run_schedule: RunSchedule
+    saved: dict[str, Any], now: dict[str, Any], schedule: RunSchedule
 ) -> tuple[dict[str, Any], list[str]]:
     """Migrates the `meta` of a run whose text an earlier release tokenised otherwise.
 
@@ -82,9 +88,7 @@ def migrate_tokenising(
             "checkpoint.edited_code to `new`. For other text, choose another output_dir."
         )
     position = saved["position"]
-    if is_resized and (
-        per_epoch := run_schedule.steps_per_epoch
-    ):  # Its step stays, in other epochs.
+    if is_resized and (per_epoch := schedule.steps_per_epoch):  # Its step stays, in other epochs.
         epoch, done = divmod(position["step"] - 1, per_epoch)
         is_over = done + 1 == per_epoch
         position = position | {"epoch": epoch, "step_in_epoch": done + 1, "epoch_is_over": is_over}
@@ -140,32 +144,30 @@ def require_same_run(saved: dict[str, Any], now: dict[str, Any]) -> Resumed:
     return Resumed(notes, changed)
 
 
-def _code(setup: Setup) -> CodeFingerprint:
-    recipe = setup.recipe
+def _code(recipe: Recipe, inputs: Inputs, update: Update) -> CodeFingerprint:
     sections = {"loss": recipe.loss, "objective": recipe.objective, "step": recipe.step}
-    sections |= {o.key: o.section for o in setup.update.optimizers} if setup.update else {}
+    sections |= {o.key: o.section for o in update.optimizers}
     given = {key: section.name for key, section in sections.items() if section}
     given["data.device_transform"] = recipe.data.device_transform
     given |= {f"eval.metrics.{name}": metric for name, metric in recipe.eval.metrics.items()}
     roots = {key: resolve(value) for key, value in given.items() if not is_builtin(value)}
     if not is_builtin(recipe.model.name):
-        roots["model"] = setup.cpu_model
-    models = [m for m in (setup.cpu_model, recipe.model.name) if isinstance(m, nn.Module)]
-    return code_fingerprint(roots | data_code(setup.data, recipe.data), models)
+        roots["model"] = inputs.cpu_model
+    models = [m for m in (inputs.cpu_model, recipe.model.name) if isinstance(m, nn.Module)]
+    return code_fingerprint(roots | data_code(inputs.data, recipe.data), models)
 
 
-def _fingerprints(setup: Setup) -> dict[str, Fingerprint]:
-    assert setup.update and setup.run_schedule
+def _fingerprints(recipe: Recipe, inputs: Inputs, update: Update) -> dict[str, Fingerprint]:
     curves = {
         f"{optimizer.key}'s {setting.key}"
         + f" in group {setting.group}" * (setting.group > 0): curve
-        for optimizer in setup.update.optimizers
+        for optimizer in update.optimizers
         for setting, curve in optimizer.curves.items()
     }
     # The recipe says all about a built-in model, whose insides a later version may arrange anew.
-    is_users = not is_builtin(setup.recipe.model.name)
+    is_users = not is_builtin(recipe.model.name)
     return {
-        "data": data_fingerprint(setup.data),
-        "model": model_fingerprint(setup.cpu_model) if is_users else {},
-        "schedule": schedule_fingerprint(curves, setup.run_schedule.total_steps),
+        "data": data_fingerprint(inputs.data),
+        "model": model_fingerprint(inputs.cpu_model) if is_users else {},
+        "schedule": schedule_fingerprint(curves, update.schedule.total_steps),
     }

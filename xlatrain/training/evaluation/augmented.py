@@ -12,8 +12,8 @@ from xlatrain.compiled.state import NamedState
 from xlatrain.data.sources.vision.prepare import PrepareImages
 from xlatrain.data.sources.vision.views import View, is_map
 from xlatrain.errors import InputError
-from xlatrain.training.build import Setup
-from xlatrain.training.step.forward import BatchResult
+from xlatrain.recipe.schema import Recipe
+from xlatrain.training.step.forward import BatchResult, Forward
 from xlatrain.trees import Tree, tensors_in
 
 
@@ -29,23 +29,23 @@ class _Pass:
 
 
 def augmented_outputs(
-    setup: Setup, arguments: int | None, is_moved_on_host: bool, *given: Any
+    forward: Forward, recipe: Recipe, arguments: int | None, is_moved_on_host: bool, *given: Any
 ) -> tuple[NamedState, BatchResult]:
     """As `Forward.outputs`, augmented. A map, such as a mask's scores, is moved back into place.
 
     Nothing tells how the user's own transforms move an image, so for maps a `device_transform`
     acts as in validation. The compiler drops any run of the model that is not used.
     """
-    run = partial(_run, setup, arguments, given)
+    run = partial(_run, forward, arguments, given)
     first = run(moves=True, transforms=True)
     # A row is taken for scores, unless the loss says that it holds measurements.
-    are_numbers = setup.recipe.label_type() == "number"
+    are_numbers = recipe.label_type() == "number"
     outputs = tensors_in(first.result.output)
     spatial = [o for o in outputs if o.ndim > 2 or (are_numbers and o.shape[1:].numel() > 1)]
     if first.size is None or not spatial:
         return first.changes, first.result
     others = [list(output.shape[1:]) for output in spatial if not is_map(output, first.size)]
-    if others and not setup.recipe.data.invariant:
+    if others and not recipe.data.invariant:
         raise InputError(
             f"passes: an output of shape {others[0]} may hold boxes or key points, which cannot be "
             "moved back from an augmented image. Use one pass, or if the target holds however its "
@@ -61,7 +61,7 @@ def augmented_outputs(
     plain, moved = run(moves=False, transforms=False), run(moves=True, transforms=False)
     if moved.view is None:
         return plain.changes, plain.result
-    if setup.recipe.data.device_transform is not None and moved.size != moved.view.size:
+    if recipe.data.device_transform is not None and moved.size != moved.view.size:
         raise InputError(
             "passes: the model gives an output for each pixel, which cannot be moved back through "
             "a data.device_transform that resizes. Use one pass."
@@ -73,11 +73,11 @@ def augmented_outputs(
         return moved.view.moved_to(plain.view, output, unmoved) if is_one else output
 
     output = tree_map(moved_back, moved.result.output, plain.result.output)
-    return moved.changes, setup.placement.pin_whole(moved.result._replace(output=output))
+    return moved.changes, forward.model.placement.pin_whole(moved.result._replace(output=output))
 
 
 def _run(
-    setup: Setup, arguments: int | None, given: tuple[Any, ...], moves: bool, transforms: bool
+    forward: Forward, arguments: int | None, given: tuple[Any, ...], moves: bool, transforms: bool
 ) -> _Pass:
     """`moves` turns on the recipe's flips and crops, and `transforms` the user's augmentation."""
     view, size = None, None
@@ -85,7 +85,7 @@ def _run(
     def augment(examples: Any) -> Any:
         nonlocal view, size
         transform: Callable[[Any, bool], Any]
-        for transform in setup.forward.transforms:
+        for transform in forward.transforms:
             if isinstance(transform, PrepareImages):
                 examples, view = transform.with_view(examples, moves, reflects=not transforms)
             else:
@@ -96,5 +96,5 @@ def _run(
         return examples
 
     state, batch, table, step = given
-    changes, result = setup.forward.outputs(state, batch, table, step, arguments, augment)
+    changes, result = forward.outputs(state, batch, table, step, arguments, augment)
     return _Pass(changes, result, view, size)

@@ -22,10 +22,13 @@ from xlatrain.models.files import restore_attributes
 from xlatrain.recipe.schema import WHOLE
 from xlatrain.runs.resuming import require_same_classes
 from xlatrain.seeding import Purpose, derive, seeded
-from xlatrain.training.build import Setup, Source, build
+from xlatrain.training.build import Inputs, Source, build
 from xlatrain.training.evaluation.augmented import augmented_outputs
 from xlatrain.training.evaluation.evaluator import Evaluator
 from xlatrain.training.evaluation.passes import DataPass
+from xlatrain.training.feeds import Feeds
+from xlatrain.training.step.compiler import StepCompiler
+from xlatrain.training.step.forward import Forward
 from xlatrain.trees import flatten
 from xlatrain.worker.events import Heartbeat, Predicted
 from xlatrain.worker.identity import Worker
@@ -34,19 +37,20 @@ from xlatrain.worker.job import Job
 
 def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
     """Score the job's inputs, or else its recipe's validation split."""
-    setup, model = _load(worker, job)
+    job, inputs, forward, compiler, model = _load(worker, job)
+    data = inputs.data
     if job.inputs is not None:
-        given = _given(setup, needs_targets=True)
-        setup.data = replace(
-            setup.data, val=given.train, val_ids=None, collate=given.collate, classes=given.classes
+        given = _given(worker, job, inputs, needs_targets=True)
+        data = replace(
+            data, val=given.train, val_ids=None, collate=given.collate, classes=given.classes
         )
-    require_same_classes(job.trained_classes, setup.data.classes)
-    if setup.data.val is None:
+    require_same_classes(job.trained_classes, data.classes)
+    if data.val is None:
         raise InputError(
             "The data has no validation split. To score all of it, add --whole, or pass it to "
             "`evaluate`."
         )
-    if setup.forward.objective is None:
+    if forward.objective is None:
         raise InputError("A run with its own `step` is scored only if it has a loss or objective.")
     if job.inputs is None and 0 < (share := job.recipe.data.val_fraction or 0) < WHOLE:
         worker.notice(
@@ -58,9 +62,11 @@ def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
             f"Scoring only the held-out fold, one of {job.recipe.data.folds}. For data that the "
             "run did not train on, add --whole."
         )
-    if job.inputs is None and setup.data.test_split:
-        worker.notice(f"The val_ metrics score {setup.data.test_split}.")
-    return {"metrics": Evaluator(setup).score(model, job.trained_steps)}
+    if job.inputs is None and data.test_split:
+        worker.notice(f"The val_ metrics score {data.test_split}.")
+    feeds = Feeds(worker, job, data, forward.model.placement.mesh)
+    evaluator = Evaluator(worker, job, replace(inputs, data=data), forward, compiler, feeds)
+    return {"metrics": evaluator.validate(model, job.trained_steps).metrics}
 
 
 def predict(worker: Worker, job: Job) -> dict[str, Any]:
@@ -68,27 +74,30 @@ def predict(worker: Worker, job: Job) -> dict[str, Any]:
 
     The first pass is as validation. Each later one is augmented, under a seed of its own.
     """
-    setup, model = _load(worker, job)
-    if getattr(setup.cpu_model.forward, "__func__", None) is nn.Module.forward:
+    job, inputs, forward, compiler, model = _load(worker, job)
+    if getattr(inputs.cpu_model.forward, "__func__", None) is nn.Module.forward:
         raise InputError(
-            f"predict calls the model, but a {type(setup.cpu_model).__name__} has no `forward`. "
+            f"predict calls the model, but a {type(inputs.cpu_model).__name__} has no `forward`. "
             "Call one of the parts of `result.model`, or train a module that has one."
         )
-    inputs, arguments = _given(setup), _argument_count(setup)
+    given, arguments = _given(worker, job, inputs), _argument_count(job, inputs.data)
+    feeds = Feeds(worker, job, inputs.data, forward.model.placement.mesh)
 
     def data_pass(dataset: Any, function: StateFunction) -> DataPass:
-        return DataPass(setup, "Prediction", function, setup.feed(dataset, collate=inputs.collate))
+        feed = feeds.of(dataset, collate=given.collate)
+        return DataPass(worker, compiler, "Prediction", function, feed)
 
-    plain = partial(setup.forward.outputs, arguments=arguments)
-    _send_outputs(worker, data_pass(inputs.train, plain), model, job.recipe.seed)
+    plain = partial(forward.outputs, arguments=arguments)
+    _send_outputs(worker, data_pass(given.train, plain), model, job.recipe.seed)
     if job.passes > 1:
-        dataset = augmented(inputs.train, setup.data)
+        dataset = augmented(given.train, inputs.data)
         is_moved_on_host = isinstance(dataset, Transformed)
-        again = data_pass(dataset, partial(augmented_outputs, setup, arguments, is_moved_on_host))
+        outputs = partial(augmented_outputs, forward, job.recipe, arguments, is_moved_on_host)
+        again = data_pass(dataset, outputs)
         for number in range(1, job.passes):
             seed = derive(job.recipe.seed, Purpose.AUGMENTED_PASS, number)
             if not isinstance(dataset, IterableDataset):  # Its order could follow the seed.
-                again.feed = setup.feed(dataset, collate=inputs.collate, seed=seed)
+                again.feed = feeds.of(dataset, collate=given.collate, seed=seed)
             _send_outputs(worker, again, model, seed)
     worker.link.ask(Heartbeat())  # Or other processes' outputs could arrive after `Done`.
     return {}
@@ -115,38 +124,34 @@ def _send_outputs(worker: Worker, outputs_of: DataPass, model: PackedState, seed
             worker.tell(Predicted(number, output))
 
 
-def _given(setup: Setup, needs_targets: bool = False) -> Splits:
-    worker, recipe = setup.worker, setup.recipe
+def _given(worker: Worker, job: Job, trained: Inputs, needs_targets: bool = False) -> Splits:
+    """Read the job's own inputs, in the way that the training data was read."""
+    recipe, data = job.recipe, trained.data
 
     def load() -> Splits:
         with seeded(recipe.seed):
-            if needs_targets and setup.data.read_pictures:
-                require_targets(setup.job.inputs)
+            if needs_targets and data.read_pictures:
+                require_targets(job.inputs)
             return load_inputs(
-                setup.job.inputs,
-                recipe.data,
-                setup.data,
-                worker.notice,
-                recipe.model,
-                setup.job.passes,
+                job.inputs, recipe.data, data, worker.notice, recipe.model, job.passes
             )
 
     with worker.long_phase("loading"):
-        inputs = worker.once(load)
-    drop_unused_columns(inputs, setup.cpu_model)
-    return inputs
+        given = worker.once(load)
+    drop_unused_columns(given, trained.cpu_model)
+    return given
 
 
-def _argument_count(setup: Setup) -> int | None:
+def _argument_count(job: Job, data: Splits) -> int | None:
     """How many of an example's parts go to the model, where the last one is a target."""
-    if setup.recipe.loss is None:
+    if job.recipe.loss is None:
         # A bare picture is given a label to fill its place, which a model must not take as true.
-        inputs, data = setup.job.inputs, setup.data
+        inputs = job.inputs
         first = inputs[0] if isinstance(inputs, list | tuple) and inputs else None
-        is_reshaped = data.collate or setup.recipe.data.device_transform is not None
+        is_reshaped = data.collate or job.recipe.data.device_transform is not None
         return 1 if data.read_pictures and is_picture(first) and not is_reshaped else None
-    train, collate = setup.data.train, setup.data.collate
-    with seeded(setup.recipe.seed):
+    train, collate = data.train, data.collate
+    with seeded(job.recipe.seed):
         example = next(iter(train)) if isinstance(train, IterableDataset) else train[0]
         return len(collate([example]) if collate else example) - 1 or None
 
@@ -169,9 +174,9 @@ class _TrainedSource(Source):
         return Source(self.worker, recipe).model(facts)
 
 
-def _load(worker: Worker, job: Job) -> tuple[Setup, PackedState]:
-    setup = build(worker, job, job.recipe.init_from, _TrainedSource(worker, job))
-    restore_attributes(
-        setup.model.module, str(job.recipe.init_from), job.trained_steps, worker.backend.upload
-    )
-    return setup, setup.packing.upload(setup.initial_state)
+def _load(worker: Worker, job: Job) -> tuple[Job, Inputs, Forward, StepCompiler, PackedState]:
+    """As `build`, with the trained model's state on the device in place of the optimizers."""
+    folder, source = job.recipe.init_from, _TrainedSource(worker, job)
+    job, inputs, forward, _, compiler = build(worker, job, folder, source)
+    restore_attributes(forward.model.module, str(folder), job.trained_steps, worker.backend.upload)
+    return job, inputs, forward, compiler, compiler.packing.upload(inputs.initial_state())

@@ -1,9 +1,9 @@
 """Running the model over a core's batches, with no collective and no change to the state."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -16,18 +16,33 @@ from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.chunks import Chunk, pad_rows
 from xlatrain.data.loading.table import Table
 from xlatrain.seeding import Purpose, derive
-from xlatrain.training.build import Setup
 from xlatrain.training.step.batches import Batch, DeviceChunk, to_device
+from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.executions import loop_bounds
 from xlatrain.training.step.forward import BatchResult
 from xlatrain.trees import Signature, flatten, map_tensors
+from xlatrain.worker.identity import Worker
 
+T = TypeVar("T")
 # Batches with their seeds.
 Rows = tuple[Batch, torch.Tensor]
 
 
 class Stopped(Exception):
     """A signal has asked the run to stop, and all cores have agreed to."""
+
+
+def from_all_replicas(worker: Worker, work: Callable[[], T]) -> list[T]:
+    """Do `work` and give every replica's result. If any core was stopped, all raise Stopped."""
+    try:
+        mine: T | None = work()
+    except Stopped:
+        mine = None
+    with worker.waiting_for_hosts():
+        results = worker.from_replicas(mine)
+    if any(result is None for result in results):
+        raise Stopped
+    return results  # type: ignore[return-value]
 
 
 class _Launched(NamedTuple):
@@ -43,17 +58,24 @@ class _Launched(NamedTuple):
 class DataPass:
     """Applies one of `Forward`'s functions to each batch of a feed, many in one execution."""
 
-    def __init__(self, setup: Setup, name: str, function: StateFunction, feed: BatchSource) -> None:
-        self._setup, self._worker, self._backend = setup, setup.worker, setup.backend
-        self._function, self.feed = setup.compiled(name, function), feed
+    def __init__(
+        self,
+        worker: Worker,
+        compiler: StepCompiler,
+        name: str,
+        function: StateFunction,
+        feed: BatchSource,
+    ) -> None:
+        self._worker, self._backend, self._compiler = worker, worker.backend, compiler
+        self._function, self.feed = compiler.function(name, function), feed
         self._programs: dict[Signature, Program] = {}
         self._batches_done, self._seconds, self._read_at = 0, 0.0, 0.0
 
     def __call__(
-        self, state: PackedState, chunks: Iterator[Chunk], step: int, seed: int | None = None
+        self, state: PackedState, chunks: Iterator[Chunk], step: int, seed: int
     ) -> Iterator[tuple[int, BatchResult]]:
         """Yield each batch's size and its result, on the host."""
-        worker, seed = self._worker, self._setup.recipe.seed if seed is None else seed
+        worker = self._worker
         # Each execution is read once the next is launched, so the device is never left idle.
         launches = chain(self._launches(state, chunks, step, seed), [None])
         for launched, _ in pairwise(launches):
@@ -71,7 +93,7 @@ class DataPass:
         """Launch each execution and yield it. None asks for the last one to be read at once."""
         worker, number = self._worker, self._backend.upload(torch.tensor(step))
         position = 0
-        for chunk in to_device(chunks, self.feed, self._setup.placement, worker.clock):
+        for chunk in to_device(chunks, self.feed, self._compiler.packing.placement, worker.clock):
             # By the batch's place among all cores' batches, so the same on any number of cores.
             places = [worker.replica + (position + i) * worker.replicas for i in range(chunk.steps)]
             seeds = [derive(seed, Purpose.EVALUATION, place) for place in places]
@@ -88,7 +110,7 @@ class DataPass:
         self, graph: Graph, state: PackedState, rows: Rows, number: torch.Tensor
     ) -> Program:
         """Compile `graph` in a loop over a chunk."""
-        backend, style = self._backend, self._setup.executions.style(graph)
+        backend, style = self._backend, self._compiler.executions.style(graph)
 
         def batches(
             state: PackedState,
@@ -97,7 +119,7 @@ class DataPass:
             step: torch.Tensor,
             bounds: torch.Tensor,
         ) -> BatchResult:
-            named = self._setup.packing.unpack(state)
+            named = self._compiler.packing.unpack(state)
 
             def one_batch(_: None, row: Rows) -> tuple[None, BatchResult]:
                 batch = map_tensors(lambda column: column[0], row[0])
@@ -105,14 +127,13 @@ class DataPass:
 
             return scan(backend, one_batch, None, rows, bounds, style)[1]
 
-        with self._worker.long_phase("compiling"):
-            bounds = loop_bounds(backend, 0, 1)
-            return backend.compile(batches, state, rows, self.feed.table, number, bounds)
+        bounds = loop_bounds(backend, 0, 1)
+        return self._compiler.program(batches, state, rows, self.feed.table, number, bounds)
 
     def _launch(
         self, state: PackedState, chunk: DeviceChunk, seeds: list[int], number: torch.Tensor
     ) -> Iterator[_Launched | None]:
-        backend, executions, table = self._backend, self._setup.executions, self.feed.table
+        backend, executions, table = self._backend, self._compiler.executions, self.feed.table
         rows = chunk.parts[0], backend.upload(pad_rows(torch.tensor(seeds), chunk.rows))
 
         def build() -> None:

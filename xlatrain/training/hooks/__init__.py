@@ -1,1 +1,1 @@
-"""What happens between executions: logging, evaluating, saving and stopping."""
+"""What watches a run: its log, its profile, and what is kept of each evaluation."""

@@ -1,5 +1,6 @@
 """What a core measures about itself: speed, memory, and where its time goes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,8 @@ import psutil
 
 from xlatrain.tpu.chips import find_chips
 from xlatrain.tpu.specs import spec_for
-from xlatrain.training.step.programs import CompiledStep, Execution
+from xlatrain.training.step.batches import DeviceChunk
+from xlatrain.training.step.programs import Execution
 from xlatrain.trees import Signature
 from xlatrain.worker.clock import TRAINING
 from xlatrain.worker.identity import Worker
@@ -28,7 +30,10 @@ class _Mark:
 class Gauges:
     """Measures a run, for its records and its summary."""
 
-    def __init__(self, worker: Worker, step: int) -> None:
+    def __init__(
+        self, worker: Worker, step: int, count_flops: Callable[[DeviceChunk], int]
+    ) -> None:
+        self._count_flops = count_flops
         self._worker, self._process = worker, psutil.Process()
         self._peak_flops = _peak_flops(worker.hardware.device)
         self._step_flops: dict[Signature, int] = {}
@@ -38,14 +43,14 @@ class Gauges:
         self._mark = self._now(step)
         self.steps_per_second: float | None = None
 
-    def count(self, execution: Execution, step: CompiledStep) -> None:
+    def count(self, execution: Execution) -> None:
         if not self._worker.leads_host:
             return
         chunk, steps = execution.chunk, len(execution.rows)
         self._warm = self._warm or self._now(0)
         if chunk.signature not in self._step_flops:
             with self._worker.clock.during("compiling"):
-                self._step_flops[chunk.signature] = step.count_flops(chunk) * self._worker.replicas
+                self._step_flops[chunk.signature] = self._count_flops(chunk) * self._worker.replicas
         self._counted_steps += steps
         self._counted_flops += steps * self._step_flops[chunk.signature]
 

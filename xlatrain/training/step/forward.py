@@ -67,9 +67,9 @@ class Forward:
     def __init__(
         self, recipe: Recipe, model: DeviceModel, data: Splits, examples: int | None, worker: Worker
     ) -> None:
-        self._model, self._placement, self._backend = model, model.placement, worker.backend
+        self.model, self._placement, self._backend = model, model.placement, worker.backend
         self._in_bf16 = recipe.precision == "bf16"
-        self.batches_in_step, self.dataset_size = worker.replicas * recipe.accumulate, examples
+        self.batches_in_step = worker.replicas * recipe.accumulate
         self._recomputed = modules_to_recompute(model.module, recipe.remat)
         self._keeps_products = recipe.remat_keeps == "products"
         mesh = model.placement.mesh
@@ -128,11 +128,11 @@ class Forward:
             normalizer = (result.sums or {})["loss"][1]
             gradients = {
                 name: torch.where(normalizer > 0, weight.grad * normalizer, 0)
-                for name, weight in self._model.weights.items()
+                for name, weight in self.model.weights.items()
                 if weight.grad is not None and name in state.weights
             }
             result = self._placement.pin_whole(result._replace(scored=None))
-            changes = _UNCHANGED._replace(buffers=self._model.current_buffers())
+            changes = _UNCHANGED._replace(buffers=self.model.current_buffers())
             gradients = self._placement.stacks.stack(self._placement.pin(gradients))
             return changes, result._replace(gradients=gradients)
 
@@ -168,7 +168,7 @@ class Forward:
         with self._evaluating(state, batch) as asserts:
             examples = self.examples(batch, table, augment)
             with self.autocast():
-                output = call_model(self._model.module, examples, arguments)
+                output = call_model(self.model.module, examples, arguments)
             return _UNCHANGED, self._placement.pin_whole(BatchResult(dict(asserts), output=output))
 
     def statistics(
@@ -176,7 +176,7 @@ class Forward:
     ) -> tuple[NamedState, BatchResult]:
         """Give each BatchNorm's mean and variance over this batch alone, by buffer name."""
         momenta = [norm.momentum for norm in self.norms]
-        names = self._model.names_by_id()
+        names = self.model.names_by_id()
         try:
             for norm in self.norms:
                 norm.momentum = 1.0
@@ -201,7 +201,7 @@ class Forward:
 
     @contextmanager
     def recomputing(self, modules: list[nn.Module], keeps_products: bool = False) -> Iterator[None]:
-        uncached = without_caches(self._model.module) if modules else nullcontext()
+        uncached = without_caches(self.model.module) if modules else nullcontext()
         with uncached, recomputing(modules, keeps_products):
             yield
 
@@ -212,7 +212,7 @@ class Forward:
         if augment:
             return augment(examples)
         for transform in self.transforms:
-            examples = transform(examples, self._model.module.training)
+            examples = transform(examples, self.model.module.training)
         return examples
 
     def autocast(self, cache: bool = True) -> torch.autocast:
@@ -229,7 +229,7 @@ class Forward:
         observe: Observer | None = None,
     ) -> tuple[torch.Tensor, BatchResult]:
         assert self.objective is not None
-        model, observed = self._model.module, None
+        model, observed = self.model.module, None
         recording: Any = recording_outputs(model) if observe else nullcontext()
         with self.autocast(), recording as outputs:
             scores = self.objective(model, examples, step=step, indices=indices)
@@ -255,7 +255,7 @@ class Forward:
 
     @contextmanager
     def _holding(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
-        model = self._model
+        model = self.model
         splitting = self._placement.splitting_activations(model.module, len(batch["indices"]))
         context = step_context(self._backend, self.attention, self._placement.batch_shards)
         with model.bound(state), splitting, context as step:
@@ -267,7 +267,7 @@ class Forward:
 
     @contextmanager
     def refusing_changed_weights(self, names: Iterable[str] | None = None) -> Iterator[None]:
-        weights = self._model.weights
+        weights = self.model.weights
         versions = {name: weights[name]._version for name in (weights if names is None else names)}
         yield
         for name, version in versions.items():

@@ -10,20 +10,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.state import NamedState, PackedState
+from xlatrain.compiled.transforms.placement import Placement
 from xlatrain.data.loading.table import Table
 from xlatrain.errors import InputError
 from xlatrain.optim.schedules import Values
-from xlatrain.training.build import Setup
+from xlatrain.recipe.schema import Recipe
 from xlatrain.training.objectives.metrics import Scores, Sums, weigh
-from xlatrain.training.objectives.reductions import UNTRIED, Reduction
+from xlatrain.training.objectives.reductions import Reduction
 from xlatrain.training.step.batches import Batch, DeviceChunk, StepScalars
 from xlatrain.training.step.programs import NOT_PRIMED, CompiledStep, StandardStep, TracedStep
 from xlatrain.training.step.train_step import HostInputs, StepResult, for_all_reduce
 from xlatrain.training.step.update import ScheduledOptimizer
 from xlatrain.training.step.whole_batch.forward import WholeBatchForward
 from xlatrain.training.step.whole_batch.step import WholeBatchStep
-from xlatrain.training.step.whole_batch.trial import find_reduction
 from xlatrain.trees import map_tensors
+from xlatrain.worker.identity import Worker
 
 _MUST_REPLAY = (
     "On several cores a `step` must be replayed, or its all-reduces could hang. With cores: 1 it "
@@ -35,18 +36,21 @@ _NOT_FUSED = (
 )
 
 
-def make_step(setup: Setup, table: Table | None) -> CompiledStep:
-    reduction = find_reduction(setup, is_training=True)
-    if setup.recipe.step:
-        return OwnStep(setup, table, reduction)
-    return (WholeBatchStep if reduction.kind == "whole" else StandardStep)(setup, table, reduction)
+def step_type(recipe: Recipe, reduction: Reduction) -> type[CompiledStep]:
+    """Which of the three kinds of step a run takes."""
+    if recipe.step:
+        return OwnStep
+    return WholeBatchStep if reduction.kind == "whole" else StandardStep
 
 
 class StepOptimizer:
     """What a user's step gets for each of the recipe's `optimizers`."""
 
-    def __init__(self, optimizer: ScheduledOptimizer, setup: Setup) -> None:
-        self._optimizer, self._setup = optimizer, setup
+    def __init__(
+        self, optimizer: ScheduledOptimizer, worker: Worker, placement: Placement, reduce_dtype: str
+    ) -> None:
+        self._optimizer, self._worker = optimizer, worker
+        self._placement, self._reduce_dtype = placement, reduce_dtype
         # The norm to log, of its last step.
         self.norm: Sums = {}
         self.param_groups, self.state = optimizer.optimizer.param_groups, optimizer.optimizer.state
@@ -56,17 +60,17 @@ class StepOptimizer:
 
     def step(self) -> None:
         """Average its parameters' gradients over the cores, clip them, and update."""
-        setup, weights = self._setup, self._optimizer.weights
+        backend, weights = self._worker.backend, self._optimizer.weights
         gradients = {name: w.grad for name, w in weights.items() if w.grad is not None}
         if not gradients:
             raise InputError(
                 f"{self._optimizer.key}: step() found no gradient. Call backward() first, on a "
                 "loss that depends on the parameters that its `match` names."
             )
-        same_everywhere = _NoRandomDraws() if setup.worker.replicas > 1 else nullcontext()
-        with torch.autocast(setup.backend.device().type, enabled=False), same_everywhere:
-            gradients = for_all_reduce(setup.placement.pin(gradients), setup)
-            self.norm = setup.backend.optimizer_step(gradients, self._optimizer.step)
+        same_everywhere = _NoRandomDraws() if self._worker.replicas > 1 else nullcontext()
+        with torch.autocast(backend.device().type, enabled=False), same_everywhere:
+            gradients = for_all_reduce(self._placement.pin(gradients), self._reduce_dtype)
+            self.norm = backend.optimizer_step(gradients, self._optimizer.step)
 
 
 class _NoRandomDraws(TorchDispatchMode):
@@ -82,23 +86,27 @@ class _NoRandomDraws(TorchDispatchMode):
 class OwnStep(CompiledStep):
     """Traces the user's whole step, its all-reduces included, as one graph."""
 
-    def __init__(self, setup: Setup, table: Table | None, reduction: Reduction = UNTRIED) -> None:
-        super().__init__(setup, table)
-        model, optimizers = setup.forward.python_state, self.update.python_state
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        model, optimizers = self.forward.python_state, self.update.python_state
         self.reaches = reaches = PythonState(model.roots | optimizers.roots, optimizers.managed)
-        is_alone = setup.worker.hardware.cores == 1
-        if not is_alone and setup.recipe.capture is False:
+        is_alone = self.worker.hardware.cores == 1
+        if not is_alone and self.recipe.capture is False:
             raise InputError(f"capture is false. {_MUST_REPLAY}")
-        mode = setup.recipe.capture if is_alone else True
-        self.main = setup.compiled("The step", self._whole_step, reaches, mode=mode, taints=model)
+        mode = self.recipe.capture if is_alone else True
+        self.main = self.compiler.function(
+            "The step", self._whole_step, reaches, mode=mode, taints=model
+        )
         self.main.allows_collectives = True
         if not is_alone:
             self.main.way_out = _MUST_REPLAY
         if not self.update.is_primed and not self.main.is_retraced:
             self.main.give_up(NOT_PRIMED)
-        self._reduction, self._whole_batch = reduction, None
-        if reduction.kind == "whole":
-            self._whole_batch = WholeBatchForward.on_each_core(setup, reduction)
+        self._whole_batch = None
+        if self.reduction.kind == "whole":
+            self._whole_batch = WholeBatchForward.on_each_core(
+                self.forward, self.reduction, self.worker, self.recipe.accumulate
+            )
 
     @property
     def is_retraced(self) -> bool:
@@ -124,7 +132,7 @@ class OwnStep(CompiledStep):
     def run_from_host(
         self, state: PackedState, inputs: HostInputs
     ) -> tuple[PackedState, StepResult]:
-        if self.setup.worker.hardware.cores > 1:
+        if self.worker.hardware.cores > 1:
             raise InputError(_NOT_FUSED)
         signature, seed = inputs.signatures[0], int(inputs.scalars.seeds[0])
         arguments = self._arguments(inputs)
@@ -137,13 +145,13 @@ class OwnStep(CompiledStep):
 
     def _arguments(self, inputs: HostInputs) -> tuple[Any, ...]:
         numbers = inputs.scalars.number, inputs.scalars.scheduled
-        return inputs.batches[0], self.table, *self.setup.backend.upload(numbers)
+        return inputs.batches[0], self.table, *self.backend.upload(numbers)
 
     def _examples(self, batch: Batch, table: Table | None) -> AbstractContextManager[Any]:
         """Yields the examples that the step gets, and their indices."""
         if self._whole_batch:
             return self._whole_batch.joined([batch], table)
-        return nullcontext((self.setup.forward.examples(batch, table), batch["indices"]))
+        return nullcontext((self.forward.examples(batch, table), batch["indices"]))
 
     def _whole_step(
         self,
@@ -153,11 +161,13 @@ class OwnStep(CompiledStep):
         number: torch.Tensor,
         scheduled: torch.Tensor,
         on_host: Values | None = None,
-        wrap: Callable[[ScheduledOptimizer, Setup], StepOptimizer] = StepOptimizer,
+        wrap: Callable[..., StepOptimizer] = StepOptimizer,
     ) -> tuple[NamedState, StepResult]:
-        setup, forward = self.setup, self.setup.forward
+        forward, dtype = self.forward, self.recipe.reduce_dtype
         assert forward.own_step
-        optimizers = {o.name: wrap(o, setup) for o in self.update.optimizers}
+        optimizers = {
+            o.name: wrap(o, self.worker, self.placement, dtype) for o in self.update.optimizers
+        }
         with (
             forward.training(state, batch) as asserts,
             self.update.bound(state, scheduled, on_host),
@@ -170,17 +180,15 @@ class OwnStep(CompiledStep):
                 forward.refusing_changed_weights(state.frozen),
             ):
                 returned = forward.own_step.call(
-                    setup.model.module, optimizers, examples, step=number, indices=indices
+                    forward.model.module, optimizers, examples, step=number, indices=indices
                 )
             if any(map(operator.is_not, settings, self._scheduled_settings())):
                 raise InputError("The step sets a learning rate. Give that optimizer a `schedule`.")
             scores, replicas = Scores.of(returned, "A step"), forward.batches_in_step
-            _, sums = weigh(
-                self._reduction.weigh_loss(scores, len(indices), replicas), len(indices)
-            )
+            _, sums = weigh(self.reduction.weigh_loss(scores, len(indices), replicas), len(indices))
             sums = self._whole_batch.for_one_batch(sums) if self._whole_batch else sums
-            sums = setup.backend.optimizer_step(sums, lambda mean: mean)
+            sums = self.backend.optimizer_step(sums, lambda mean: mean)
             sums |= {name: pair for o in optimizers.values() for name, pair in o.norm.items()}
-            result = setup.placement.pin_whole(StepResult(sums, [dict(asserts)]))
+            result = self.placement.pin_whole(StepResult(sums, [dict(asserts)]))
             changes = self.update.finish(state, scheduled)
-            return changes._replace(buffers=setup.model.current_buffers()), result
+            return changes._replace(buffers=forward.model.current_buffers()), result

@@ -1,8 +1,8 @@
 """Compiling the step for each shape of chunk, and running an execution of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,13 @@ from xlatrain.compiled.transforms.loops import LoopStyle, scan
 from xlatrain.data.loading.chunks import Chunk, pad_rows
 from xlatrain.data.loading.table import Table
 from xlatrain.errors import InputError
+from xlatrain.recipe.schema import Recipe
 from xlatrain.seeding import Purpose, derive
-from xlatrain.training.build import Setup
 from xlatrain.training.objectives.reductions import UNTRIED, Reduction
 from xlatrain.training.step.batches import Batch, DeviceChunk, StepScalars
+from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.executions import loop_bounds
+from xlatrain.training.step.forward import Forward
 from xlatrain.training.step.train_step import (
     FusedParts,
     HostInputs,
@@ -30,7 +32,9 @@ from xlatrain.training.step.train_step import (
     for_all_reduce,
     train_step,
 )
+from xlatrain.training.step.update import Update
 from xlatrain.trees import Signature, map_tensors
+from xlatrain.worker.identity import Worker
 
 # One step inside a trace: (state, its batches, its scalars, the table) -> (state, result).
 TracedStep = Callable[[NamedState, Batch, StepScalars, Table | None], tuple[NamedState, StepResult]]
@@ -80,15 +84,22 @@ class Execution:
         return self.chunk.ends_epoch and self.rows.stop == self.chunk.steps
 
 
+@dataclass(eq=False)
 class CompiledStep(ABC):
     """A run's step: fused wherever all cores can run one program, else driven by the host."""
 
+    worker: Worker
+    recipe: Recipe
+    forward: Forward
+    update: Update
+    compiler: StepCompiler
+    table: Table | None
+    reduction: Reduction = UNTRIED
     # The function that runs the model.
-    main: CompiledFunction
+    main: CompiledFunction = field(init=False)
 
-    def __init__(self, setup: Setup, table: Table | None) -> None:
-        assert setup.update is not None
-        self.setup, self.table, self.update = setup, table, setup.update
+    def __post_init__(self) -> None:
+        self.backend, self.placement = self.worker.backend, self.forward.model.placement
         self._fused: dict[tuple[Signature, bool], Fused | None] = {}
         # Once a schedule has changed: the first step of the chunk whose scalars follow it, or -1.
         self._rescheduled: int | None = None
@@ -108,20 +119,20 @@ class CompiledStep(ABC):
 
     def __call__(self, state: PackedState, execution: Execution) -> tuple[PackedState, StepResult]:
         chunk, rows, fused = execution.chunk, execution.rows, execution.fused
-        with self.setup.worker.clock.waiting_for("device" if fused else "host"):
+        with self.worker.clock.waiting_for("device" if fused else "host"):
             if fused is None:
                 inputs = self.host_inputs(chunk, rows.start, execution.first_step)
                 return self.run_from_host(state, inputs)
             if self._rescheduled not in (None, first := execution.first_step - rows.start):
                 scalars = self._padded_scalars(first, chunk.steps, chunk.rows)
-                chunk.scalars, self._rescheduled = self.setup.backend.upload(scalars), first
-            bounds = loop_bounds(self.setup.backend, rows.start, rows.stop)
+                chunk.scalars, self._rescheduled = self.backend.upload(scalars), first
+            bounds = loop_bounds(self.backend, rows.start, rows.stop)
             return fused(state, chunk.parts[0], chunk.scalars, self.table, bounds)
 
     def scalars(self, first: int, count: int) -> StepScalars:
         """The seeds and scheduled values of `count` steps from step `first` on, on the host."""
-        seed, replica = self.setup.recipe.seed, self.setup.worker.replica
-        steps, rounds = range(first, first + count), range(self.setup.recipe.accumulate)
+        seed, replica = self.recipe.seed, self.worker.replica
+        steps, rounds = range(first, first + count), range(self.recipe.accumulate)
         return StepScalars(
             torch.arange(first, first + count),
             torch.tensor(
@@ -131,9 +142,12 @@ class CompiledStep(ABC):
             torch.from_numpy(self.update.scheduled(np.arange(first, first + count))).float(),
         )
 
-    def with_scalars(self, chunk: Chunk, first: int) -> Chunk:
-        rows = len(chunk.parts[0]["indices"])
-        return replace(chunk, extras=self._padded_scalars(first, chunk.steps, rows))
+    def with_scalars(self, chunks: Iterator[Chunk], first: int) -> Iterator[Chunk]:
+        """Add the seeds and learning rates to chunks that begin at step `first`."""
+        for chunk in chunks:
+            rows = len(chunk.parts[0]["indices"])
+            yield replace(chunk, extras=self._padded_scalars(first, chunk.steps, rows))
+            first += chunk.steps
 
     def reschedule(self) -> None:
         """Note that a schedule has changed. Chunks are sent ahead, so theirs are out of date."""
@@ -149,14 +163,14 @@ class CompiledStep(ABC):
 
     def fused(self, state: PackedState, chunk: DeviceChunk, steps: int) -> Fused | None:
         """The program for `steps` steps of this chunk, if all cores have compiled the same one."""
-        worker = self.setup.worker
-        key = chunk.signature, self.setup.executions.unrolls(steps, chunk.rows)
+        worker = self.worker
+        key = chunk.signature, self.compiler.executions.unrolls(steps, chunk.rows)
         if key not in self._fused:
             fused = self._compile_with_shared_kernels(state, chunk, unrolled=key[1])
             with worker.long_phase("compiling"):
                 fingerprints = set(worker.all_gather(fused and fused.program.fingerprint))
             self._fused[key] = fused if len(fingerprints) == 1 else None
-            if len(fingerprints) > 1 and self.setup.placement.mesh:
+            if len(fingerprints) > 1 and self.placement.mesh:
                 raise InputError(_HOSTS_DIFFER)
             if len(fingerprints) > 1 and None not in fingerprints:
                 worker.notice(_CORES_DIFFER)
@@ -166,23 +180,23 @@ class CompiledStep(ABC):
         self, state: PackedState, chunk: DeviceChunk, unrolled: bool
     ) -> Fused | None:
         """Compile, and do so again until all cores have given up the same kernels."""
-        worker, build = self.setup.worker, partial(self.compile, state, chunk, unrolled)
+        worker, build = self.worker, partial(self.compile, state, chunk, unrolled)
         while True:
             fused = self.main.or_without_kernels(build) if len(chunk.parts) == 1 else None
             with worker.long_phase("compiling"):
-                if not self.setup.forward.attention.agree(worker.all_gather):
+                if not self.forward.attention.agree(worker.all_gather):
                     return fused
             self.main.forget()
 
     def compile(self, state: PackedState, chunk: DeviceChunk, unrolled: bool) -> Fused | None:
-        setup, one_step = self.setup, self.trace(state, chunk)
+        packing, one_step = self.compiler.packing, self.trace(state, chunk)
         if one_step is None:
             return None
         graph = self.main.graphs[chunk.batch_signatures[0]]
-        style = setup.executions.style(graph, unrolled)
-        loops = setup.recipe.accumulate > 1 or (chunk.rows > 1 and style is LoopStyle.WHILE)
+        style = self.compiler.executions.style(graph, unrolled)
+        loops = self.recipe.accumulate > 1 or (chunk.rows > 1 and style is LoopStyle.WHILE)
         if loops and graph.is_slow_in_a_loop:
-            setup.worker.notice(_SLOW_CONVOLUTIONS)
+            self.worker.notice(_SLOW_CONVOLUTIONS)
 
         def steps(
             state: PackedState,
@@ -195,12 +209,12 @@ class CompiledStep(ABC):
             def body(
                 named: NamedState, row: tuple[Batch, StepScalars]
             ) -> tuple[NamedState, StepResult]:
-                named, result = one_step(named.updated(setup.packing.unpack(frozen)), *row, table)
+                named, result = one_step(named.updated(packing.unpack(frozen)), *row, table)
                 return named.changing(), result
 
-            named, rows = setup.packing.unpack(state), (batches, scalars)
-            named, results = scan(setup.backend, body, named, rows, bounds, style)
-            return setup.packing.pack(named), results
+            named, rows = packing.unpack(state), (batches, scalars)
+            named, results = scan(self.backend, body, named, rows, bounds, style)
+            return packing.pack(named), results
 
         examples = (
             state.changing(),
@@ -208,10 +222,9 @@ class CompiledStep(ABC):
             chunk.parts[0],
             chunk.scalars,
             self.table,
-            loop_bounds(setup.backend, 0, 1),
+            loop_bounds(self.backend, 0, 1),
         )
-        with setup.worker.long_phase("compiling"):
-            return Fused(setup.backend.compile(steps, *examples, donate=True), style)
+        return Fused(self.compiler.program(steps, *examples, donate=True), style)
 
     def count_flops(self, chunk: DeviceChunk) -> int:
         """The FLOPs of one of the chunk's steps on one replica; 0 for a step that has no graph."""
@@ -222,15 +235,19 @@ class CompiledStep(ABC):
 class StandardStep(CompiledStep):
     """`train_step`, over the recipe's objective and optimizers."""
 
-    def __init__(self, setup: Setup, table: Table | None, reduction: Reduction = UNTRIED) -> None:
-        super().__init__(setup, table)
-        forward, update = setup.forward, self.update
-        gradients = partial(forward.gradients, reduction=reduction)
-        self.main = setup.compiled("The training step", gradients, taints=forward.python_state)
-        self.optimizer = setup.compiled("The optimizer", update, update.python_state)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        forward, update, compiled = self.forward, self.update, self.compiler.function
+        gradients = partial(forward.gradients, reduction=self.reduction)
+        self.main = compiled("The training step", gradients, taints=forward.python_state)
+        self.optimizer = compiled("The optimizer", update, update.python_state)
         if not update.is_primed and not self.optimizer.is_retraced:
             self.optimizer.give_up(NOT_PRIMED)
-        self._split = SplitParts(setup, self.main, self.optimizer, table)
+        self._split = self.split_parts(self.main)
+
+    def split_parts(self, gradients: CompiledFunction) -> SplitParts:
+        model, dtype = self.forward.model, self.recipe.reduce_dtype
+        return SplitParts(self.worker, model, dtype, gradients, self.optimizer, self.table)
 
     @property
     def is_retraced(self) -> bool:
@@ -241,16 +258,14 @@ class StandardStep(CompiledStep):
         return chunk.batches(0)[0]
 
     def trace(self, state: PackedState, chunk: DeviceChunk) -> TracedStep | None:
-        setup = self.setup
-
         def arguments() -> tuple[Any, ...]:
-            return self.first_batch(chunk), self.table, setup.backend.upload(torch.tensor(0))
+            return self.first_batch(chunk), self.table, self.backend.upload(torch.tensor(0))
 
         gradients = self.main.graph(chunk.batch_signatures[0], state.of_model(), arguments)
         if gradients is None or (update := self._trace_update(state, gradients)) is None:
             return None
         return lambda named, *inputs: train_step(
-            FusedParts(setup, gradients, update, *inputs), named
+            FusedParts(self.backend, self.recipe.reduce_dtype, gradients, update, *inputs), named
         )
 
     def run_from_host(
@@ -260,12 +275,12 @@ class StandardStep(CompiledStep):
         return train_step(self._split, state)
 
     def _trace_update(self, state: PackedState, gradients: Graph) -> Graph | None:
-        setup, used = self.setup, gradients.result_placeholders()[1].gradients
+        dtype, used = self.recipe.reduce_dtype, gradients.result_placeholders()[1].gradients
 
         def trial() -> tuple[Any, ...]:
             ones = {name: torch.ones((), dtype=g.dtype) for name, g in used.items()}
-            ones = {n: one.expand(used[n].shape) for n, one in for_all_reduce(ones, setup).items()}
+            ones = {n: one.expand(used[n].shape) for n, one in for_all_reduce(ones, dtype).items()}
             numbers = torch.tensor(1.0), self.scalars(0, 1).scheduled[0]
-            return setup.placement.upload(ones), *setup.backend.upload(numbers)
+            return self.placement.upload(ones), *self.backend.upload(numbers)
 
         return self.optimizer.graph(tuple(used), state.only("weights", "optimizer"), trial)

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from xlatrain.backends.protocols import Body, Graph, Program
+from xlatrain.backends.protocols import Backend, Body, Graph, Program
 from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.state import NamedState, PackedState, TrainState
 from xlatrain.compiled.transforms.loops import scan
 from xlatrain.data.loading.table import Table
 from xlatrain.optim.schedules import Values
-from xlatrain.training.build import Setup
 from xlatrain.training.objectives.metrics import Sums
+from xlatrain.training.state import DeviceModel
 from xlatrain.training.step.batches import Batch, StepScalars
 from xlatrain.training.step.forward import BatchResult
 from xlatrain.trees import Named, Signature, map_tensors, signature_of
+from xlatrain.worker.identity import Worker
 
 
 class StepResult(NamedTuple):
@@ -75,9 +76,9 @@ def train_step(parts: StepParts, state: TrainState[Any]) -> tuple[TrainState[Any
     return state.updated(changes._replace(buffers=buffers)), StepResult(sums, asserts)
 
 
-def for_all_reduce(gradients: Named, setup: Setup) -> Named:
+def for_all_reduce(gradients: Named, reduce_dtype: str) -> Named:
     """Cast the gradients to the recipe's `reduce_dtype`."""
-    if setup.recipe.reduce_dtype != "bf16":
+    if reduce_dtype != "bf16":
         return gradients
     return {name: g if g.is_complex() else g.bfloat16() for name, g in gradients.items()}
 
@@ -87,14 +88,16 @@ class FusedParts:
 
     def __init__(
         self,
-        setup: Setup,
+        backend: Backend,
+        reduce_dtype: str,
         gradients: Graph,
         update: Graph,
         batches: Batch,
         scalars: StepScalars,
         table: Table | None,
     ) -> None:
-        self._setup, self._gradients, self._update = setup, gradients, update
+        self._backend, self._reduce_dtype = backend, reduce_dtype
+        self._gradients, self._update = gradients, update
         self._batches, self._scalars, self._table = batches, scalars, table
 
     def zero_totals(self) -> Totals:
@@ -102,9 +105,7 @@ class FusedParts:
         return map_tensors(torch.zeros_like, Totals(result.gradients, result.sums))
 
     def for_each_batch(self, body: Body, carry: Carry) -> tuple[Carry, list[Asserts]]:
-        carry, asserts = scan(
-            self._setup.backend, body, carry, (self._batches, self._scalars.seeds)
-        )
+        carry, asserts = scan(self._backend, body, carry, (self._batches, self._scalars.seeds))
         return carry, [asserts]
 
     def forward_backward(
@@ -123,8 +124,8 @@ class FusedParts:
             changes, norms = self._update(held, *arguments, seed=self._scalars.shared_seed)
             return changes, mean.sums | norms
 
-        totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._setup))
-        return self._setup.backend.optimizer_step(totals, update)
+        totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._reduce_dtype))
+        return self._backend.optimizer_step(totals, update)
 
 
 class HostInputs(NamedTuple):
@@ -144,14 +145,17 @@ class SplitParts:
 
     def __init__(
         self,
-        setup: Setup,
+        worker: Worker,
+        model: DeviceModel,
+        reduce_dtype: str,
         gradients: CompiledFunction,
         update: CompiledFunction,
         table: Table | None,
     ) -> None:
-        self._setup, self._gradients, self._update, self._table = setup, gradients, update, table
-        self._backend, self._worker = setup.backend, setup.worker
-        self._trainable = {n: w for n, w in setup.cpu_model.named_parameters() if w.requires_grad}
+        self._gradients, self._update, self._table = gradients, update, table
+        self._backend, self._worker = worker.backend, worker
+        self._placement, self._reduce_dtype = model.placement, reduce_dtype
+        self._trainable = {n: w for n, w in model.cpu_model.named_parameters() if w.requires_grad}
         self._programs: dict[tuple[str, Signature], Program] = {}
 
     def zero_totals(self) -> Totals:
@@ -170,7 +174,7 @@ class SplitParts:
         model = state.of_model()
         seed = int(scalars.seeds[batch])
         changes, result = self._gradients(signatures[batch], seed, model, *arguments)
-        if self._setup.placement.stacks and result.gradients:
+        if self._placement.stacks and result.gradients:
             # Another batch, or another core, may have gradients for only some of a stack's layers.
             totals = self._run(self._unstacked, Totals(result.gradients, {}))
             result = result._replace(gradients=totals.gradients)
@@ -190,11 +194,11 @@ class SplitParts:
         return changes, mean.sums | norms
 
     def _unstacked(self, totals: Totals) -> Totals:
-        placement = self._setup.placement
+        placement = self._placement
         return totals._replace(gradients=placement.pin(placement.stacks.unstack(totals.gradients)))
 
     def _all_reduce(self, totals: Totals) -> tuple[Totals, torch.Tensor]:
-        totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._setup))
+        totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._reduce_dtype))
         return self._backend.optimizer_step(totals, lambda mean: (mean, mean.sums["loss"][1]))
 
     def _completed(self, totals: Totals) -> Totals:
@@ -207,7 +211,7 @@ class SplitParts:
 
     def _filled(self, found: Named, wanted: Named) -> Named:
         zeros = {name: torch.zeros_like(t) for name, t in wanted.items() if name not in found}
-        zeros = self._setup.placement.upload(zeros)
+        zeros = self._placement.upload(zeros)
         return {name: found[name] if name in found else zeros[name] for name in wanted}
 
     def _run(self, function: Callable[..., Any], *arguments: Totals, together: bool = False) -> Any:

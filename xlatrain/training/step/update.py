@@ -38,14 +38,13 @@ class ScheduledOptimizer:
         self,
         name: str | None,
         section: NamedOptimizer,
-        cpu_model: nn.Module,
         model: DeviceModel,
-        run_schedule: RunSchedule,
+        schedule: RunSchedule,
         worker: Worker,
         notice: Callable[[str], None],
         logs_norm: bool | str,
     ) -> None:
-        self.name, self.section = name, section
+        self.name, self.section, cpu_model = name, section, model.cpu_model
         self._logs_norm = section.clip_norm is not None if logs_norm == "auto" else logs_norm
         self.key = "optimizer" if name is None else f"optimizers.{name}"
         cpu_weights = _matched(cpu_model, section.match, f"{self.key}.match")
@@ -58,15 +57,15 @@ class ScheduledOptimizer:
         values = {} if is_builtin(section.name) else trained
         with model.bound(TrainState(model.placement.upload(values), {}, {}, {})):
             self.optimizer = build_optimizer(section, self.weights)
-        groups, total = self.optimizer.param_groups, run_schedule.total_steps
+        groups, total = self.optimizer.param_groups, schedule.total_steps
         assert section.schedule is not None
         self.curves = build_schedule(
             section.schedule,
             groups,
             total,
-            run_schedule.steps_per_epoch,
+            schedule.steps_per_epoch,
             notice,
-            run_schedule.metric_rises,
+            schedule.metric_rises,
         )
         for flag, value in traceable_flags(groups).items():
             flag.set(groups, value)
@@ -201,25 +200,17 @@ class Update:
     def __init__(
         self,
         recipe: Recipe,
-        cpu_model: nn.Module,
         model: DeviceModel,
-        run_schedule: RunSchedule,
+        schedule: RunSchedule,
         worker: Worker,
         notice: Callable[[str], None],
     ) -> None:
-        self._model = model
+        self._model, self.schedule = model, schedule
         self.optimizers: list[ScheduledOptimizer] = []
         for name, section in recipe.all_optimizers().items():
             with seeded(recipe.seed):
                 made = ScheduledOptimizer(
-                    name,
-                    section,
-                    cpu_model,
-                    model,
-                    run_schedule,
-                    worker,
-                    notice,
-                    recipe.log_grad_norm,
+                    name, section, model, schedule, worker, notice, recipe.log_grad_norm
                 )
             self.optimizers.append(made)
         self.initial_state: Named = {}

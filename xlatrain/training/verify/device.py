@@ -10,30 +10,43 @@ import torch
 from xlatrain.compiled.asserts import Asserts, raise_if_failed
 from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.state import NamedState, PackedState
+from xlatrain.compiled.transforms.placement import Placement
 from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.table import take
-from xlatrain.training.build import Setup
 from xlatrain.training.progress import too_few_examples
 from xlatrain.training.step.batches import DeviceChunk, to_device
-from xlatrain.training.step.forward import BatchResult
+from xlatrain.training.step.compiler import StepCompiler
+from xlatrain.training.step.forward import BatchResult, Forward
 from xlatrain.training.step.own_step import OwnStep, StepOptimizer
 from xlatrain.training.step.programs import StandardStep
 from xlatrain.training.step.train_step import HostInputs, SplitParts, train_step
+from xlatrain.training.step.update import Update
 from xlatrain.training.verify.fixed_randomness import FixedRandomness
 from xlatrain.training.verify.plain import DeviceStep
-from xlatrain.trees import Named, Tree
+from xlatrain.trees import Named
+from xlatrain.worker.identity import Worker
+from xlatrain.worker.job import Job
 
 # On the host: the loss's total and normalizer, each optimizer step's gradients, and the asserts.
 _Seen = tuple[torch.Tensor, list[Named], Asserts]
 
 
-def run_on_device(setup: Setup) -> tuple[list[DeviceStep], bool]:
+def run_on_device(
+    worker: Worker,
+    job: Job,
+    forward: Forward,
+    update: Update,
+    compiler: StepCompiler,
+    feed: BatchSource,
+    initial: NamedState,
+) -> tuple[list[DeviceStep], bool]:
     """Take the job's steps. Also says whether a run would replay them."""
-    backend, feed = setup.backend, setup.feed(setup.data.train)
-    step = (_WatchedOwnStep if setup.recipe.step else _WatchedStep)(setup, feed.table)
-    state, table = setup.packing.upload(setup.initial_state), backend.download(feed.table)
-    steps = []
-    for number, (chunk, row) in enumerate(itertools.islice(_rows(setup, feed), setup.job.steps)):
+    backend, packing = worker.backend, compiler.packing
+    watched = _WatchedOwnStep if job.recipe.step else _WatchedStep
+    step = watched(worker, job.recipe, forward, update, compiler, feed.table)
+    state, table = packing.upload(initial), backend.download(feed.table)
+    steps, rows = [], _rows(worker, job, feed, packing.placement)
+    for number, (chunk, row) in enumerate(itertools.islice(rows, job.steps)):
         inputs = step.host_inputs(chunk, row, number)
         state, (sums, gradients, asserts) = step.watch(state, inputs)
         raise_if_failed(asserts)
@@ -41,18 +54,20 @@ def run_on_device(setup: Setup) -> tuple[list[DeviceStep], bool]:
         if table is not None:
             batch["examples"] = take(table, batch["indices"])
         total, normalizer = sums.tolist()
-        weights = setup.packing.download(state.only("weights")).weights
+        weights = packing.download(state.only("weights")).weights
         steps.append(DeviceStep(batch, total / (normalizer or 1), gradients, weights))
     return steps, not step.is_retraced
 
 
-def _rows(setup: Setup, feed: BatchSource) -> Iterator[tuple[DeviceChunk, int]]:
+def _rows(
+    worker: Worker, job: Job, feed: BatchSource, placement: Placement
+) -> Iterator[tuple[DeviceChunk, int]]:
     for epoch in itertools.count():
-        chunk, chunks = None, feed.epoch(epoch, 0, setup.job.steps)
-        for chunk in to_device(chunks, feed, setup.placement, setup.worker.clock):
+        chunk, chunks = None, feed.epoch(epoch, 0, job.steps)
+        for chunk in to_device(chunks, feed, placement, worker.clock):
             yield from ((chunk, row) for row in range(chunk.steps))
         if chunk is None:
-            raise too_few_examples("run out, with", setup.job.batch_size)
+            raise too_few_examples("run out, with", job.batch_size)
 
 
 class _WatchedParts(SplitParts):
@@ -66,13 +81,14 @@ class _WatchedParts(SplitParts):
 
 
 class _WatchedStep(StandardStep):
-    def __init__(self, setup: Setup, table: Tree) -> None:
-        super().__init__(setup, table)
-        fixed = setup.compiled("The training step", self._with_fixed_randomness)
-        self._parts = _WatchedParts(setup, fixed, self.optimizer, table)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fixed = self.compiler.function("The training step", self._with_fixed_randomness)
+        model, dtype = self.forward.model, self.recipe.reduce_dtype
+        self._parts = _WatchedParts(self.worker, model, dtype, fixed, self.optimizer, self.table)
 
     def watch(self, state: PackedState, inputs: HostInputs) -> tuple[PackedState, _Seen]:
-        backend = self.setup.backend
+        backend = self.backend
         # The verdict is the real step's, and the comparison then goes the same way.
         given = inputs.batches[0], self.table, backend.upload(inputs.scalars.number)
         self.main.graph(inputs.signatures[0], state.of_model(), partial(tuple, given))
@@ -86,7 +102,7 @@ class _WatchedStep(StandardStep):
 
     def _with_fixed_randomness(self, *arguments: Any) -> tuple[NamedState, BatchResult]:
         with FixedRandomness():
-            return self.setup.forward.gradients(*arguments)
+            return self.forward.gradients(*arguments)
 
 
 class _WatchedOptimizer(StepOptimizer):
@@ -110,10 +126,10 @@ class _WatchedOwnStep(OwnStep):
         self.main.graph(signature, state, lambda: arguments)
         if self._fixed is None:
             mode = False if self.is_retraced else "auto"
-            self._fixed = self.setup.compiled("The step", self._watched, self.reaches, mode=mode)
+            self._fixed = self.compiler.function("The step", self._watched, self.reaches, mode=mode)
             self._fixed.allows_collectives = True
         changes, seen = self._fixed(signature, 0, state, *arguments, on_host=inputs.scheduled)
-        return state.updated(changes), self.setup.backend.download(seen)
+        return state.updated(changes), self.backend.download(seen)
 
     def _watched(self, *arguments: Any, **options: Any) -> tuple[NamedState, _Seen]:
         seen: list[Named] = []

@@ -10,11 +10,10 @@ from torch import nn
 from xlatrain.models.frozen import in_fp32
 from xlatrain.optim.building import build_optimizer
 from xlatrain.seeding import seeded
-from xlatrain.training.build import Setup
 from xlatrain.training.objectives.metrics import Scores, weigh
 from xlatrain.training.step.batches import Batch
 from xlatrain.training.step.forward import Forward
-from xlatrain.training.step.update import ScheduledOptimizer
+from xlatrain.training.step.update import ScheduledOptimizer, Update
 from xlatrain.training.verify.fixed_randomness import FixedRandomness
 from xlatrain.trees import Named
 
@@ -72,16 +71,14 @@ def run_users_code(
 class PlainStep:
     """Each step starts from the device's weights, and each update from the device's gradients."""
 
-    def __init__(self, setup: Setup) -> None:
-        assert setup.run_schedule is not None and setup.update is not None
-        examples = setup.run_schedule.examples
-        self.forward = Forward(setup.recipe, setup.model, setup.data, examples, setup.worker)
-        self._model = in_fp32(setup.cpu_model)
+    def __init__(self, forward: Forward, update: Update, trained: Iterable[str]) -> None:
+        """`forward` must be its own, so that the device's steps leave its objective untouched."""
+        self.forward, self._model = forward, in_fp32(forward.model.cpu_model)
         self._weights: Named = dict(self._model.named_parameters())
-        self._optimizers = {o.name: _Optimizer(o, self._weights) for o in setup.update.optimizers}
+        self._optimizers = {o.name: _Optimizer(o, self._weights) for o in update.optimizers}
         # Rows that the device leaves alone on purpose would move here.
-        rowwise = {name for ours in setup.update.optimizers for name in ours.rowwise}
-        self._compared = [name for name in setup.initial_state.weights if name not in rowwise]
+        rowwise = {name for ours in update.optimizers for name in ours.rowwise}
+        self._compared = [name for name in trained if name not in rowwise]
 
     def compare(self, number: int, on_device: DeviceStep) -> Comparison:
         before = {name: weight.detach().clone() for name, weight in self._weights.items()}

@@ -2,7 +2,7 @@
 
 Every core computes the same loss on the whole batch, and runs the model on its own rows. Gradients
 inside the model are that core's part times the number of cores, so their mean is the whole batch's.
-Rows are dealt out in turn, as the sampler deals them, so the whole batch keeps its order.
+The cores take the rows in turn, as from the sampler, so the whole batch keeps its order.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_map
 from xlatrain.compiled.state import NamedState
 from xlatrain.data.loading.table import Table
 from xlatrain.errors import InputError
-from xlatrain.training.build import Setup
 from xlatrain.training.objectives.reductions import Reduction
 from xlatrain.training.step.batches import Batch
-from xlatrain.training.step.forward import BatchResult
+from xlatrain.training.step.forward import BatchResult, Forward
 from xlatrain.training.step.whole_batch.cores import Cores, Rounds
 from xlatrain.training.step.whole_batch.slicing import SlicedCalls, named_modules
+from xlatrain.worker.identity import Worker
 
 RAGGED = (
     "The loss does not add up over batches, so a step's batches are joined into one. For that they "
@@ -29,31 +29,32 @@ RAGGED = (
 class WholeBatchForward:
     """`Forward`'s functions, with the model's row-wise calls run in the slices of `slicer`."""
 
-    setup: Setup
+    forward: Forward
     slicer: Rounds
     reduction: Reduction
     # The objective or the step that was tried.
     users_code: Any
 
     @classmethod
-    def on_each_core(cls, setup: Setup, reduction: Reduction) -> Self:
-        worker, forward, rounds = setup.worker, setup.forward, setup.recipe.accumulate
+    def on_each_core(
+        cls, forward: Forward, reduction: Reduction, worker: Worker, rounds: int
+    ) -> Self:
         slicer = Rounds(rounds)
         if worker.replicas > 1:
-            slicer = Cores(rounds, setup.backend, worker.replica, worker.replicas)
+            slicer = Cores(rounds, worker.backend, worker.replica, worker.replicas)
         function = forward.own_step or forward.objective
-        return cls(setup, slicer, reduction, function and function.users_code)
+        return cls(forward, slicer, reduction, function and function.users_code)
 
     @classmethod
-    def alone(cls, setup: Setup, reduction: Reduction) -> Self:
+    def alone(cls, forward: Forward, reduction: Reduction) -> Self:
         """For a core that does the work of all, with no collective."""
-        batches, objective = setup.forward.batches_in_step, setup.forward.objective
-        return cls(setup, Rounds(batches), reduction, objective and objective.users_code)
+        batches, objective = forward.batches_in_step, forward.objective
+        return cls(forward, Rounds(batches), reduction, objective and objective.users_code)
 
     def gradients(
         self, state: NamedState, batches: list[Batch], table: Table | None, step: torch.Tensor
     ) -> tuple[NamedState, BatchResult]:
-        forward = self.setup.forward
+        forward = self.forward
         with forward.training(state, batches[0]) as asserts, self.joined(batches, table) as whole:
             examples, indices = whole
             changes, result = forward.differentiate(
@@ -63,12 +64,12 @@ class WholeBatchForward:
 
     def scores(self, *arguments: Any, **options: Any) -> tuple[NamedState, BatchResult]:
         with self._calls().active():
-            return self.setup.forward.scores(*arguments, **options)
+            return self.forward.scores(*arguments, **options)
 
     @contextmanager
     def joined(self, batches: list[Batch], table: Table | None) -> Iterator[tuple[Any, Any]]:
         """Yield the examples and the indices of the whole batch, given this core's batches."""
-        forward, calls, rows = self.setup.forward, self._calls(), batches[0]["indices"].shape
+        forward, calls, rows = self.forward, self._calls(), batches[0]["indices"].shape
 
         def join(*leaves: Any) -> Any:
             if not isinstance(leaves[0], torch.Tensor):
@@ -80,7 +81,7 @@ class WholeBatchForward:
         whole = tree_map(join, *((forward.examples(b, table), b["indices"]) for b in batches))
         twice = list(calls.modules.values()) if self.slicer.rounds > 1 else []
         together = self.slicer.in_step(
-            self.setup.model.weights.values(), lambda: calls.is_in_a_slice
+            self.forward.model.weights.values(), lambda: calls.is_in_a_slice
         )
         with forward.recomputing(twice), calls.active(), together:
             yield whole
@@ -90,10 +91,8 @@ class WholeBatchForward:
         if "tokens" not in sums:
             return sums
         count, normalizer = sums["tokens"]
-        return sums | {
-            "tokens": torch.stack([count / self.setup.forward.batches_in_step, normalizer])
-        }
+        return sums | {"tokens": torch.stack([count / self.forward.batches_in_step, normalizer])}
 
     def _calls(self) -> SlicedCalls:
-        modules = named_modules([self.setup.model.module, self.users_code])
+        modules = named_modules([self.forward.model.module, self.users_code])
         return SlicedCalls(modules, self.reduction.rowwise_calls, self.slicer)

@@ -12,15 +12,16 @@ from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.capture.snapshot import Snapshot
 from xlatrain.compiled.context import step_context
 from xlatrain.recipe.lookup import resolve
+from xlatrain.recipe.schema import Recipe
 from xlatrain.seeding import seeded
-from xlatrain.training.build import Setup
+from xlatrain.training.build import Inputs
 from xlatrain.training.objectives.metrics import Denominators, Scores
 from xlatrain.training.objectives.objective import UserFunction, build_objective
 from xlatrain.training.objectives.outputs import upcast
 from xlatrain.training.objectives.reductions import DenominatorWatcher
 from xlatrain.training.state import own_copy
 from xlatrain.training.step.batches import Batch
-from xlatrain.training.step.update import IdleOptimizer
+from xlatrain.training.step.update import IdleOptimizer, Update
 from xlatrain.training.step.whole_batch.host import HOST, DrawsAlike, host_model, on_host
 from xlatrain.training.step.whole_batch.slicing import named_modules
 from xlatrain.training.step.whole_batch.structure import Node, nodes_of
@@ -78,19 +79,24 @@ class _StepWatcher(DenominatorWatcher):
 
 
 class PlainLoss:
-    """Gives a batch's `Result`, and leaves all as it found it: the user's globals too."""
+    """Gives a batch's `Result`, and leaves all as it found it: the user's globals too.
 
-    def __init__(self, setup: Setup, is_training: bool, runs: list[list[str]]) -> None:
-        recipe, self._update = setup.recipe, setup.update
-        self.model, self.draws = host_model(setup.cpu_model, runs), DrawsAlike()
-        size = setup.forward.dataset_size
+    With `update` it runs as in training, and with None as in validation.
+    """
+
+    def __init__(
+        self, recipe: Recipe, inputs: Inputs, update: Update | None, runs: list[list[str]]
+    ) -> None:
+        self._update, is_training = update, update is not None
+        self.model, self.draws = host_model(inputs.cpu_model, runs), DrawsAlike()
+        size = inputs.train_examples
         # Mixing takes an example's partner from its own batch, on purpose.
         unmixed = recipe.data.model_copy(update={"mixup": 0, "cutmix": 0})
         self._objective = build_objective(recipe.model_copy(update={"data": unmixed}), size, HOST)
         self._step = (
             UserFunction.of(recipe.step, size, HOST) if recipe.step and is_training else None
         )
-        transforms = setup.data.prepare, resolve(recipe.data.device_transform)
+        transforms = inputs.data.prepare, resolve(recipe.data.device_transform)
         self._transforms = [own_copy(transform, HOST) for transform in transforms if transform]
         function = self._step or self._objective
         self.modules = named_modules([self.model, function and function.users_code])

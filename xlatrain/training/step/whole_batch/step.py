@@ -12,13 +12,10 @@ import torch
 from torch.utils._pytree import tree_map
 
 from xlatrain.compiled.state import PackedState
-from xlatrain.data.loading.table import Table
 from xlatrain.errors import InputError
-from xlatrain.training.build import Setup
-from xlatrain.training.objectives.reductions import Reduction
 from xlatrain.training.step.batches import Batch, DeviceChunk, StepScalars
 from xlatrain.training.step.programs import StandardStep, TracedStep
-from xlatrain.training.step.train_step import HostInputs, SplitParts, StepResult, train_step
+from xlatrain.training.step.train_step import HostInputs, StepResult, train_step
 from xlatrain.training.step.whole_batch.forward import RAGGED, WholeBatchForward
 from xlatrain.trees import map_tensors
 
@@ -31,16 +28,19 @@ _EACH_CORE_ALONE = (
 class WholeBatchStep(StandardStep):
     """`train_step`, with one round whose batch is the list of the step's batches."""
 
-    def __init__(self, setup: Setup, table: Table | None, reduction: Reduction) -> None:
-        super().__init__(setup, table)
-        forward, replicas = setup.forward, setup.worker.replicas
-        compiled = partial(setup.compiled, "The training step", taints=forward.python_state)
-        self.main = compiled(WholeBatchForward.on_each_core(setup, reduction).gradients)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        forward, reduction, replicas = self.forward, self.reduction, self.worker.replicas
+        compiled = partial(self.compiler.function, "The training step", taints=forward.python_state)
+        shared = WholeBatchForward.on_each_core(
+            forward, reduction, self.worker, self.recipe.accumulate
+        )
+        self.main = compiled(shared.gradients)
         self.main.allows_collectives = replicas > 1
         # A step that the host drives may run no collective, which another core might never join.
-        alone = WholeBatchForward.alone(setup, reduction)
+        alone = WholeBatchForward.alone(forward, reduction)
         driven = compiled(alone.gradients) if replicas > 1 else self.main
-        self._split = SplitParts(setup, driven, self.optimizer, table)
+        self._split = self.split_parts(driven)
 
     def first_batch(self, chunk: DeviceChunk) -> Any:
         return chunk.batches(0)
@@ -50,7 +50,7 @@ class WholeBatchStep(StandardStep):
             return None
 
         def in_one_round(named: Any, batches: Batch, scalars: StepScalars, table: Any) -> Any:
-            rounds = range(self.setup.recipe.accumulate)
+            rounds = range(self.recipe.accumulate)
             listed: Any = [map_tensors(lambda c, i=i: c[i : i + 1], batches) for i in rounds]  # type: ignore[misc]
             return one_step(named, listed, scalars._replace(seeds=scalars.seeds[:1]), table)
 
@@ -59,13 +59,15 @@ class WholeBatchStep(StandardStep):
     def run_from_host(
         self, state: PackedState, inputs: HostInputs
     ) -> tuple[PackedState, StepResult]:
-        worker, backend = self.setup.worker, self.setup.backend
+        worker, backend = self.worker, self.backend
         if len({s for theirs in worker.all_gather(inputs.signatures) for s in theirs}) > 1:
             raise InputError(RAGGED)
         batches: Any = inputs.batches
         if worker.replicas > 1:
             worker.notice(_EACH_CORE_ALONE)
-            batches = backend.upload(_dealt_back(worker.all_gather(backend.download(batches))))
+            batches = backend.upload(
+                _interleave_cores(worker.all_gather(backend.download(batches)))
+            )
         self._split.inputs = inputs._replace(batches=[batches], signatures=inputs.signatures[:1])
         return train_step(self._split, state)
 
@@ -73,8 +75,8 @@ class WholeBatchStep(StandardStep):
         return super().count_flops(chunk) // len(chunk.batch_signatures)
 
 
-def _dealt_back(by_core: list[list[Batch]]) -> list[Batch]:
-    """For each round, all cores' rows in the order in which they were dealt out."""
+def _interleave_cores(by_core: list[list[Batch]]) -> list[Batch]:
+    """For each round, all cores' rows in the order of the sampler's global batch."""
 
     def interleaved(*copies: Any) -> Any:
         if isinstance(copies[0], torch.Tensor) and copies[0].shape[:1] != rows:

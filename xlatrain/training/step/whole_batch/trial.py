@@ -13,18 +13,22 @@ from torch.utils._pytree import tree_leaves
 from xlatrain.compiled.transforms.remat import modules_to_recompute
 from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher
 from xlatrain.origins import users_line
+from xlatrain.recipe.schema import Recipe
 from xlatrain.seeding import GENERATORS, keeping_generators
-from xlatrain.training.build import Setup
+from xlatrain.training.build import Inputs
 from xlatrain.training.objectives.metrics import Denominator
 from xlatrain.training.objectives.objective import is_known_to_add_up
 from xlatrain.training.objectives.reductions import UNTRIED, Reduction, RowwiseCalls
 from xlatrain.training.step.batches import Batch
+from xlatrain.training.step.update import Update
 from xlatrain.training.step.whole_batch.examples import Examples
 from xlatrain.training.step.whole_batch.host import like_layers
 from xlatrain.training.step.whole_batch.plain import PlainLoss, Result
 from xlatrain.training.step.whole_batch.slicing import LeakFinder, Modules, RowwiseFinder
 from xlatrain.training.step.whole_batch.structure import Structure
 from xlatrain.trees import tensors_in
+from xlatrain.worker.identity import Worker
+from xlatrain.worker.job import Job
 
 # How many examples are tried: the first number that the loss accepts, in parts too. `topk(32)`
 # needs many, and `squeeze()` two. They are primes, so that no other axis is taken for the rows.
@@ -45,34 +49,35 @@ _UNSLICED = (
 )
 
 
-def find_reduction(setup: Setup, is_training: bool) -> Reduction:
-    """Try what the job trains on, or else what it validates by. All cores call this together."""
-    recipe, worker, task = setup.recipe, setup.worker, setup.job.task
-    is_shared = setup.forward.batches_in_step > 1
+def find_reduction(worker: Worker, job: Job, inputs: Inputs, update: Update | None) -> Reduction:
+    """Try what `update` trains on, or with None what is validated. All cores call this together."""
+    recipe, task, is_training = job.recipe, job.task, update is not None
+    is_shared = worker.replicas * recipe.accumulate > 1
     is_needed = task == "train" and is_shared if is_training else task in ("train", "evaluate")
-    is_known = not (is_training and recipe.step) and is_known_to_add_up(recipe, setup.cpu_model)
+    is_known = not (is_training and recipe.step) and is_known_to_add_up(recipe, inputs.cpu_model)
     if not is_needed or recipe.whole_batch_loss is False or is_known:
         return UNTRIED
     with worker.long_phase("loading"):
         worker.all_gather(None)  # Cores on other threads now leave the user's globals alone.
-        found = worker.all_gather(_decide(setup, is_training) if worker.is_master else UNTRIED)[0]
+        mine = _decide(worker, recipe, inputs, update) if worker.is_master else UNTRIED
+        found = worker.all_gather(mine)[0]
     if found.kind == "whole" and is_training:
         worker.notice(_WHOLE + _UNSLICED * (not found.rowwise_calls))
     return found
 
 
-def _decide(setup: Setup, is_training: bool) -> Reduction:
-    data = setup.data
-    dataset, epoch = (data.train, 0) if is_training else (data.val, EVALUATION_EPOCH)
-    examples = Examples(Fetcher(dataset, data.collate, setup.recipe.seed), epoch)
-    parameters = sum(weight.numel() for weight in setup.cpu_model.parameters())
+def _decide(worker: Worker, recipe: Recipe, inputs: Inputs, update: Update | None) -> Reduction:
+    data = inputs.data
+    dataset, epoch = (data.train, 0) if update else (data.val, EVALUATION_EPOCH)
+    examples = Examples(Fetcher(dataset, data.collate, recipe.seed), epoch)
+    parameters = sum(weight.numel() for weight in inputs.cpu_model.parameters())
     is_deep = parameters > _MANY_PARAMETERS
-    runs = like_layers(setup.cpu_model) if is_deep else []
-    with GENERATORS, keeping_generators(), setup.backend.without_collectives() as collectives:
-        found = _Trial(setup, examples, is_training, is_deep, runs).decide()
+    runs = like_layers(inputs.cpu_model) if is_deep else []
+    with GENERATORS, keeping_generators(), worker.backend.without_collectives() as collectives:
+        found = _Trial(recipe, inputs, update, examples, is_deep, runs).decide()
         # Like layers may each halve their input, or each leave a term for the loss.
         if found.kind == "unknown" and runs and parameters <= _MOST_PARAMETERS_RUN:
-            found = _Trial(setup, examples, is_training, is_deep, []).decide()
+            found = _Trial(recipe, inputs, update, examples, is_deep, []).decide()
     # One that runs collectives has its own idea of the whole batch.
     return UNTRIED if collectives else found
 
@@ -87,17 +92,18 @@ class _Trial:
 
     def __init__(
         self,
-        setup: Setup,
+        recipe: Recipe,
+        inputs: Inputs,
+        update: Update | None,
         examples: Examples,
-        is_training: bool,
         is_deep: bool,
         runs: list[list[str]],
     ) -> None:
-        self._recipe, self._examples, self._runs = setup.recipe, examples, runs
-        self._of_step = is_training and setup.recipe.step is not None
+        self._recipe, self._examples, self._runs = recipe, examples, runs
+        self._of_step = update is not None and recipe.step is not None
         first = tensors_in(list(examples.read(1).values()))
         self.is_large = is_deep or sum(tensor.numel() for tensor in first) > _MANY_VALUES
-        self._loss = PlainLoss(setup, is_training, runs)
+        self._loss = PlainLoss(recipe, inputs, update, runs)
 
     def decide(self) -> Reduction:
         found, failure = None, ""

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map
 
+from xlatrain.recipe.schema import Recipe
 from xlatrain.seeding import seeded
-from xlatrain.training.build import Setup
 from xlatrain.training.objectives.losses import Supervised
 from xlatrain.training.objectives.metrics import HostSums, weigh
 from xlatrain.training.objectives.reductions import Reduction
@@ -41,16 +41,16 @@ class WholeSetLoss:
         self._blocks: list[HostSums] = []
 
     @classmethod
-    def of(cls, setup: Setup, reduction: Reduction) -> Self | None:
+    def of(cls, recipe: Recipe, reduction: Reduction, worker: Worker) -> Self | None:
         """None for a loss that is validated batch by batch."""
         if not (most := reduction.most_scored_examples):
             return None
-        assert setup.recipe.loss is not None
-        with seeded(setup.recipe.seed):
-            on_host = Supervised(setup.recipe.loss, setup.recipe.data, HOST)
+        assert recipe.loss is not None
+        with seeded(recipe.seed):
+            on_host = Supervised(recipe.loss, recipe.data, HOST)
         if isinstance(on_host.loss, nn.Module):
             on_host.loss.eval()
-        return cls(on_host, most, setup.worker)
+        return cls(on_host, most, worker)
 
     def add(self, place: int, examples: int, scored: Tree) -> None:
         if self._examples + examples > self._most_here:

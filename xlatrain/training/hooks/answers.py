@@ -6,33 +6,44 @@ import psutil
 import torch
 from torch import nn
 
-from xlatrain.compiled.state import PackedState
+from xlatrain.compiled.state import PackedState, Packing
 from xlatrain.data.sources.text.loading import encode_prompts
 from xlatrain.errors import InputError
 from xlatrain.hf.generation import generate
 from xlatrain.hf.models import CAUSAL_LM, SEQ2SEQ, task_of
 from xlatrain.hf.wrappers import hf_model_in, is_plain
 from xlatrain.models.copying import copy_model
-from xlatrain.reporting.wording import describe_bytes
+from xlatrain.recipe.schema import Recipe
+from xlatrain.reporting.wording import describe_answers, describe_bytes
 from xlatrain.sharding.deferred import loaded
 from xlatrain.sharding.shards import Shards, join
-from xlatrain.training.build import Setup
+from xlatrain.training.build import Inputs
+from xlatrain.training.hooks.hook import Evaluation, Hook
 from xlatrain.training.objectives.outputs import upcast
 from xlatrain.trees import Named
+from xlatrain.worker.events import Answered
+from xlatrain.worker.identity import Worker
 
 DEFAULT_NEW_TOKENS = 64
+_LATEST_KEPT = 2
 # A host that runs out of memory kills the run.
 _HEADROOM = 1.5
 
 
-class Answerer:
-    """Checks the prompts at once, so that a bad one costs no training."""
+class Answerer(Hook):
+    """Shows the answers after each evaluation, and keeps the first round and the latest ones.
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._worker = setup, setup.worker
-        data, self._prompts = setup.data, setup.recipe.eval.prompts
-        self._most = setup.recipe.eval.max_new_tokens or DEFAULT_NEW_TOKENS
-        if (task := task_of(setup.cpu_model)) not in (CAUSAL_LM, SEQ2SEQ):
+    It checks the prompts at once, so that a bad one costs no training. `rounds` are those that a
+    resumed run has kept.
+    """
+
+    def __init__(
+        self, worker: Worker, recipe: Recipe, inputs: Inputs, packing: Packing, rounds: list[Any]
+    ) -> None:
+        self._worker, self._inputs, self._packing, self._rounds = worker, inputs, packing, rounds
+        data, self._prompts = inputs.data, recipe.eval.prompts
+        self._most = recipe.eval.max_new_tokens or DEFAULT_NEW_TOKENS
+        if (task := task_of(inputs.cpu_model)) not in (CAUSAL_LM, SEQ2SEQ):
             raise InputError("eval.prompts is for Hugging Face's causal and seq2seq models.")
         if data.tokenizer is None:
             raise InputError("eval.prompts needs the model's tokenizer. Set data.tokenizer.")
@@ -42,10 +53,24 @@ class Answerer:
         elif self._worker.is_master:
             self._ids = encode_prompts(data.tokenizer, task, self._prompts)
 
-    def __call__(self, model: PackedState) -> list[dict[str, str]] | None:
+    def after_evaluation(self, evaluation: Evaluation) -> None:
+        if not (answers := self._answer_on_master(evaluation.model)):
+            return
+        prompts = [each["prompt"] for each in answers]
+        # A resumed run may have other prompts.
+        earlier = [old for old in self._rounds if [a["prompt"] for a in old["answers"]] == prompts]
+        first, *rest = [*earlier, {"step": evaluation.step, "answers": answers}]
+        self._rounds = [first, *rest[-_LATEST_KEPT:]]
+        self._worker.tell(Answered(self._rounds))
+        self._worker.print(describe_answers(evaluation.step, answers))
+
+    def details(self) -> dict[str, Any]:
+        return {"answers": self._rounds} if self._rounds else {}
+
+    def _answer_on_master(self, model: PackedState) -> list[dict[str, str]] | None:
         """Every core calls this. The master gets each prompt with its answer, unless it failed."""
         worker, answers = self._worker, None
-        needed = 4 * sum(weight.numel() for weight in self._setup.cpu_model.parameters())
+        needed = 4 * sum(weight.numel() for weight in self._inputs.cpu_model.parameters())
         if not worker.all_gather(_HEADROOM * needed < psutil.virtual_memory().available)[0]:
             worker.notice(
                 f"eval.prompts are not answered: the model takes {describe_bytes(needed)} in "
@@ -66,7 +91,7 @@ class Answerer:
         if worker.replica != 0:
             return None
         # The host has an adapter's base already.
-        named = self._setup.packing.download(model.changing() if self._setup.inputs.base else model)
+        named = self._packing.download(model.changing() if self._inputs.base else model)
         values = named.weights | named.frozen | named.buffers
         for name, value in values.items():
             if isinstance(value, Shards) and (shards := worker.all_gather.to_master(value)):
@@ -74,7 +99,7 @@ class Answerer:
         return values if worker.is_master else None
 
     def _answers(self, values: Named) -> list[dict[str, str]] | None:
-        original, answers = self._setup.cpu_model, []
+        original, answers = self._inputs.cpu_model, []
         tensors: dict[int, torch.Tensor] = {id(b): values[n] for n, b in original.named_buffers()}
         for name, weight in original.named_parameters():
             tensors[id(weight)] = nn.Parameter(
@@ -82,7 +107,7 @@ class Answerer:
             )
         model = copy_model(original, tensors).eval()
         model = model if is_plain(model) else hf_model_in(model)
-        tokenizer, tick = self._setup.data.tokenizer, self._worker.tick
+        tokenizer, tick = self._inputs.data.tokenizer, self._worker.tick
         for prompt, ids in zip(self._prompts, self._ids, strict=True):
             answer = generate(model, tokenizer, ids, self._most, tick)
             if tick():  # The run is to stop, and should save at once.

@@ -95,8 +95,11 @@ class History:
         self._since_record = []
         return record
 
-    def recent_means(self) -> dict[str, float]:
-        return means(self._recent, "train_")
+    def final_metrics(self) -> dict[str, float]:
+        """The training means of the last few steps, and the latest `val_` metrics."""
+        records = reversed(self.records)
+        scores = ({name: v for name, v in r.items() if name.startswith("val_")} for r in records)
+        return means(self._recent, "train_") | next(filter(None, scores), {})
 
     def _count(self, row: HostSums) -> None:
         self.steps_read += 1
