@@ -72,3 +72,21 @@ def test_only_the_xla_back_end_imports_torch_xla():
         module.parts[:2] for module, name in imports() if name.split(".")[0] == "torch_xla"
     }
     assert importers == {("backends", "xla")}
+
+
+def test_shared_code_imports_no_one_runtime():
+    runtimes = {"xla", "fx", "torch_tpu"}
+
+    def is_shared(module):
+        layer, *inside = module.parts
+        return layer == "compiled" or (
+            layer == "backends" and inside[0] not in {*runtimes, "__init__"}
+        )
+
+    prefixes = tuple(f"xlatrain.backends.{runtime}." for runtime in runtimes)
+    named = [
+        f"{module} imports {name}"
+        for module, name in imports()
+        if is_shared(module) and f"{name}.".startswith(prefixes)
+    ]
+    assert named == []

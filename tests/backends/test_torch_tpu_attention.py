@@ -16,8 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xlatrain import Trainer, compile_step
 from xlatrain.backends import load_backend
+from xlatrain.backends.torch_tpu import attention_kernel
 from xlatrain.compiled.context import step_context
-from xlatrain.compiled.transforms.attention import torch_tpu
 from xlatrain.compiled.transforms.attention.choosing import Attention
 
 pytestmark = [
@@ -43,7 +43,7 @@ def no_fault(call):
 
 def pass_every_trial():
     """So that the compiler first meets the kernel in a whole step."""
-    torch_tpu.find_fault = no_fault
+    attention_kernel.find_fault = no_fault
 
 
 class Encoder(nn.Module):
@@ -159,8 +159,8 @@ def computed_cases():
     found["lean"] = compared(cases["causal"], on_a_chip, "lean")
     found["refused"] = compared(cases["keys"], on_a_chip)
     shapes, mask = (torch.Size([2, 2, 70, 8]),) * 3, (torch.Size([2, 1, 1, 70]), torch.bool)
-    call = torch_tpu.Call(shapes, torch.float32, mask, False, None, (), "medium")
-    return found | {name: torch_tpu.trial(call, kernel) for name, kernel in WRONG.items()}
+    call = attention_kernel.Call(shapes, torch.float32, mask, False, None, (), "medium")
+    return found | {name: attention_kernel.trial(call, kernel) for name, kernel in WRONG.items()}
 
 
 def masks_only_the_first_query(query, key, value, mask, **options):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from reference import global_batches
 from torch.utils._pytree import tree_leaves
 
-from xlatrain.compiled.ops.convolution import conv2d
+from xlatrain.backends.fixes.convolution import conv2d
 from xlatrain.compiled.transforms.optimizer_settings import Setting
 from xlatrain.data.loading.sampling import evaluation_indices, training_indices
 from xlatrain.optim.schedules import build_schedule

@@ -9,7 +9,7 @@ To add one, write a function of a `Call`, and give it a row in `REWRITES`:
     Rewrite("exact_gelu", exact_gelu, {F.gelu}),
 
 Rewrites see the calls that Python makes. An operation that autograd or PyTorch's C++ also calls is
-fixed by a kernel in `ops/tables.py` instead, which stays registered until the process ends.
+fixed instead by a kernel in the back end's `op_fixes.py`, which stays registered for good.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -21,10 +21,10 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from xlatrain.backends import loaded_op_fixes
 from xlatrain.backends.protocols import Backend
 from xlatrain.compiled.ops import corrections, devices
 from xlatrain.compiled.ops.flags import tracing_flags
-from xlatrain.compiled.ops.tables import FUNCTIONS, correct_kernels
 from xlatrain.compiled.rewrite import Call, Handler, Rewrite, Step, current_step
 from xlatrain.compiled.transforms.attention.choosing import Attention, attending
 from xlatrain.compiled.transforms.attention.tracking import RULES
@@ -40,7 +40,7 @@ REWRITES = [
     Rewrite("value_checks", corrections.check_values),
     Rewrite("dense_embedding", corrections.dense_embedding, {F.embedding}),
     Rewrite("mask_structure", corrections.track_mask, RULES),
-    Rewrite("function_fixes", corrections.fix_function, FUNCTIONS),
+    Rewrite("function_fixes", corrections.fix_function, corrections.FixedFunctions()),
     # Last, so that the labels of a loss that it takes over have been checked.
     Rewrite("chunked_loss", ChunkedLoss),
 ]
@@ -65,7 +65,8 @@ def step_context(
     rewrites = [rewrite for rewrite in REWRITES if rewrite.name not in without]
     reenter = partial(step_context, backend, attention, batch_shards, without)
     step = Step(backend, attention, batch_shards, reenter)
-    correct_kernels()
+    for fixes in loaded_op_fixes().values():
+        fixes.register_kernels()
     with ExitStack() as stack:
         stack.callback(current_step.reset, current_step.set(step))
         stack.callback(setattr, step, "has_ended", True)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from xlatrain.compiled.transforms.attention.choosing import FALLS_BACK, UNKNOWN_MASK
+from xlatrain.backends.attention.choice import UNKNOWN_MASK
+from xlatrain.compiled.transforms.attention.choosing import FALLS_BACK
 from xlatrain.data.loading.sampling import training_indices
 from xlatrain.doctor.rig import Rig
 from xlatrain.doctor.samples import CLASSES, PaddedEncoder, images, sequences, smooth_net

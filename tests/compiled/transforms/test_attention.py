@@ -18,10 +18,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from xlatrain import Trainer
 from xlatrain.backends import load_backend
+from xlatrain.backends.attention.masks import structure_of
 from xlatrain.compiled.asserts import MISREAD_MASK, raise_if_failed
 from xlatrain.compiled.context import step_context
 from xlatrain.compiled.transforms.attention.choosing import Attention
-from xlatrain.compiled.transforms.attention.masks import structure_of
 from xlatrain.errors import InputError
 
 pytest.importorskip("torch_xla")

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
 from xlatrain import InputError, Trainer
-from xlatrain.compiled.ops.reductions import histc
+from xlatrain.backends.fixes.reductions import histc
 
 X, Y = blobs(64)
 SPARSE = torch.where(X[:, 5] > 0.3, Y, -100)

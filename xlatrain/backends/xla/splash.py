@@ -30,10 +30,18 @@ class Loaded:
         return call(self._backward, list(inputs))
 
 
-def load(splash: Splash) -> Loaded | str:
-    """The kernel, or the reason why it cannot be used. It may be called in a trace."""
+def find_fault(splash: Splash) -> str | None:
+    """Why the kernel cannot be used, if it cannot. It may be asked in a trace."""
     with READING:  # The first of a process's cores does the work.
-        return _load(splash)
+        kernel = _load(splash)
+    return kernel if isinstance(kernel, str) else None
+
+
+def load(splash: Splash) -> Loaded:
+    """The kernel, in which `find_fault` has found none."""
+    kernel = _load(splash)
+    assert isinstance(kernel, Loaded)
+    return kernel
 
 
 @cache

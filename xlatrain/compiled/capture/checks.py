@@ -8,11 +8,11 @@ from functools import partial
 
 import torch
 
+from xlatrain.backends.fixes.kernels import host_runs
 from xlatrain.backends.protocols import Backend, Graph, Untraceable, is_on_device
 from xlatrain.compiled.capture.locating import first_line_where
 from xlatrain.compiled.capture.python_state import Entry, PythonState, Slot, changes
 from xlatrain.compiled.capture.snapshot import Snapshot
-from xlatrain.compiled.ops.kernels import host_runs
 from xlatrain.errors import InputError
 from xlatrain.origins import users_line
 from xlatrain.seeding import generator_states, keeping_generators

@@ -1,1 +1,1 @@
-"""Operations that a runtime gets wrong or lacks, corrected while a step is traced."""
+"""The rewrites that check a step's operations, and that apply the back ends' fixes to them."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from xlatrain.backends import loaded_op_fixes
 from xlatrain.compiled.ops import value_checks
-from xlatrain.compiled.ops.tables import FUNCTIONS
 from xlatrain.compiled.rewrite import Call
 from xlatrain.compiled.transforms.attention.choosing import may_meet_kernel
 from xlatrain.compiled.transforms.attention.tracking import track
@@ -50,10 +50,17 @@ def track_mask(call: Call) -> Any:
     return result
 
 
+class FixedFunctions:
+    """Contains the functions that any loaded runtime replaces."""
+
+    def __contains__(self, function: object) -> bool:
+        return any(function in fixes.functions for fixes in loaded_op_fixes().values())
+
+
 def fix_function(call: Call) -> Any:
-    """Call the replacement that `FUNCTIONS` has for this type of device, if there is one."""
-    device_type = _device_type(call.args, call.kwargs)
-    call.function = FUNCTIONS[call.function].get(device_type, call.function)
+    """Call the replacement that the runtime of the call's device has, if it has one."""
+    if fixes := loaded_op_fixes().get(_device_type(call.args, call.kwargs)):
+        call.function = fixes.functions.get(call.function, call.function)
     return call.proceed()
 
 

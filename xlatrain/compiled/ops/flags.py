@@ -10,11 +10,10 @@ import torch
 from torch.distributions import Geometric, constraints
 from torch.nn.modules import transformer
 
+from xlatrain.backends import loaded_op_fixes
+from xlatrain.backends.fixes.kernels import Flag
 from xlatrain.compiled.transforms.attention import huggingface
 from xlatrain.compiled.transforms.attention.choosing import may_meet_kernel
-
-# An attribute's owner, its name and its value.
-Flag = tuple[Any, str, Any]
 
 _lock = threading.Lock()
 # A thread is listed once for each time that it has entered.
@@ -59,12 +58,10 @@ def _flags() -> Iterator[Flag]:
         yield torch.compiler, "_is_compiling_flag", True
         yield from huggingface.tracing_flags(may_meet_kernel)
     yield torch._C, "_InferenceMode", _inference_mode
-    if "torch_xla" in sys.modules:
-        from xlatrain.backends.xla import flags
-
-        yield from flags.tracing_flags(is_tracing)
+    for fixes in loaded_op_fixes().values():
+        yield from fixes.tracing_flags(is_tracing)
 
 
 def _inference_mode(mode: bool, real: Any = torch._C._InferenceMode) -> Any:
-    """In a step it is `no_grad`: the real one would skip the corrected kernels."""
+    """In a step it is `no_grad`: the real one would skip the fixed kernels."""
     return torch.set_grad_enabled(not mode) if is_tracing() else real(mode)

@@ -1,6 +1,6 @@
 """Device-side asserts for the values on which PyTorch raises and a device would carry on.
 
-Each check takes a call's arguments and yields its alarms: a key, and a scalar that holds a value
+Each check takes a call's arguments and yields its asserts: a key, and a scalar that holds a value
 at fault, or else 0. It stays on the device until the host reads the step's results.
 """
 
@@ -15,9 +15,9 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from xlatrain.backends.fixes.arithmetic import is_whole
 from xlatrain.compiled import asserts
 from xlatrain.compiled.asserts import AssertKind, Asserts
-from xlatrain.compiled.ops.arithmetic import is_whole
 from xlatrain.trees import tensors_in
 
 Found = Iterator[tuple[AssertKind, Tensor]]
@@ -29,7 +29,7 @@ _ROUNDING = 1e-6
 
 
 def check_arguments(found: Asserts, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-    """Add to `found` the alarms of a call that is about to be made."""
+    """Add to `found` the asserts of a call that is about to be made."""
     if function in _ARGUMENT_CHECKS and not _is_on_cpu(args, kwargs):
         named = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
         _keep(found, _ARGUMENT_CHECKS[function](*args, **named))
@@ -38,7 +38,7 @@ def check_arguments(found: Asserts, function: Callable[..., Any], args: Any, kwa
 def check_result(
     found: Asserts, function: Callable[..., Any], args: Any, kwargs: Any, result: Any
 ) -> None:
-    """Add to `found` the alarms for which a call's result is needed."""
+    """Add to `found` the asserts for which a call's result is needed."""
     # A traced `one_hot` is a mere comparison, which does not raise on the CPU either.
     if function in _RESULT_CHECKS and (function is F.one_hot or not _is_on_cpu(args, kwargs)):
         _keep(found, _RESULT_CHECKS[function](result, *args, **kwargs))
@@ -65,7 +65,7 @@ def _keep(found: Asserts, new: Iterable[tuple[AssertKind, Tensor]]) -> None:
 
 
 def _is_on_cpu(*arguments: Any) -> bool:
-    """There PyTorch raises by itself."""
+    """On the host no assert is needed, as PyTorch raises by itself."""
     return all(tensor.is_cpu for tensor in tensors_in(arguments))
 
 
@@ -74,7 +74,7 @@ def _is_on_host(value: Tensor) -> bool:
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:
-    """Under `vmap`, the values of all its rows: an alarm outlives torch.func's transforms."""
+    """Under `vmap`, the values of all its rows: an assert outlives torch.func's transforms."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor

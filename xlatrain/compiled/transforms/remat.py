@@ -18,9 +18,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from xlatrain.backends.attention.masks import copy_with_note, noted
+from xlatrain.backends.products import product_keeper
 from xlatrain.compiled.capture.rewinding import Moment
 from xlatrain.compiled.rewrite import current_step
-from xlatrain.compiled.transforms.attention.masks import copy_with_note, noted
 from xlatrain.compiled.transforms.layers import runs_of_layers, wrapping_forward
 from xlatrain.errors import InputError
 from xlatrain.patterns import matching
@@ -29,7 +30,6 @@ from xlatrain.trees import Tensors, Tree, flatten, shapes, tensors_in
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.convolution, _aten.convolution_overrideable)
 _BATCHED_PRODUCTS = (_aten.bmm, _aten.baddbmm)
-_running: ContextVar["_Products | None"] = ContextVar("products", default=None)
 
 
 @dataclass
@@ -94,16 +94,6 @@ def _every_layer(model: nn.Module) -> list[str]:
             "class. Name the modules to recompute."
         )
     return names
-
-
-def kept_as_product(compute: Callable[[], Tensors], kind: Hashable = None) -> Tensors:
-    """Call a kernel whose results `remat_keeps: products` should keep, such as attention's.
-
-    For use in an autograd function's `forward`: no gradient passes through it. `kind` tells apart
-    the calls that one line of the model makes.
-    """
-    products = _running.get()
-    return products.once(compute, kind) if products else compute()
 
 
 @contextmanager
@@ -273,23 +263,23 @@ class _Products(TorchDispatchMode):
     @contextmanager
     def running(self, is_first: bool) -> Iterator[None]:
         self._to_repeat = None if is_first else {at: iter(k) for at, k in self._kept.items()}
-        token = _running.set(self)
+        token = product_keeper.set(self)
         try:
             with self:
                 yield
         finally:
-            _running.reset(token)
+            product_keeper.reset(token)
 
     def once(self, compute: Callable[[], Tensors], kind: Hashable) -> Tensors:
         place = kind, *_callers()
         if self._to_repeat is not None and (kept := next(self._to_repeat.get(place, iter(())), [])):
             # A barrier each, or one that the backward pass has no use for would stay in memory.
             return self._barrier([*kept, *self.after])[: len(kept)]
-        token = _running.set(None)  # Nor are the products inside a kernel kept.
+        token = product_keeper.set(None)  # Nor are the products inside a kernel kept.
         try:
             results = compute()
         finally:
-            _running.reset(token)
+            product_keeper.reset(token)
         if self._to_repeat is None:
             self._kept[place].append([result.detach().clone() for result in results])
         return results
@@ -297,7 +287,7 @@ class _Products(TorchDispatchMode):
     def __torch_dispatch__(
         self, operation: Any, _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if _running.get() is self and _is_worth_keeping(operation.overloadpacket, args):
+        if product_keeper.get() is self and _is_worth_keeping(operation.overloadpacket, args):
             kind = operation, *shapes(tensors_in(args))
             return self.once(lambda: [operation(*args, **(kwargs or {}))], kind)[0]
         return operation(*args, **(kwargs or {}))

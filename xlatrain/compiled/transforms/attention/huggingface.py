@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from xlatrain.compiled.transforms.attention.masks import CAUSAL, Structure, note
+from xlatrain.backends.attention.masks import CAUSAL, Structure, note
 
 _MASKS, _SDPA = "transformers.masking_utils", "transformers.integrations.sdpa_attention"
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xlatrain.compiled.transforms.attention.masks import (
+from xlatrain.backends.attention.masks import (
     CAUSAL,
     COUNTING,
     Fact,

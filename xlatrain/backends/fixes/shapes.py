@@ -1,4 +1,4 @@
-"""Corrections for shapes that a runtime's kernels do not expect."""
+"""Fixes for shapes that a runtime's kernels do not expect."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from xlatrain.compiled.ops.kernels import Kernel
+from xlatrain.backends.fixes.kernels import Kernel
 
 
 def is_scalar(x: Tensor, *_: Any) -> bool:
@@ -78,3 +78,8 @@ def index_fill(kernel: Kernel, x: Tensor, dim: int, index: Tensor, value: Any) -
     """XLA's passes over a negative index, where PyTorch's counts from the end."""
     size = x.shape[dim] if x.ndim else 1
     return kernel(x, dim, torch.where(index < 0, index + size, index), value)
+
+
+def crops(_: Tensor, padding: list[int]) -> bool:
+    """Whether a padding takes values away on some side."""
+    return min(padding) < 0

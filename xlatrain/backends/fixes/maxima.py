@@ -5,29 +5,13 @@ process XLA has read its flags by the time that a step is compiled.
 """
 
 import math
-import os
-import re
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xlatrain.compiled.ops.kernels import Kernel
+from xlatrain.backends.fixes.kernels import Kernel
 from xlatrain.trees import tensors_in
-
-
-def would_drop_nan(*args: Any) -> bool:
-    from xlatrain.backends.xla.runtime import lowers_for_cpu
-
-    has_floats = any(tensor.is_floating_point() for tensor in tensors_in(args))
-    return has_floats and _has_fast_maxima() and lowers_for_cpu()
-
-
-@cache
-def _has_fast_maxima() -> bool:
-    given = re.findall(r"--xla_cpu_enable_fast_min_max=(\w+)", os.getenv("XLA_FLAGS", ""))
-    return given[-1:] != ["false"]
 
 
 def by_value(kernel: Kernel, *args: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Corrections of pooling and resizing."""
+"""Fixes of pooling and resizing."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlatrain.compiled.ops.kernels import Kernel, aten, decomposed
+from xlatrain.backends.fixes.kernels import Kernel, aten
 
 
 def max_pool(kernel: Kernel, x: Tensor, *args: Any) -> Tensor:
@@ -90,14 +90,3 @@ def average_pool(
     if divisor_override is not None:
         return means * (math.prod(size) / divisor_override)
     return means / pooled(F.pad(x.new_ones(1, *x.shape[-axes:]), around, value=count_include_pad))
-
-
-def resize(kernel: Kernel, x: Tensor, size: list[int], *args: Any) -> Tensor:
-    """XLA's ignores what `scale_factor` rounds away, and has a backward pass only on a TPU."""
-    from xlatrain.backends.xla.runtime import lowers_for_cpu
-
-    scales = [scale for scale in args if isinstance(scale, float)]
-    is_whole = all(old * s == new for old, s, new in zip(x.shape[2:], scales, size, strict=False))
-    if is_whole and not lowers_for_cpu():
-        return kernel(x, size, *args)
-    return decomposed(kernel, x, size, *args)

@@ -1,4 +1,4 @@
-"""Corrections of normalization. torch_xla builds layer, group and instance norm on batch norm."""
+"""Fixes of normalization. torch_xla builds layer, group and instance norm on batch norm."""
 
 from typing import Any
 
@@ -6,61 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlatrain.compiled.ops.arithmetic import HALVES
-from xlatrain.compiled.ops.kernels import Kernel, aten, decomposed
-
-
-def native_batch_norm(
-    kernel: Kernel,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> tuple[Tensor, ...]:
-    """XLA's variance is biased, and is E[x²] - E[x]² in the input's own precision.
-
-    In evaluation mode it has no backward pass.
-    """
-    if not training or not x.numel():
-        arguments = weight, bias, running_mean, running_var, training, momentum, eps
-        return decomposed(kernel, x, *arguments)
-    if _is_coarse(x):
-        centered, center = x.float(), None
-    else:
-        center = x.detach().mean([0, *range(2, x.ndim)], keepdim=True)
-        centered = x - center
-    weight, bias = (t if t is None else t.to(centered.dtype) for t in (weight, bias))
-    # With a momentum of 1, this is given the batch's variance.
-    variance = None if running_var is None else centered.new_zeros(x.shape[1])
-    output, mean, inverse_deviation = kernel(centered, weight, bias, None, variance, True, 1, eps)
-    mean = mean.detach() if center is None else mean.detach() + center.flatten()
-    if running_mean is not None:
-        running_mean.copy_(running_mean * (1 - momentum) + mean * momentum)
-    if running_var is not None and variance is not None:
-        count = x.numel() // x.shape[1]
-        running_var.copy_(
-            running_var * (1 - momentum) + variance * (momentum * count / (count - 1))
-        )
-    return output.to(x.dtype), mean, inverse_deviation
-
-
-def _is_coarse(x: Tensor) -> bool:
-    """Whether `x` has bf16's precision, too little for fp32's squares to lose any of it.
-
-    Centering it would cost a pass over the memory for nothing.
-    """
-    from xlatrain.backends.xla.runtime import multiplies_in_bf16
-
-    is_convolved = x.grad_fn is not None and x.grad_fn.name().startswith("Convolution")
-    return x.dtype in HALVES or (is_convolved and multiplies_in_bf16())
+from xlatrain.backends.fixes.arithmetic import HALVES
+from xlatrain.backends.fixes.kernels import Kernel, aten
 
 
 def batch_norm(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """XLA's autocast would widen the result, where PyTorch's keeps the input's precision."""
+    """XLA's autocast would upcast the result, where PyTorch's keeps the input's precision."""
     with torch.autocast(x.device.type, enabled=False):
         return F.batch_norm(x, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Corrections of operations that work value by value."""
+"""Fixes of operations that work value by value."""
 
 import math
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xlatrain.compiled.ops.kernels import Kernel, aten, decomposed, uncorrected
+from xlatrain.backends.fixes.kernels import Kernel, aten, decomposed, unfixed
 
 HALVES = (torch.bfloat16, torch.float16)
 
 
 def promoted(kernel: Kernel, *args: Any, **kwargs: Any) -> Tensor:
-    """With both operands of one type and one shape, which the kernel does not see to."""
+    """Promote and broadcast the two operands first, which the kernel does not do."""
     first, second = args[:2]
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return kernel(*torch.broadcast_tensors(*_operands(first, second)), *args[2:], **kwargs)
@@ -22,7 +22,7 @@ def promoted(kernel: Kernel, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def in_floats(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
-    """With integers and bools as floats, for an operation on real numbers."""
+    """Convert integers and bools to floats first, for an operation on real numbers."""
     floats = (v.float() if isinstance(v, Tensor) and is_whole(v) else v for v in args)
     return kernel(*floats, **kwargs)
 
@@ -77,7 +77,7 @@ def _have_opposite_signs(first: Tensor, second: Tensor) -> Tensor:
 
 
 def xlogy(_: Kernel, first: Any, second: Any) -> Tensor:
-    """With a Python number, which XLA's leaves on the CPU."""
+    """Put a Python number on the device first, as XLA's kernel leaves it on the CPU."""
     return torch.xlogy(*_operands(first, second))
 
 
@@ -109,7 +109,7 @@ def remainder(kernel: Kernel, dividend: Tensor, divisor: Tensor) -> Tensor:
 
 def fmod(_: Kernel, dividend: Any, divisor: Any) -> Tensor:
     """TorchTPU's takes a Python number in double precision, and no bools."""
-    return uncorrected(aten.fmod.Tensor)(*_operands(dividend, divisor))
+    return unfixed(aten.fmod.Tensor)(*_operands(dividend, divisor))
 
 
 def remainder_by_fmod(_: Kernel, dividend: Any, divisor: Any) -> Tensor:
@@ -147,5 +147,5 @@ def log_sigmoid(kernel: Kernel, x: Tensor) -> Tensor:
 
 
 def sign(kernel: Kernel, x: Tensor) -> Tensor:
-    """PyTorch's is 0 for NaN."""
+    """Give 0 for NaN, as PyTorch does."""
     return torch.where(x.isnan(), 0, kernel(x)) if x.is_floating_point() else kernel(x)

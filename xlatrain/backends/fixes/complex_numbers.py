@@ -1,11 +1,11 @@
-"""Corrections for complex numbers, which torch_xla often takes for real ones."""
+"""Fixes for complex numbers, which torch_xla often takes for real ones."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xlatrain.compiled.ops.kernels import Kernel, aten
+from xlatrain.backends.fixes.kernels import Kernel, aten
 
 
 def any_complex(*args: Any) -> bool:
@@ -21,7 +21,7 @@ def polar(_: Kernel, length: Tensor, angle: Tensor) -> Tensor:
 
 
 def conjugate(_: Kernel, x: Tensor) -> Tensor:
-    """At once. PyTorch only marks the tensor, and the mark is lost or heeded twice."""
+    """Conjugate at once. PyTorch only sets a bit on the tensor, which is lost or applied twice."""
     return _Conjugate.apply(x)
 
 
@@ -36,12 +36,12 @@ class _Conjugate(torch.autograd.Function):
 
 
 def conjugate_by_parts(_: Kernel, x: Tensor) -> Tensor:
-    """The same, for TorchTPU."""
+    """Conjugate at once on TorchTPU, for the same reason as `conjugate`."""
     return torch.complex(x.real, -x.imag)
 
 
 def magnitude(_: Kernel, x: Tensor) -> Tensor:
-    """XLA labels it as complex."""
+    """XLA gives a complex number's `abs` a complex dtype."""
     square = torch.view_as_real(x).square().sum(-1)
     return torch.where(square == 0, 0, torch.where(square == 0, 1, square).sqrt())
 
@@ -56,7 +56,7 @@ def divide(_: Kernel, dividend: Any, divisor: Any) -> Tensor:
 
 
 def by_parts(kernel: Kernel, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For a linear operation."""
+    """Apply a linear operation to the real and the imaginary parts separately."""
     return torch.complex(kernel(x.real, *args, **kwargs), kernel(x.imag, *args, **kwargs))
 
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from xlatrain.compiled.ops.kernels import Kernel
+from xlatrain.backends.fixes.kernels import Kernel
 
 # Stirling's series is good to single precision from here on.
 _SHIFT = 6

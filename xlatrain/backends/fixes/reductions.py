@@ -1,4 +1,4 @@
-"""Corrections of sums, products and norms."""
+"""Fixes of sums, products and norms."""
 
 import math
 from typing import Any
@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from xlatrain.compiled.ops.arithmetic import HALVES, is_whole
-from xlatrain.compiled.ops.kernels import Kernel, aten
+from xlatrain.backends.fixes.arithmetic import HALVES, is_whole
+from xlatrain.backends.fixes.kernels import Kernel, aten
 
 _MAX_MODE = 2  # Of `embedding_bag`.
 
 
 def accumulated(kernel: Kernel, x: Tensor, *args: Any, dtype: Any = None) -> Tensor:
-    """XLA adds and multiplies in the input's type, where PyTorch widens integers and bools."""
+    """XLA adds and multiplies in the input's type, where PyTorch upcasts integers and bools."""
     return kernel(x.to(dtype or (torch.int64 if is_whole(x) else x.dtype)), *args)
 
 

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlatrain.compiled.transforms.attention.lean import lean_attention, repeat_heads
-from xlatrain.compiled.transforms.attention.masks import Structure
-from xlatrain.compiled.transforms.remat import kept_as_product
+from xlatrain.backends.attention.lean import lean_attention, repeat_heads
+from xlatrain.backends.attention.masks import Structure
+from xlatrain.backends.products import kept_as_product
+from xlatrain.backends.xla.splash import Loaded
 from xlatrain.sharding.mesh import DATA, Mesh
 from xlatrain.tpu.splash import Splash, padded_length
 
@@ -43,7 +44,7 @@ def describe(
 
 
 def splash_attention(
-    query: Tensor, key: Tensor, value: Tensor, structure: Structure, splash: Splash, kernel: Any
+    query: Tensor, key: Tensor, value: Tensor, structure: Structure, splash: Splash, kernel: Loaded
 ) -> Tensor:
     """`query` is scaled already, and `kernel` is `splash` as the runtime has loaded it."""
     (rows, _, queries, _), keys = query.shape, key.shape[2]

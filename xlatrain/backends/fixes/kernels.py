@@ -1,13 +1,14 @@
 """Putting a Python function in the place of a runtime's kernel.
 
-A correction is registered with PyTorch's dispatcher, at the device's autograd key. So it also
+A fix is registered with PyTorch's dispatcher, at the device's autograd key. So it also
 meets calls from inside other operations and from the backward pass, autograd differentiates it to
 any order, and operations that have none cost nothing more to trace.
 """
 
+import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -22,17 +23,43 @@ from xlatrain.trees import tensors_in
 
 aten = torch.ops.aten
 
-# Called with the kernel that it corrects, and then the operation's arguments.
-Correction = Callable[..., Any]
-# Rows of a correction and the names of its operations, as "div" or, for one overload, "div.Scalar".
+# Called with the kernel that it fixes, and then the operation's arguments.
+Fix = Callable[..., Any]
+# Rows of a fix and the names of its operations, as "div" or, for one overload, "div.Scalar".
 # One of a runtime's own is named as "tpu::_max_pool2d".
 # Where two rows name an operation, the earlier wraps the later.
-Table = Sequence[tuple[Correction, str]]
+Table = Sequence[tuple[Fix, str]]
+# An attribute to set while a step is traced: its owner, its name and its value.
+Flag = tuple[Any, str, Any]
 
 # How many times `on_host` has run each operation.
 host_runs: Counter[str] = Counter()
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+_registering = threading.Lock()
+# By dispatch key. A library's kernels stay registered for as long as it is kept.
+_libraries: dict[str, list[torch.library.Library]] = {}
+
+
+@dataclass(frozen=True)
+class OpFixes:
+    """All that one runtime needs for a step to give PyTorch's answer."""
+
+    device_type: str
+    # Replacements for what no kernel can fix, as it takes no tensor or must come before autocast.
+    functions: Mapping[Any, Callable[..., Any]]
+    kernels: Table = ()
+    dispatch_key: str = ""
+    # Given a test of whether the calling thread is tracing.
+    tracing_flags: Callable[[Callable[[], bool]], Iterable[Flag]] = lambda _: ()
+    # Whether, under that `attention` setting, its attention kernel is told how masks were made.
+    needs_mask_structure: Callable[[str], bool] = lambda _: False
+
+    def register_kernels(self) -> None:
+        """Register `kernels` with the dispatcher, from now until the process ends."""
+        with _registering:
+            if self.dispatch_key not in _libraries:
+                _libraries[self.dispatch_key] = register(self.kernels, self.dispatch_key)
 
 
 @dataclass(frozen=True)
@@ -59,22 +86,22 @@ def on_host(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(torch.Tensor, lambda t: t.to(device), kernel.operation(*args, **kwargs))
 
 
-def when(condition: Callable[..., Any], correction: Correction) -> Correction:
-    """`correction`, only for positional arguments that meet `condition`."""
+def when(condition: Callable[..., Any], fix: Fix) -> Fix:
+    """`fix`, only for positional arguments that meet `condition`."""
 
     def run(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:
-        return correction(kernel, *args, **kwargs) if condition(*args) else kernel(*args, **kwargs)
+        return fix(kernel, *args, **kwargs) if condition(*args) else kernel(*args, **kwargs)
 
     return run
 
 
 def register(table: Table, key: str) -> list[torch.library.Library]:
-    """Correct each operation, in place and with `out=` too, for as long as the result is kept."""
+    """Fix each operation, in place and with `out=` too, for as long as the result is kept."""
     kernels: dict[OpOverload, Kernel] = {}
-    for correction, names in reversed(table):
+    for fix, names in reversed(table):
         for operation in (found for name in names.split() for found in _named(name)):
-            inner = kernels.get(operation) or uncorrected(operation)
-            kernels[operation] = Kernel(operation, partial(correction, inner))
+            inner = kernels.get(operation) or unfixed(operation)
+            kernels[operation] = Kernel(operation, partial(fix, inner))
 
     libraries = {
         name: torch.library.Library(name, "IMPL") for name in {o.namespace for o in kernels}
@@ -90,7 +117,7 @@ def register(table: Table, key: str) -> list[torch.library.Library]:
     return list(libraries.values())
 
 
-def uncorrected(operation: OpOverload) -> Kernel:
+def unfixed(operation: OpOverload) -> Kernel:
     """As the runtime runs it, with PyTorch's formula for its gradient."""
     for key in (torch.DispatchKey.Autograd, _COMPOSITE):
         if torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key):

@@ -1,11 +1,11 @@
-"""Corrections of random draws."""
+"""Fixes of random draws."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xlatrain.compiled.ops.kernels import Kernel, aten, uncorrected
+from xlatrain.backends.fixes.kernels import Kernel, aten, unfixed
 
 _FINE = (torch.float32, torch.float64)
 _STEPS, _MANY_ROWS, _SMALL_CHANCE = 128, 1024, 0.04
@@ -25,7 +25,7 @@ def bernoulli_(kernel: Kernel, x: Tensor, p: Any = 0.5, **options: Any) -> Tenso
     below, excess = divmod(p * _STEPS, 1)
     up = x.new_empty((*rows, 1), dtype=torch.float32).bernoulli_(excess, **options)
     chances = ((below + up) / _STEPS).bfloat16().expand(x.shape)
-    return x.copy_(uncorrected(aten.bernoulli.default)(chances, **options))
+    return x.copy_(unfixed(aten.bernoulli.default)(chances, **options))
 
 
 def bernoulli(kernel: Kernel, x: Tensor, *p: float, **options: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Corrections of `einsum` and of linear algebra."""
+"""Fixes of `einsum` and of linear algebra."""
 
 import math
 import re
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xlatrain.compiled.ops.kernels import Kernel, aten, decomposed
-from xlatrain.compiled.transforms.remat import kept_as_product
+from xlatrain.backends.fixes.kernels import Kernel, aten, decomposed
+from xlatrain.backends.products import kept_as_product
 from xlatrain.trees import shapes
 
 

@@ -1,4 +1,4 @@
-"""Corrections of functions that make a tensor from numbers alone."""
+"""Fixes of functions that make a tensor from numbers alone."""
 
 from collections.abc import Callable
 from typing import Any
