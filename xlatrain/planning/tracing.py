@@ -55,7 +55,7 @@ class _StandIns(Source):
     def model(self, facts: dict[str, Any]) -> nn.Module:
         return build_weightless(self.recipe, **facts)
 
-    def make_alike(self, inputs: Inputs, task: Task) -> None:
+    def synchronize(self, inputs: Inputs, task: Task) -> None:
         """A plan has one worker."""
 
     def cores_by_host(self) -> list[list[int]]:

@@ -46,7 +46,7 @@ from xlatrain.worker.job import Job, Task
 
 
 class Source:
-    """Where a job's data, model and cores come from. A plan has one that makes only shapes."""
+    """Loads a job's data and builds its model. A plan has a subclass that makes only shapes."""
 
     compiled_function: Callable[..., CompiledFunction] = CompiledFunction
     # The run resumes from a checkpoint that holds every weight, an adapter's base too.
@@ -75,8 +75,8 @@ class Source:
         with DeviceGuard():
             return build_model(self.recipe.model, **facts, deferred=deferred)
 
-    def make_alike(self, inputs: "Inputs", task: Task) -> None:
-        """See that all workers have the same data, and give them the master's weights."""
+    def synchronize(self, inputs: "Inputs", task: Task) -> None:
+        """Check that all workers have the same data, and give them the master's weights."""
         if task != "predict":  # It reads only the inputs that it is given.
             require_same_data(self.worker, inputs.data, self.recipe.seed, self.is_new)
         take_masters_weights(self.worker, inputs.cpu_model)
@@ -123,7 +123,7 @@ def build(
     with worker.long_phase("loading"):
         require_same_recipe(worker, job.plain_recipe)
         inputs = _load_behind_a_rendezvous(worker, lambda: _load(source, job, weights_from))
-        source.make_alike(inputs, job.task)
+        source.synchronize(inputs, job.task)
         cpu_model, examples = inputs.cpu_model, inputs.train_examples
         if recipe.parallel == "fsdp":
             spill(cpu_model)

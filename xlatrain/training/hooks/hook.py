@@ -36,7 +36,7 @@ class Hook:
     """
 
     def after_execution(self, execution: Execution) -> None:
-        """Its steps have been launched, and may still be running."""
+        """Called once an execution's steps are launched. They may still be running."""
 
     def after_evaluation(self, evaluation: Evaluation) -> None:
         """Called after each evaluation, the last of which is at the run's last step."""

@@ -77,7 +77,7 @@ def next_token_aligned(model: Any, logits: Any, labels: Any) -> tuple[Any, Any]:
 
 @contextmanager
 def recording_outputs(model: nn.Module) -> Iterator[list[Tree]]:
-    """What this yields fills with the output of each call of the model."""
+    """Yield a list, to which each call of the model appends its output."""
     outputs: list[Tree] = []
     with model.register_forward_hook(lambda _, __, output: outputs.append(only_tensors(output))):
         yield outputs

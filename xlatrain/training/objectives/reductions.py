@@ -115,7 +115,7 @@ class DenominatorWatcher(TorchFunctionMode):
         self._batch_size = batch_size
         # By `id`, with the tensor and its arguments, so that no other can take their ids.
         self._seen: dict[int, tuple[Any, Denominators | _Total]] = {}
-        # That of the first loss over labels.
+        # That of the first cross entropy or NLL loss that was called.
         self.ignore_index: int | None = None
 
     def denominators(self, loss: Any) -> Denominators | None:
@@ -155,7 +155,7 @@ class DenominatorWatcher(TorchFunctionMode):
         return None
 
     def _divided(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Denominators | None:
-        """Those of a call that divides by a count."""
+        """The denominators of a call's result, if the call divides by a count."""
         if function in (F.cross_entropy, F.nll_loss):
             labels, ignored, weights = args[1], kwargs["ignore_index"], kwargs["weight"]
             self.ignore_index = ignored if self.ignore_index is None else self.ignore_index
@@ -177,7 +177,7 @@ class DenominatorWatcher(TorchFunctionMode):
         return Denominators((inner.by_key if inner else {}) | {key: own}, is_alone=not inner)
 
     def _combined(self, function: Any, args: Any) -> Denominators | None:
-        """Those of a call on what has denominators already."""
+        """The denominators of a call's result, if its arguments have some."""
         tensors = tensors_in(args) if self._seen else []
         parts = [found for tensor in tensors if (found := self.denominators(tensor))]
         if not parts:

@@ -77,7 +77,9 @@ class Forward:
         if recipe.attention != "auto" and worker.backend.device().type == "cpu":
             worker.notice(f"attention: {recipe.attention} has no effect under backend: torch.")
         self.objective = build_objective(recipe, examples, worker.backend)
-        self.own_step = recipe.step and UserFunction.of(recipe.step, examples, worker.backend)
+        self.own_step = (
+            UserFunction.of(recipe.step, examples, worker.backend) if recipe.step else None
+        )
         transforms = (data.prepare, resolve(recipe.data.device_transform))
         self.transforms = [own_copy(t, worker.backend) for t in transforms if t]
         self.norms = [

@@ -28,7 +28,7 @@ _ORDERING = {"sort", "argsort", "topk", "kthvalue", "mode", "median", "nanmedian
 
 
 class Call(NamedTuple):
-    """The same on both sides, even where one of them makes calls that the other does not."""
+    """Identifies a call on both sides, even where one makes calls that the other does not."""
 
     function: str
     module: str | None
@@ -113,7 +113,7 @@ class _Observer(TorchFunctionMode):
 
 
 class Recorder(_Observer):
-    """Around the pass on the device."""
+    """Records each call's results and each input's gradient, in the pass on the device."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -127,7 +127,7 @@ class Recorder(_Observer):
 
 
 class Follower(_Observer):
-    """Around the same pass on the CPU. It leaves the first `difference` from `record`, if any."""
+    """Compares the same pass on the CPU with `record`, and keeps the first `difference`."""
 
     def __init__(self, model: nn.Module, record: Record) -> None:
         super().__init__(model)
@@ -198,7 +198,7 @@ def _how_apart(found: Tensor, expected: Tensor, source_length: float) -> str | N
 
 
 def _length(tensor: Tensor) -> float:
-    """Of its finite values; integers have no rounding to pass on."""
+    """The L2 norm of its finite values; 0 for integers, which pass no rounding on."""
     if tensor.is_sparse or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
     return float(tensor.detach().abs().nan_to_num(0, 0, 0).double().norm())

@@ -69,7 +69,7 @@ def run_users_code(
 
 
 class PlainStep:
-    """Each step starts from the device's weights, and each update from the device's gradients."""
+    """Repeats the device's steps on the CPU, each from the device's weights and gradients."""
 
     def __init__(self, forward: Forward, update: Update, trained: Iterable[str]) -> None:
         """`forward` must be its own, so that the device's steps leave its objective untouched."""

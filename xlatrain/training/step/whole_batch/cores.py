@@ -41,10 +41,10 @@ class Rounds:
         return tensor
 
     @contextmanager
-    def in_step(
+    def synchronized(
         self, weights: Iterable[torch.Tensor], is_apart: Callable[[], bool]
     ) -> Iterator[None]:
-        """Around a step's passes. While `is_apart()`, each core works on its own rows."""
+        """Keep the cores' gradients and random draws alike, except while `is_apart()`."""
         yield
 
 
@@ -84,7 +84,7 @@ class Cores(Rounds):
         return whole
 
     @contextmanager
-    def in_step(
+    def synchronized(
         self, weights: Iterable[torch.Tensor], is_apart: Callable[[], bool]
     ) -> Iterator[None]:
         def averaged(gradient: torch.Tensor) -> torch.Tensor:
@@ -114,8 +114,8 @@ class Cores(Rounds):
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
         # No runtime adds every type up, and fp32 holds each of the small ones exactly.
-        wide = tensor.float() if tensor.element_size() < 4 else tensor
-        return self._backend.all_reduce(wide.contiguous()).to(tensor.dtype)
+        upcast = tensor.float() if tensor.element_size() < 4 else tensor
+        return self._backend.all_reduce(upcast.contiguous()).to(tensor.dtype)
 
 
 def _linear(tensor: torch.Tensor, forward: Transfer, backward: Transfer) -> torch.Tensor:

@@ -39,7 +39,7 @@ class Examples:
             return {index: dataset[index] for index in indices}
 
     def batch_and_parts(self, examples: dict[int, Any]) -> tuple[Batch, list[Batch]]:
-        """The parts have a third and two thirds of the rows: equal ones would hide a wrong weight.
+        """Collate a batch, and cut it at a third: equal parts would hide a wrong weight.
 
         They are cut from the batch, so they share its padding and whatever its `collate_fn` drew.
         """
@@ -57,7 +57,7 @@ class Examples:
         return whole, [part(slice(first)), part(slice(first, None))]
 
     def have_even_labels(self, ignore_index: int, is_single: bool) -> bool:
-        """Whether all have `ignore_index` as often, once they are padded to one shape.
+        """Whether all examples, padded to one shape, have as many labels of `ignore_index`.
 
         If each has a single label, longer columns are passed over: a token's id may be that number.
         """

@@ -80,7 +80,7 @@ class WholeBatchForward:
 
         whole = tree_map(join, *((forward.examples(b, table), b["indices"]) for b in batches))
         twice = list(calls.modules.values()) if self.slicer.rounds > 1 else []
-        together = self.slicer.in_step(
+        together = self.slicer.synchronized(
             self.forward.model.weights.values(), lambda: calls.is_in_a_slice
         )
         with forward.recomputing(twice), calls.active(), together:

@@ -30,7 +30,7 @@ _DEVICES = ("xla", "tpu")
 
 
 class _Host:
-    """What building an objective asks of a back end."""
+    """An `Uploader` whose device is the CPU, for building an objective there."""
 
     def device(self) -> torch.device:
         return torch.device("cpu")
@@ -135,6 +135,6 @@ def _on_host(value: Any) -> Any:
 
 @contextmanager
 def on_host(draws: DrawsAlike) -> Iterator[None]:
-    """Around users' code in a trial."""
+    """Run users' code on the CPU and on this thread, with the same random draws for all rows."""
     with torch.autograd.set_multithreading_enabled(False), _OnHost(), draws:
         yield

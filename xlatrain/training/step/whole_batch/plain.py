@@ -56,7 +56,7 @@ class Result:
         self.denominators += [denominators] if denominators else []
 
     def note_gradients(self, weights: list[nn.Parameter]) -> None:
-        """Of a large one, only values at a regular stride are kept."""
+        """Keep each weight's gradient; of a large one, only values at a regular stride."""
         for weight in (weight for weight in weights if weight.requires_grad):
             stride = weight.numel() // _MOST_GRADIENTS_KEPT | 1
             whole = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()

@@ -39,7 +39,7 @@ class Node(NamedTuple):
 
 
 def nodes_of(loss: torch.Tensor) -> list[Node]:
-    """Each after its inputs. Call it before the backward pass, which frees what they saved."""
+    """The loss's autograd graph in topological order. Call it before `backward()` frees that."""
     places: dict[Any, int] = {}
     nodes: list[Node] = []
     stack: list[Any] = [loss.grad_fn] if loss.grad_fn else []

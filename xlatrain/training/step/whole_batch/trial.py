@@ -88,7 +88,7 @@ def _describe(error: Exception) -> str:
 
 
 class _Trial:
-    """Of each of `runs`, only the first layer is computed."""
+    """Compares a batch's loss with its parts'. Of each of `runs`, only one layer is computed."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class _Trial:
         return found or Reduction("unknown", failure=failure)
 
     def _decide_on(self, batch: Batch, parts: list[Batch]) -> tuple[Reduction, bool]:
-        """Also gives False if a part failed, so that more rows may show something else."""
+        """The reduction, and whether it is final: if a part failed, more rows may show another."""
         results = self._try(parts[:1])
         whole = results[0] if results and _is_weighed(results[0]) else self._loss(batch)
         if _is_weighed(whole):
@@ -140,7 +140,7 @@ class _Trial:
         return found, len(results) == len(parts)
 
     def _try(self, parts: list[Batch]) -> list[Result]:
-        """Gives none if the loss needs more rows than a part has."""
+        """Run the loss on each part. Gives no results if it needs more rows than one has."""
         with suppress(Exception):
             return list(map(self._loss, parts))
         return []
@@ -229,13 +229,13 @@ def _is_weighed(result: Result) -> bool:
 
 
 def _can_tell(result: Result) -> bool:
-    """NaN and zero prove nothing."""
+    """Whether a result is finite and not all zero, so that comparing with it shows something."""
     is_finite = result.value.isfinite() and result.gradient.isfinite().all()
     return bool(is_finite and (result.value != 0 or result.gradient.any()))
 
 
 def _most_scored(whole: Result, structure: Structure) -> int:
-    """Of how many examples the host can compute a `loss`. None, if their outputs do not join."""
+    """Of how many examples the host can compute a `loss`; 0 if their outputs do not join."""
     leaves = [leaf for leaf in tree_leaves(whole.scores.scored) if leaf is not None]
     if not leaves or not all(
         getattr(leaf, "ndim", 0) and len(leaf) % whole.rows == 0 for leaf in leaves

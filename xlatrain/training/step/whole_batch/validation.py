@@ -61,7 +61,7 @@ class WholeSetLoss:
         self._examples += examples
 
     def sums(self) -> list[HostSums]:
-        """Those of the whole set, on every core."""
+        """Compute the loss over all cores' outputs on the master, and give every core its sums."""
         worker, blocks = self._worker, []
         with worker.patiently("scoring"):
             # Under SPMD every host has seen all of the batches.
