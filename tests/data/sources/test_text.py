@@ -128,6 +128,7 @@ def test_a_title_above_the_header_is_passed_over(titles, names, delimiter, is_pa
     ("content", "expected"),
     [
         ("Reviews, 2024\ntext,label\na,b\n", [{"text": "a", "label": "b"}]),
+        ("q;Price, EUR\na;1,5\n", [{"q": "a", "Price, EUR": "1,5"}]),
         ('q, r\na, "b, c"\n', [{"q": "a", "r": "b, c"}]),
         ("Reviews\ntext\na; b\nc; d\n", [{"text": "a; b"}, {"text": "c; d"}]),
         ("q,r\na,b\nq,r\nc,d\n", [{"q": "a", "r": "b"}, {"q": "c", "r": "d"}]),
@@ -144,6 +145,9 @@ def test_the_header_is_told_from_titles_and_rows(content, expected):
         ("a.csv", b"\ntext,target\nw3,w4\nw3, w4,w5\n", "line 4: there are 3 cells under 2"),
         ("a.csv", b'text,target\n"w3,w4\nw3,w5\n', "line 3: unexpected end of data"),
         ("a.csv", b"text,target\n", "has no examples"),
+        ("a.csv", b"id,text,target\n1,w3,w4\nTotal,,1\n,,\n", "line 3: .* row of totals"),
+        ("a.csv", b"id,text,target\n,(en),-\n1,w3,w4\n", "line 2: .* row of units"),
+        ("a.csv", b"Survey, 2024\ntext,reply\nw3,w4\n", "line 2: .* remove the title above"),
         ("a.json", b'[{"text": "w3", "target": "w4"}, 3]', "item 2: this is 3"),
         ("a.json", b'[{"text": "w3"},\n{"text"}]', "line 2: this is not JSON"),
         ("a.parquet", b"PAR1 and no more", "is damaged"),
@@ -155,6 +159,19 @@ def test_a_bad_file_is_named(name, content, problem):
     Path(name).write_bytes(content)
     with pytest.raises(InputError, match=rf"{name}.*{problem}"):
         load(T5, name)
+
+
+def test_total_is_an_example_unless_it_ends_the_table_beside_numbers():
+    Path("a.csv").write_text("text,target\nTotal,3\nw3,w4\nTotal,w5\n")
+    assert len(load(T5, "a.csv").train) == 3
+
+
+def test_a_stored_run_keeps_its_row_of_totals_and_is_told():
+    Path("a.csv").write_text("text,target\nw3,w4\nTotal,1\n")
+    given, notices = recipe(T5, "a.csv"), []
+    splits = load_data(given.data, 0, notice=notices.append, model=given.model, is_new=False)
+    assert len(splits.train) == 2
+    assert "line 3: this looks like a row of totals" in notices[0]
 
 
 def test_alpacas_form_trains_on_the_output():

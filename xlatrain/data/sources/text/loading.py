@@ -173,6 +173,8 @@ def load_texts(texts: Sequence[Any], section: Data, model: Model) -> Tokens:
 
     def record(number: int, text: Any) -> Record:
         if isinstance(text, Record):
+            if text.doubt:
+                text.refuse(text.doubt)
             is_line = is_plain(text.path)
             return replace(text, fields={fields[0]: text.fields["text"]}) if is_line else text
         parts = [text] if isinstance(text, str) else text

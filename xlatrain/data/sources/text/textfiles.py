@@ -8,14 +8,14 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NoReturn
 
 from xlatrain.data.io import stores
 from xlatrain.data.io.stores import VALIDATION_NAMES, Files, open_file, suffix_of
 from xlatrain.data.sources.text.arrow import without_added_nulls
-from xlatrain.data.sources.text.headers import LINES_NEEDED, find_header
+from xlatrain.data.sources.text.headers import LINES_NEEDED, doubt_about, find_header
 from xlatrain.errors import InputError
 from xlatrain.recipe.values import shown
 
@@ -38,6 +38,8 @@ class Record:
     number: int
     fields: dict[str, Any]
     unit: str = "line"
+    # Why this row of a CSV may be no example.
+    doubt: str | None = None
 
     def text(self, field: str) -> str:
         value = self.value(field)
@@ -73,9 +75,10 @@ class Record:
     def value(self, field: str) -> Any:
         if field not in self.fields:
             found = ", ".join(map(shown, itertools.islice(self.fields, 10))) or "none"
-            self.refuse(
-                f"there is no field '{field}' (it has {found}). Add it, or set data.fields."
-            )
+            remedy = "Add it, or set data.fields."
+            if suffix_of(self.path) in (".csv", ".tsv") and field in self.fields.values():
+                remedy = "If this line is the header, remove the title above it."
+            self.refuse(f"there is no field '{field}' (it has {found}). {remedy}")
         return self.fields[field]
 
 
@@ -180,16 +183,25 @@ def _array_or_lines(path: str, content: IO[bytes]) -> Iterator[Record]:
 
 
 def _table(path: str, content: IO[bytes]) -> Iterator[Record]:
+    """A CSV's rows. The first and the last get a `doubt` if they do not look like examples."""
+    rows = _rows(path, content)
+    record, is_first = next(rows, None), True
+    while record:
+        following = next(rows, None)
+        if is_first or not following:
+            cells = list(record.fields.values())
+            record = replace(record, doubt=doubt_about(cells, is_first, is_last=not following))
+        yield record
+        record, is_first = following, False
+
+
+def _rows(path: str, content: IO[bytes]) -> Iterator[Record]:
     """Every cell stays text."""
     lines = _checked_lines(path, _decoded(content))
     first = list(itertools.islice(lines, LINES_NEEDED))
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    above, separator = find_header(first, "\t" if suffix_of(path) == ".tsv" else ",;\t")
-    # Typed by hand as "text, label", it has a space before each cell.
-    header = "".join(first[above : above + 1])
-    is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")
-    lines = itertools.chain(first[above:], lines)
-    rows = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    above, dialect = find_header(first, "\t" if suffix_of(path) == ".tsv" else ",;\t")
+    rows = csv.reader(itertools.chain(first[above:], lines), strict=True, **dialect)
     try:
         names = [name.strip() for name in next(rows, [])]
         for cells in rows:
@@ -197,7 +209,7 @@ def _table(path: str, content: IO[bytes]) -> Iterator[Record]:
             if any(cells[len(names) :]):
                 record.refuse(
                     f"there are {len(cells)} cells under {len(names)} names. Put text that holds "
-                    f"a {separator!r} in double quotes."
+                    f"a {rows.dialect.delimiter!r} in double quotes."
                 )
             # Files that were joined repeat their header.
             is_header = len(names) > 1 and [cell.strip() for cell in cells] == names

@@ -101,6 +101,8 @@ def tokenise(
 def _first_doubt(records: list[Record], form: Form, special: SpecialTokens) -> str | None:
     checks_fields = (form.has_answers or form.task == CAUSAL_LM) and not form.are_named
     for record in records:
+        if record.doubt:
+            return record.located(record.doubt)
         if form.is_formatted and not is_formatted(form.fields, record, special):
             return record.located(
                 "this prompt needs the chat template, but the first has been through it already. "
