@@ -5,7 +5,6 @@ bits that another version of a decoder gives. A stream is known only by its file
 sizes, by what it takes of them and by its code, as reading it could use it up.
 """
 
-import hashlib
 import os
 import sys
 import time
@@ -21,6 +20,7 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset
 
+from xlatrain.data.io.files import digest
 from xlatrain.data.sources.arrays import are_labels
 from xlatrain.data.sources.streams.adapting import takes_shards
 from xlatrain.data.sources.streams.stream import Source, Stream, file_name
@@ -126,7 +126,7 @@ def _read(data: Any, index: int, seed: int) -> tuple[dict[str, Fact], bool]:
         before = generator_states()
         try:
             parts = dict(islice(_parts(data[int(index)], ""), _MOST_PARTS))
-        except Exception:  # It may need a loader process. A true fault is met in its turn.
+        except Exception:  # It may need a loader process. A real error is raised by the loader.
             parts = {}
         return parts, generator_states() != before
 
@@ -197,4 +197,4 @@ def _whole_numbers(data: Arrays, split: str) -> Fingerprint:
 
 
 def _digest(content: bytes) -> str:
-    return f"#{hashlib.sha256(content).hexdigest()[:12]}"
+    return f"#{digest(content, 12)}"

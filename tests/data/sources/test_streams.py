@@ -30,7 +30,7 @@ from xlatrain.data.fingerprint import data_fingerprint
 from xlatrain.data.loading.base import LoadingOptions, Share
 from xlatrain.data.loading.batch_sources import batch_source
 from xlatrain.data.loading.batches import Fetcher
-from xlatrain.data.loading.iterator_state import bookmark_at, plain_to_state
+from xlatrain.data.loading.iterator_state import iterator_state_at, plain_to_state
 from xlatrain.data.sources.load import load_data
 from xlatrain.data.sources.vision import shards
 from xlatrain.data.splits import Collate
@@ -426,11 +426,11 @@ def test_a_state_comes_back_from_json_as_it_was():
     state["torch"] = torch.get_rng_state()
     stream = Counted()
     stream.state_dict = lambda: state
-    back = plain_to_state(json.loads(json.dumps(bookmark_at(3, stream).state)))
+    back = plain_to_state(json.loads(json.dumps(iterator_state_at(3, stream).saved)))
     assert back[1] == state[1]
     torch.testing.assert_close([back["numpy"], back["torch"]], [state["numpy"], state["torch"]])
     state["object"] = object()
-    assert bookmark_at(3, stream) == (3, None, 0)
+    assert iterator_state_at(3, stream) == (3, None, 0)
 
 
 def test_shards_give_the_pictures_of_a_folder_through_failing_reads():

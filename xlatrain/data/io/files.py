@@ -1,10 +1,11 @@
-"""Makes files and folders that are whole or absent, whoever else is making them."""
+"""Makes files, folders and caches that are whole or absent, whoever else is making them."""
 
+import hashlib
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -39,6 +40,38 @@ def ensure(
             f"Cannot write {target}: {error.strerror or error}. "
             f"{remedy} to a writable folder with enough space."
         ) from error
+
+
+def ensure_cache(
+    target: Path,
+    make: Callable[[Path], object],
+    is_whole: Callable[[], bool],
+    progress: Report,
+    remedy: str = "Set data.root",
+) -> None:
+    """`ensure` for a cache named FAMILY-VERSION. Making it deletes the family's other versions.
+
+    A cache that exists but fails `is_whole`, such as a copy that was cut short, is made again.
+    """
+
+    def discard(path: Path) -> None:
+        with suppress(OSError):
+            _remove(path)
+
+    def replace_stale(partial: Path) -> None:
+        for stale in target.parent.glob(f"{target.name.rpartition('-')[0]}-*"):
+            discard(stale)
+        make(partial)
+
+    if target.exists() and not is_whole():
+        discard(target)
+    ensure(target, replace_stale, progress, remedy)
+
+
+def digest(content: str | bytes, length: int = 16) -> str:
+    """The first hex digits of the SHA-256, for the name of a cache or in a fingerprint."""
+    content = content.encode(errors="surrogateescape") if isinstance(content, str) else content
+    return hashlib.sha256(content).hexdigest()[:length]
 
 
 def users_cache() -> Path:

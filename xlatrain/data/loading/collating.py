@@ -25,7 +25,7 @@ def with_collate(splits: Splits, collate: Collate) -> Splits:
 def warn_of_random_draws(data: Any, collate: Collate | None, use: str, notice: Report) -> None:
     """Says so if reading or collating a few examples draws from a global generator.
 
-    `use` is "validation" or "prediction". A stream could be used up, so its feed watches it.
+    `use` is "validation" or "prediction". A stream could be used up, so `StreamBatches` checks it.
     """
     if data is None or isinstance(data, Arrays | Bucketed | IterableDataset) or not len(data):
         return
@@ -51,6 +51,6 @@ def random_collate_note(use: str) -> str:
 def _draws(work: Callable[[], object]) -> bool:
     with GENERATORS, keeping_generators():
         before = generator_states()
-        with suppress(Exception):  # It may need a whole batch. A true fault is met in its turn.
+        with suppress(Exception):  # It may need a whole batch. Loading raises real errors.
             work()
         return generator_states() != before

@@ -11,25 +11,26 @@ import torch
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set}
 
 
-class Bookmark(NamedTuple):
+class IteratorState(NamedTuple):
     """A reader has given `read` examples of its shard.
 
-    To go on, it loads `state` if there is one, and skips the examples from `state_at` to there.
+    To go on, it loads `saved`, the iterable's own `state_dict`, if there is one. It then skips the
+    examples from `saved_at` up to `read`.
     """
 
     read: int = 0
-    state: Any = None
-    state_at: int = 0
+    saved: Any = None
+    saved_at: int = 0
 
 
-def bookmark_at(read: int, iterable: Any) -> Bookmark:
+def iterator_state_at(read: int, iterable: Any) -> IteratorState:
     if not has_state(iterable):
-        return Bookmark(read)
+        return IteratorState(read)
     try:
         state = _plain(iterable.state_dict())
     except _NotPlain:
-        return Bookmark(read)
-    return Bookmark(read, state, read - getattr(iterable, "past_state", 0))
+        return IteratorState(read)
+    return IteratorState(read, state, read - getattr(iterable, "past_state", 0))
 
 
 def has_state(iterable: Any) -> bool:

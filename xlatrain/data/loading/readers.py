@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 
 from xlatrain import pickling
 from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher, FlatBatch, groups
-from xlatrain.data.loading.iterator_state import Bookmark, bookmark_at, plain_to_state
+from xlatrain.data.loading.iterator_state import IteratorState, iterator_state_at, plain_to_state
 from xlatrain.data.loading.loader import Loader
 from xlatrain.data.sources.streams.stream import Shard, Stream, own_copy
 from xlatrain.errors import InputError
@@ -23,14 +23,14 @@ from xlatrain.trees import map_tensors
 # Examples, each with an index that no other has in its epoch.
 Numbered = list[tuple[int, Any]]
 
-_SECONDS_BETWEEN_SIGNS_OF_LIFE = 2.0
+_SECONDS_BETWEEN_HEARTBEATS = 2.0
 
 
 class Portion(NamedTuple):
     """One core's batches for one step, and where their readers stand after them, by reader."""
 
     batches: list[FlatBatch]
-    bookmarks: dict[int, Bookmark]
+    states: dict[int, IteratorState]
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Remainder:
     """The last examples of a shard, which are too few for a portion, and what they follow."""
 
     examples: Numbered
-    after: Bookmark
+    after: IteratorState
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A loader process would send each tensor, and all that it is a view of, as an open file.
@@ -46,7 +46,7 @@ class Remainder:
         return _remainder, (examples, self.after)
 
 
-def _remainder(examples: bytes, after: Bookmark) -> Remainder:
+def _remainder(examples: bytes, after: IteratorState) -> Remainder:
     return Remainder(pickle.loads(examples), after)
 
 
@@ -54,8 +54,8 @@ def _remainder(examples: bytes, after: Bookmark) -> Remainder:
 class Reader(Dataset[Any]):
     """Reads shard `index` of `count`. An example depends on its epoch and its place alone.
 
-    As a data set it can live in a loader process: it is indexed with an epoch and a bookmark to
-    start, and then with None for each next item of `portions`.
+    As a data set it can live in a loader process: it is indexed with an epoch and an iterator
+    state to start, and then with None for each next item of `portions`.
     """
 
     fetcher: Fetcher
@@ -74,7 +74,7 @@ class Reader(Dataset[Any]):
         self._own: Any = None
         self._reading: Iterator[Portion | Remainder | None] = iter(())
 
-    def __getitem__(self, request: tuple[int, Bookmark] | None) -> Any:
+    def __getitem__(self, request: tuple[int, IteratorState] | None) -> Any:
         try:
             if request is not None:
                 self._reading = self.portions(*request)
@@ -82,31 +82,31 @@ class Reader(Dataset[Any]):
         except InputError as error:
             return error  # Raised in a loader process, it would come back inside a traceback.
 
-    def portions(self, epoch: int, bookmark: Bookmark) -> Iterator[Portion | Remainder | None]:
-        """The shard from the bookmark on, ending with its remainder. None is a sign of life."""
+    def portions(self, epoch: int, state: IteratorState) -> Iterator[Portion | Remainder | None]:
+        """The shard from `state` on, ending with its remainder. None is a heartbeat."""
         iterable = self._open(epoch)
-        if bookmark.state is not None:
-            iterable.load_state_dict(plain_to_state(bookmark.state))
-        start, said = bookmark.read, time.monotonic()
+        if state.saved is not None:
+            iterable.load_state_dict(plain_to_state(state.saved))
+        start, last_beat = state.read, time.monotonic()
 
         def is_kept(place: int) -> bool:
             return place >= start and place % self.cores == self.ordinal
 
         held: Numbered = []
-        for place, example in self._examples(iterable, epoch, bookmark.state_at, is_kept):
+        for place, example in self._examples(iterable, epoch, state.saved_at, is_kept):
             if is_kept(place):
                 held.append((place * self.count + self.index, example))
-            if place + 1 - bookmark.read == self.size * self.cores:
-                bookmark = bookmark_at(place + 1, iterable)
-                yield Portion(self.collate(epoch, held), {self.index: bookmark})
+            if place + 1 - state.read == self.size * self.cores:
+                state = iterator_state_at(place + 1, iterable)
+                yield Portion(self.collate(epoch, held), {self.index: state})
                 held = []
-            elif place < start and time.monotonic() - said > _SECONDS_BETWEEN_SIGNS_OF_LIFE:
-                said = time.monotonic()
+            elif place < start and time.monotonic() - last_beat > _SECONDS_BETWEEN_HEARTBEATS:
+                last_beat = time.monotonic()
                 yield None
-        yield Remainder(held, bookmark)
+        yield Remainder(held, state)
 
     def batches_in_turn(self, most: int | None) -> Iterator[FlatBatch]:
-        """For validation: of the first `most` examples, whole batches are dealt out in turn."""
+        """For validation: of the first `most` examples, the cores take whole batches in turn."""
 
         def is_kept(place: int) -> bool:
             return place // self.batch_size % self.cores == self.ordinal
@@ -175,10 +175,10 @@ class Readers:
         self.left_over: Numbered = []
         self.has_empty_shard = False
 
-    def portions(self, epoch: int, bookmarks: dict[int, Bookmark]) -> Iterator[Portion | None]:
-        """A portion from each reader in turn, then from the remainders. None is a sign of life."""
+    def portions(self, epoch: int, states: dict[int, IteratorState]) -> Iterator[Portion | None]:
+        """A portion from each reader in turn, then from the remainders. None is a heartbeat."""
         self.left_over = []
-        starts = {index: bookmarks.get(index, Bookmark()) for index in self._readers}
+        starts = {index: states.get(index, IteratorState()) for index in self._readers}
         items = {
             index: self._loaders[index].read(
                 itertools.chain([(epoch, start)], itertools.repeat(None))
@@ -205,12 +205,12 @@ class Readers:
         yield from self._pooled(epoch, remainders)
 
     def _pooled(self, epoch: int, remainders: dict[int, Remainder]) -> Iterator[Portion]:
-        bookmarks: dict[int, Bookmark] = {}
+        states: dict[int, IteratorState] = {}
         for index, remainder in sorted(remainders.items()):
             reader, after = self._readers[index], remainder.after
             for count, example in enumerate(remainder.examples, 1):
                 self.left_over.append(example)
-                bookmarks[index] = after._replace(read=after.read + count)
+                states[index] = after._replace(read=after.read + count)
                 if len(self.left_over) == reader.size:
                     examples, self.left_over = self.left_over, []
-                    yield Portion(reader.collate(epoch, examples), dict(bookmarks))
+                    yield Portion(reader.collate(epoch, examples), dict(states))

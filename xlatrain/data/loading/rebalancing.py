@@ -1,10 +1,11 @@
-"""Making steps from the portions of cores whose shards are of unequal length.
+"""Shard rebalancing: makes whole steps although the cores' shards are of unequal length.
 
-The cores' portions are taken in turn, passing over a core that has run out, and each `cores` of
-them make a step. A core that has run out is sent one of another's. So no core waits for data that
-will not come, and an epoch drops less than one step's examples.
+A portion is one core's batches for one step. The cores' portions are taken round robin, passing
+over a core that has run out, and each `cores` of them make a step. A core that has run out is sent
+one of another's. So no core waits for data that will not come, and an epoch drops less than one
+step's examples.
 
-The cores settle a round of steps at a time, in their feeds' threads. How long a round is depends
+The cores settle a round of steps at a time, in their loading threads. How long a round is depends
 on timing, but what its steps hold does not.
 """
 
@@ -15,13 +16,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from xlatrain.data.loading.batches import FlatBatch, groups
-from xlatrain.data.loading.iterator_state import Bookmark
+from xlatrain.data.loading.iterator_state import IteratorState
 from xlatrain.data.loading.readers import Numbered, Portion, Remainder
 from xlatrain.worker.all_gather import HostAllGather
 
 
-class Stock(NamedTuple):
-    """What a core has read and not yet given."""
+class Buffer(NamedTuple):
+    """What a core has read and not yet put into a step."""
 
     portions: int
     has_ended: bool
@@ -29,18 +30,18 @@ class Stock(NamedTuple):
     left_over: int
 
 
-class Dealt(NamedTuple):
+class RebalancedStep(NamedTuple):
     """One step, as one core sees it."""
 
     batches: list[FlatBatch]
-    # Where those of this core's readers stand that gave to the step, be it for another core.
-    bookmarks: dict[int, Bookmark]
+    # Where those of this core's readers stand that read for the step, even for another core.
+    states: dict[int, IteratorState]
     # Whose portion comes next.
     turn: int
 
 
 class Round(NamedTuple):
-    steps: list[Dealt]
+    steps: list[RebalancedStep]
     # None unless the epoch ends with this round; then the examples that it leaves out.
     dropped: int | None
 
@@ -66,17 +67,19 @@ class Peers:
         )
         return [pick([value for o, value in pairs if o == core]) for core in range(self.count)]
 
-    def deliver(self, parcels: dict[int, Any]) -> dict[int, Any]:
-        """Sends a parcel to each of the cores named, and gives those sent here, by sender."""
+    def deliver(self, payloads: dict[int, Any]) -> dict[int, Any]:
+        """Sends a payload to each of the cores named, and gives those sent here, by sender."""
         assert self._all_gather is not None
-        addressed = {to: parcels[core] for to, core in enumerate(self._ordinals) if core in parcels}
+        addressed = {
+            to: payloads[core] for to, core in enumerate(self._ordinals) if core in payloads
+        }
         received = self._all_gather.deliver(addressed)
-        return {self._ordinals[sender]: parcel for sender, parcel in received.items()}
+        return {self._ordinals[sender]: payload for sender, payload in received.items()}
 
 
 @dataclass
-class Dealer:
-    """One core's part in dealing an epoch. Every core must read its `rounds` to the same point."""
+class Rebalancer:
+    """One core's part in rebalancing an epoch. All must read `rounds` to the same point."""
 
     peers: Peers
     portions: Iterator[Portion | None]
@@ -104,18 +107,20 @@ class Dealer:
             each = -(-cores // max(reading, 1))
             self._read(2 * each, (steps + 1) * each, start_waiting())
             left_over = len(self.left_over()) if self._has_ended else 0
-            stocks = self.peers.gather(Stock(len(self._held), self._has_ended, left_over), min)
-            reading = sum(not stock.has_ended for stock in stocks)
-            givers, is_last = take_turns(stocks, self.turn, (steps + 1) * cores)
+            buffers = self.peers.gather(Buffer(len(self._held), self._has_ended, left_over), min)
+            reading = sum(not buffer.has_ended for buffer in buffers)
+            senders, is_last = round_robin(buffers, self.turn, (steps + 1) * cores)
             if not is_last:
-                yield Round(self._deal(givers[: max(len(givers) // cores - 1, 0) * cores]), None)
+                settled = max(len(senders) // cores - 1, 0) * cores
+                yield Round(self._distribute(senders[:settled]), None)
                 continue
-            spare, lacking = sum(stock.left_over for stock in stocks), -len(givers) % cores
+            spare, lacking = sum(buffer.left_over for buffer in buffers), -len(senders) % cores
             if lacking and spare >= lacking * self.size:
                 self._pool(lacking)
-                givers, spare = givers + [0] * lacking, spare - lacking * self.size
-            unused = len(givers) % cores
-            yield Round(self._deal(givers[: len(givers) - unused]), spare + unused * self.size)
+                senders, spare = senders + [0] * lacking, spare - lacking * self.size
+            unused = len(senders) % cores
+            dropped = spare + unused * self.size
+            yield Round(self._distribute(senders[: len(senders) - unused]), dropped)
             return
 
     def _read(self, fewest: int, most: int, hurry: Callable[[], bool]) -> None:
@@ -133,48 +138,53 @@ class Dealer:
 
     def _pool(self, portions: int) -> None:
         """Core 0 fills the epoch's last step from what all have left over."""
-        mine = Remainder(self.left_over(), Bookmark())
-        parcels = self.peers.deliver({0: mine})
-        examples = [example for _, parcel in sorted(parcels.items()) for example in parcel.examples]
+        mine = Remainder(self.left_over(), IteratorState())
+        payloads = self.peers.deliver({0: mine})
+        examples = [
+            example for _, payload in sorted(payloads.items()) for example in payload.examples
+        ]
         for group in itertools.islice(groups(examples, self.size), portions):
             self._held.append(Portion(self.collate(group), {}))
 
-    def _deal(self, givers: list[int]) -> list[Dealt]:
+    def _distribute(self, senders: list[int]) -> list[RebalancedStep]:
         cores, me = self.peers.count, self.peers.ordinal
-        steps = list(groups(givers, cores))
+        steps = list(groups(senders, cores))
         outgoing: dict[int, dict[int, list[FlatBatch]]] = defaultdict(dict)
-        bookmarks: list[dict[int, Bookmark]] = [{} for _ in steps]
+        states: list[dict[int, IteratorState]] = [{} for _ in steps]
         for number, step in enumerate(steps):
-            for giver, taker in zip(step, takers(step), strict=True):
-                if giver == me:
+            for sender, receiver in zip(step, receivers(step), strict=True):
+                if sender == me:
                     portion = self._held.popleft()
-                    outgoing[taker][number] = portion.batches
-                    bookmarks[number] |= portion.bookmarks
+                    outgoing[receiver][number] = portion.batches
+                    states[number] |= portion.states
         batches = outgoing.pop(me, {})
         if any(len(set(step)) < cores for step in steps):
-            for parcel in self.peers.deliver(outgoing).values():
-                batches |= parcel
-        self.turn = (givers[-1] + 1) % cores if givers else self.turn
+            for payload in self.peers.deliver(outgoing).values():
+                batches |= payload
+        self.turn = (senders[-1] + 1) % cores if senders else self.turn
         return [
-            Dealt(batches[n], bookmarks[n], (step[-1] + 1) % cores) for n, step in enumerate(steps)
+            RebalancedStep(batches[n], states[n], (step[-1] + 1) % cores)
+            for n, step in enumerate(steps)
         ]
 
 
-def take_turns(stocks: list[Stock], turn: int, most: int) -> tuple[list[int], bool]:
+def round_robin(buffers: list[Buffer], turn: int, most: int) -> tuple[list[int], bool]:
     """Whose portions come next, as far as that is known, and whether they are the epoch's last."""
-    left = [stock.portions for stock in stocks]
-    givers: list[int] = []
-    while any(left) or not all(stock.has_ended for stock in stocks):
-        if len(givers) == most or not (left[turn] or stocks[turn].has_ended):
-            return givers, False
+    left = [buffer.portions for buffer in buffers]
+    senders: list[int] = []
+    while any(left) or not all(buffer.has_ended for buffer in buffers):
+        if len(senders) == most or not (left[turn] or buffers[turn].has_ended):
+            return senders, False
         if left[turn]:
             left[turn] -= 1
-            givers.append(turn)
-        turn = (turn + 1) % len(stocks)
-    return givers, True
+            senders.append(turn)
+        turn = (turn + 1) % len(buffers)
+    return senders, True
 
 
-def takers(givers: list[int]) -> list[int]:
+def receivers(senders: list[int]) -> list[int]:
     """Who trains on each portion of a step: its own core, unless that has one already."""
-    without = (core for core in range(len(givers)) if core not in givers)
-    return [next(without) if giver in givers[:at] else giver for at, giver in enumerate(givers)]
+    without = (core for core in range(len(senders)) if core not in senders)
+    return [
+        next(without) if sender in senders[:at] else sender for at, sender in enumerate(senders)
+    ]

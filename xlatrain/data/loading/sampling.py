@@ -52,7 +52,7 @@ def training_indices(
 ) -> torch.Tensor:
     """This core's share of an epoch, shaped (steps, accumulate, batch_size).
 
-    The sampler deals one shuffled order out in turn, so step `s` always gets the same slice of
+    The sampler splits one shuffled order round robin, so step `s` always gets the same slice of
     that order, however many cores share it.
     """
     sampler = TensorSampler(
@@ -73,7 +73,7 @@ def training_indices(
 def evaluation_indices(
     examples: int, most: int | None, ordinal: int, cores: int, batch_size: int
 ) -> list[torch.Tensor]:
-    """This core's batches: whole batches are dealt out in turn, and only the last is short.
+    """This core's batches: the cores take whole batches in turn, and only the last is short.
 
     A limit takes examples from all over the data set, which is often sorted by class.
     """

@@ -1,4 +1,4 @@
-"""One core's steps from a stream, and where the stream stands after each, for checkpoints."""
+"""The batch source for streams, and the position after each step that checkpoints store."""
 
 import itertools
 from collections import deque
@@ -11,37 +11,45 @@ from xlatrain.data.loading.base import BatchSource, LoadingOptions, Share
 from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher, FlatBatch
 from xlatrain.data.loading.chunks import Chunk
 from xlatrain.data.loading.collating import random_collate_note
-from xlatrain.data.loading.iterator_state import Bookmark, has_state
+from xlatrain.data.loading.iterator_state import IteratorState, has_state
 from xlatrain.data.loading.readers import Portion, Reader, Readers
-from xlatrain.data.loading.rebalancing import Dealer, Peers
+from xlatrain.data.loading.rebalancing import Peers, Rebalancer
 from xlatrain.data.sources.streams.stream import Stream
 
 _AUTOMATIC_STEPS = 8
 # More chunks than can lie between the one being read and the one being run.
 _CHUNKS_AHEAD = 16
+# What a checkpoint calls the iterator states.
+_STATES_KEY = "bookmarks"
 
 
 @dataclass(frozen=True)
 class StreamPosition:
-    """Where a stream stands after a step. A checkpoint holds it, with all cores' bookmarks."""
+    """Where a stream stands after a step. `states` are by reader."""
 
     epoch: int = 0
-    bookmarks: dict[int, Bookmark] = field(default_factory=dict)
+    states: dict[int, IteratorState] = field(default_factory=dict)
     # How a sharded stream is read, and whose portion comes next. No readers: all cores read it all.
     readers: int = 0
     cores: int = 0
     turn: int = 0
     # False in a run begun in format 1, which never shuffled its stream anew, nor shared it out.
     sets_epoch: bool = True
-    # The source's `order`, in which the bookmarks count.
+    # The source's `order`, in which the iterator states count.
     order: str = ""
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any] | None) -> "StreamPosition":
         if plain is None:
             return cls(sets_epoch=False)
-        bookmarks = {int(index): Bookmark(*mark) for index, mark in plain["bookmarks"].items()}
-        return replace(cls(**plain), bookmarks=bookmarks)
+        fields = dict(plain)
+        states = {int(i): IteratorState(*state) for i, state in fields.pop(_STATES_KEY).items()}
+        return cls(**fields, states=states)
+
+    def to_plain(self) -> dict[str, Any]:
+        fields = dict(vars(self))
+        states = {str(i): list(state) for i, state in fields.pop("states").items()}
+        return fields | {_STATES_KEY: states}
 
 
 class StreamBatches(BatchSource):
@@ -99,8 +107,8 @@ class StreamBatches(BatchSource):
         passed = [key for key in positions if key <= (epoch, step_in_epoch)]
         mine = positions[max(passed)] if passed else self._first
         everyones = self._options.all_gather(mine) if self._options.all_gather else [mine]
-        states = {str(i): list(state) for at in everyones for i, state in at.bookmarks.items()}
-        return vars(everyones[0]) | {"bookmarks": states}
+        states = {i: state for at in everyones for i, state in at.states.items()}
+        return replace(everyones[0], states=states).to_plain()
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Continues as the stored run did. On other cores, later epochs are sharded anew."""
@@ -118,7 +126,7 @@ class StreamBatches(BatchSource):
                     f"The run keeps the {saved.readers} reader(s) that it began with, as its "
                     "order depends on them. Another num_workers does not change their number."
                 )
-            self._plan = replace(saved, bookmarks={}, turn=0)
+            self._plan = replace(saved, states={}, turn=0)
 
     def _automatic_capacity(self) -> int:
         # Looking at an example could use it up. A collate_fn may change the shape at every step.
@@ -133,22 +141,22 @@ class StreamBatches(BatchSource):
         self._tell_of_idle_readers(at.readers)
         readers = self._readers(at.readers)
         at = replace(
-            at, bookmarks={i: at.bookmarks.get(i, Bookmark()) for i in self._mine(at.readers)}
+            at, states={i: at.states.get(i, IteratorState()) for i in self._mine(at.readers)}
         )
-        dealer = Dealer(
+        rebalancer = Rebalancer(
             self._peers,
-            readers.portions(epoch, at.bookmarks),
+            readers.portions(epoch, at.states),
             lambda: readers.left_over,
             partial(self._reader().collate, epoch),
             self.share.examples_per_step,
             at.turn % self.share.cores,
         )
         step = skip
-        for steps, dropped in dealer.rounds(self.capacity, self._start_waiting):
-            for dealt in steps:
+        for steps, dropped in rebalancer.rounds(self.capacity, self._start_waiting):
+            for balanced in steps:
                 step += 1
-                at = replace(at, bookmarks=at.bookmarks | dealt.bookmarks, turn=dealt.turn)
-                self._note(at, step)
+                at = replace(at, states=at.states | balanced.states, turn=balanced.turn)
+                self._record_position(at, step)
             if readers.has_empty_shard:
                 self._notice(
                     f"Some of the stream's {at.readers} shards are empty, so readers are idle "
@@ -160,7 +168,7 @@ class StreamBatches(BatchSource):
                     f"few for a step of {self.share.global_batch_size:,}."
                 )
             self._tick()
-            yield [dealt.batches for dealt in steps], dropped is not None
+            yield [balanced.batches for balanced in steps], dropped is not None
 
     def _in_order(self, most_examples: int | None) -> Iterator[FlatBatch]:
         # With a limit all read the stream's start, so that the examples are the same on any cores.
@@ -181,22 +189,22 @@ class StreamBatches(BatchSource):
                 "num_workers has no effect on this stream, which every core reads whole. To share "
                 "it out, give the data function `shard` and `shards` parameters."
             )
-        earlier = self._first.bookmarks.get(0, Bookmark())
-        if not skip and not self._positions and earlier.state and has_state(stream):
+        earlier = self._first.states.get(0, IteratorState())
+        if not skip and not self._positions and earlier.saved and has_state(stream):
             # It was saved as an epoch ended, and its state may go on into the next.
             deque(reader.portions(self._first.epoch, earlier), maxlen=0)
-        bookmark = at.bookmarks.get(0, Bookmark(skip * self.share.global_batch_size))
-        portions = (item for item in reader.portions(epoch, bookmark) if isinstance(item, Portion))
+        state = at.states.get(0, IteratorState(skip * self.share.global_batch_size))
+        portions = (item for item in reader.portions(epoch, state) if isinstance(item, Portion))
         for step, portion in enumerate(portions, skip + 1):
-            if portion.bookmarks[0].state is None and has_state(stream):
+            if portion.states[0].saved is None and has_state(stream):
                 self._notice(
                     "A checkpoint cannot hold this stream's state_dict, so a resumed run reads the "
                     "epoch again. Keep it to numbers, text, arrays, and lists and dicts of those."
                 )
-            self._note(replace(at, epoch=epoch, bookmarks=portion.bookmarks), step)
+            self._record_position(replace(at, epoch=epoch, states=portion.states), step)
             yield portion.batches
 
-    def _note(self, at: StreamPosition, step: int) -> None:
+    def _record_position(self, at: StreamPosition, step: int) -> None:
         self._positions[at.epoch, step] = at
         if len(self._positions) > _CHUNKS_AHEAD * (self.capacity + 1):
             del self._positions[next(iter(self._positions))]

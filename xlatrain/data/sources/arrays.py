@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from xlatrain.data.splits import Arrays
 from xlatrain.errors import InputError
 
-# Types that XLA or torch's own operations handle badly, and what stands in for them.
-STAND_INS = {
+# Types that XLA or torch's own operations handle badly, and those that replace them.
+_REPLACED_DTYPES = {
     torch.float64: torch.float32,
     torch.uint16: torch.int32,
     torch.uint32: torch.int64,
@@ -35,7 +35,7 @@ def as_tensor(array: Any) -> torch.Tensor:
         # torch warns about read-only arrays, but training never writes to its data.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             array = torch.from_numpy(array)
-    return array.detach().to("cpu", STAND_INS.get(array.dtype, array.dtype))
+    return array.detach().to("cpu", _REPLACED_DTYPES.get(array.dtype, array.dtype))
 
 
 def from_columns(columns: Any) -> Arrays:

@@ -45,16 +45,16 @@ def load_data(
     `model` tells how text is to be tokenised, and images normalized. If the run `is_new`, a
     `StrictWarning` is raised as an error.
     """
-    notice = strict_notice(notice, is_new)
+    notice, progress = strict_notice(notice, is_new), _throttled(progress)
     if is_builtin(section.name) and section.name == "text":
         assert model is not None
-        splits = load_text(section, model, seed, _throttled(progress), notice)
+        splits = load_text(section, model, seed, progress, notice)
     elif is_builtin(section.name) and section.name == "webdataset":
         splits = load_shards(section, seed)
     elif is_builtin(section.name):
-        splits = load_images(section, seed, _throttled(progress), notice, label_type)
+        splits = load_images(section, seed, progress, notice, label_type)
     else:
-        splits = _load_own(section, model, seed, _throttled(progress), notice)
+        splits = _load_own(section, model, seed, progress, notice)
     if splits.val is None and section.val_fraction is None:
         remedy = " Set data.val_fraction to hold one out."
         notice(

@@ -1,4 +1,4 @@
-"""Recognises the streams that can be shared out by file, as `data.shard` asks."""
+"""Recognises the streams that can be sharded by file, as `data.shard` asks."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sized

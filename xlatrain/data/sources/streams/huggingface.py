@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import Dataset
 
-from xlatrain.data.sources.streams.stream import InPieces, Shard, Source
+from xlatrain.data.sources.streams.stream import Shard, ShardGroups, Source
 from xlatrain.data.sources.vision.images import pixels
 from xlatrain.data.splits import TEST_NAMES, Splits, validation_name
 from xlatrain.errors import InputError
@@ -24,7 +24,7 @@ from xlatrain.origins import is_users_code
 from xlatrain.recipe.schema import Data
 
 # As many as `shuffle` itself mixes at a time.
-_FILES_A_PIECE = 10
+_FILES_A_GROUP = 10
 _LABELS = ("label", "labels", "label_ids")
 _VALIDATION = ("validation", "val", "valid", "dev", "test")  # In order of preference.
 
@@ -131,7 +131,7 @@ class HuggingFaceSource(Source):
         elif is_interleaved:
             self.files, self.why_whole = 1, "interleaving would pick other examples in parts"
         self._is_shuffled = any(_is(stage, "BufferShuffled") for stage in stages)
-        self._is_one_piece = bool(counted or self.why_whole) or any(
+        self._is_one_group = bool(counted or self.why_whole) or any(
             _is(stage, "Repeat") for stage in stages
         )
         # After shuffle().skip(n), another order would bring in what take(n) has held out.
@@ -145,9 +145,9 @@ class HuggingFaceSource(Source):
         mine = self._dataset.shard(shard.count, shard.index, contiguous=False)
         if not self._is_shuffled:
             return _OneByOne(mine, epoch)
-        count = 1 if self._is_one_piece or epoch is None else -(-mine.num_shards // _FILES_A_PIECE)
+        count = 1 if self._is_one_group or epoch is None else -(-mine.num_shards // _FILES_A_GROUP)
         order = np.random.default_rng(shard.seed).permutation(count).tolist()
-        return InPieces([partial(_OneByOne, mine.shard(count, piece), epoch) for piece in order])
+        return ShardGroups([partial(_OneByOne, mine.shard(count, group), epoch) for group in order])
 
     def names(self) -> list[str]:
         arguments = [vars(stage).get("kwargs") for stage in _stages(self._dataset._ex_iterable)]

@@ -1,4 +1,4 @@
-"""A user's own WebDataset, shared out by its list of shards."""
+"""A user's own WebDataset, split among readers by its list of shards."""
 
 import copy
 import itertools

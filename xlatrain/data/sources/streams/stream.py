@@ -1,7 +1,6 @@
-"""What the feed needs of a stream to share it out by file."""
+"""`Source` and `Stream`: what loading needs of a stream to shard it by file."""
 
 import copy
-import hashlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from xlatrain.data.io.files import digest
 from xlatrain.errors import InputError
 
 
@@ -62,7 +62,7 @@ class Source(ABC):
     def order(self) -> str:
         """A digest that is equal for streams whose parts hold the same examples, place by place."""
         described = repr([list(map(file_name, self.names())), self.shuffles()])
-        return hashlib.sha256(described.encode()).hexdigest()[:12]
+        return digest(described, 12)
 
     def decode(self, item: Any) -> Any:
         """The example for an item of the iterable. Items that are skipped never get here."""
@@ -93,27 +93,27 @@ class SizedStream(Stream):
         return self.length
 
 
-class InPieces:
-    """Iterables one after another, for a shuffled stream: no state holds its shuffle buffer.
+class ShardGroups:
+    """Chains groups of shards, each shuffled by itself, since no state holds a shuffle buffer.
 
-    The state is the piece being read. A resumed reader opens that again, and skips `past_state`.
+    The state is the group being read. A resumed reader opens that again, and skips `past_state`.
     """
 
-    def __init__(self, pieces: Sequence[Callable[[], Iterable[Any]]]) -> None:
-        self._pieces, self._piece, self.past_state = pieces, 0, 0
+    def __init__(self, groups: Sequence[Callable[[], Iterable[Any]]]) -> None:
+        self._groups, self._group, self.past_state = groups, 0, 0
 
     def __iter__(self) -> Iterator[Any]:
-        for piece in self._pieces[self._piece :]:
-            for item in piece():
+        for group in self._groups[self._group :]:
+            for item in group():
                 self.past_state += 1
                 yield item
-            self._piece, self.past_state = self._piece + 1, 0
+            self._group, self.past_state = self._group + 1, 0
 
     def state_dict(self) -> dict[str, int]:
-        return {"piece": self._piece}
+        return {"piece": self._group}  # Checkpoints hold this key.
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self._piece = state["piece"]
+        self._group = state["piece"]
 
 
 def file_name(location: str) -> str:

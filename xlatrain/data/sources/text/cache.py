@@ -1,9 +1,7 @@
 """Tokenised text in files that every process maps into memory, and that later runs find again."""
 
-import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -13,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from xlatrain.data.io.files import Report, ensure, users_cache
+from xlatrain.data.io.files import Report, digest, ensure_cache, users_cache
 
 # Raise this when tokenising changes, so that older caches are not used.
 ENCODER_VERSION = 5
@@ -59,21 +57,17 @@ def cached(
     It is called only if there is no cache for these `settings` and `contents`. One with the same
     settings and other contents is stale, and is removed.
     """
-    family = _digest([ENCODER_VERSION, settings])
-    folder = users_cache() / "tokens" / f"{family}-{_digest(contents)}"
+    family = digest(json.dumps([ENCODER_VERSION, settings]))
+    folder = users_cache() / "tokens" / f"{family}-{digest(json.dumps(contents))}"
 
     def make(partial: Path) -> None:
-        for stale in folder.parent.glob(f"{family}-*"):
-            shutil.rmtree(stale, ignore_errors=True)
         partial.mkdir()
         facts: dict[str, Any] = {}
         _write(tokenise(facts), partial)
         sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
         (partial / _FACTS).write_text(json.dumps(facts | {"sizes": sizes}))
 
-    if folder.exists() and _whole_facts(folder) is None:
-        shutil.rmtree(folder, ignore_errors=True)
-    ensure(folder, make, progress, remedy="Set XDG_CACHE_HOME")
+    ensure_cache(folder, make, lambda: _is_whole(folder), progress, "Set XDG_CACHE_HOME")
     facts = json.loads((folder / _FACTS).read_bytes())
     names = sorted({Path(file).stem for file in facts["sizes"]})
     return {name: Sequences(folder, name) for name in names}, facts
@@ -98,17 +92,12 @@ def _write(groups: Iterable[Columns], folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _whole_facts(folder: Path) -> dict[str, Any] | None:
+def _is_whole(folder: Path) -> bool:
     with suppress(OSError, ValueError):
-        facts = json.loads((folder / _FACTS).read_bytes())
-        if all((folder / name).stat().st_size == size for name, size in facts["sizes"].items()):
-            return facts
-    return None
+        sizes = json.loads((folder / _FACTS).read_bytes())["sizes"]
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    return False
 
 
 def _mapped(path: Path, dtype: type) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

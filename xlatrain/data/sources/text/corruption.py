@@ -1,6 +1,6 @@
 """Pre-training from raw text: T5's span corruption and BERT's masking, in one fixed shape.
 
-Both draw from NumPy's global generator, which the feed seeds for each epoch and example.
+Both draw from NumPy's global generator, which `Fetcher` seeds for each epoch and example.
 """
 
 from collections.abc import Callable

@@ -48,12 +48,8 @@ def doubt_about(cells: list[str], is_first: bool, is_last: bool) -> str | None:
     if is_first and "" in cells and all(map(_UNIT.fullmatch, cells)):
         return f"this looks like a row of units. {remedy}"
     label, *sums = [cell for cell in cells if cell] or [""]
-    if (
-        is_last
-        and cells[1:]
-        and _TOTAL.fullmatch(label)
-        and not any(map(str.isalpha, "".join(sums)))
-    ):
+    has_words = any(map(str.isalpha, "".join(sums)))
+    if is_last and cells[1:] and _TOTAL.fullmatch(label) and not has_words:
         return f"this looks like a row of totals. {remedy}"
     return None
 

@@ -1,12 +1,11 @@
 """The data behind `data.root: sample://NAME`, generated so that a recipe runs as it is shipped."""
 
-import hashlib
 import json
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xlatrain.data.io.files import ensure, users_cache
+from xlatrain.data.io.files import digest, ensure, users_cache
 from xlatrain.errors import InputError
 
 _SCHEME = "sample://"
@@ -73,10 +72,6 @@ def located(root: str) -> str:
     lines = [json.dumps(_SAMPLES[name](*fact)) + "\n" for fact in _facts()]
     random.Random(0).shuffle(lines)
     content = "".join(lines).encode()
-    file = users_cache() / "samples" / f"{name}-{hashlib.sha256(content).hexdigest()[:8]}.jsonl"
-
-    def write(partial: Any) -> None:
-        partial.write_bytes(content)
-
-    ensure(file, write, lambda _: None, remedy="Set XDG_CACHE_HOME")
+    file = users_cache() / "samples" / f"{name}-{digest(content, 8)}.jsonl"
+    ensure(file, lambda path: path.write_bytes(content), lambda _: None, "Set XDG_CACHE_HOME")
     return str(file)

@@ -3,12 +3,11 @@
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from xlatrain.data.io.files import Report, ensure, users_cache
+from xlatrain.data.io.files import Report, digest, ensure_cache, users_cache
 from xlatrain.data.sources.arrays import from_columns
 from xlatrain.data.sources.vision.images import ImageFiles
 from xlatrain.data.splits import Arrays
@@ -21,12 +20,12 @@ MOST_NAMED = 100
 
 
 def cached(images: ImageFiles, root: Path, split: str, progress: Report) -> Arrays:
+    """The images as arrays. The file is in `root`, or in the user's cache if that is read-only."""
     shape = (len(images), 3, images.side, images.side)
-    family = f"{split}-{images.side}px"
-    name = f"{family}-{_fingerprint(images, progress)}.uint8"
+    name = f"{split}-{images.side}px-{_fingerprint(images, progress)}.uint8"
     path = root / ".xlatrain-cache" / name
     if not path.exists() and not os.access(path.parent if path.parent.exists() else root, os.W_OK):
-        path = _elsewhere(root) / name
+        path = users_cache() / digest(str(root.resolve())) / name
 
     def decoded(row: int) -> bytes | InputError:
         try:
@@ -36,8 +35,6 @@ def cached(images: ImageFiles, root: Path, split: str, progress: Report) -> Arra
 
     def decode_all(partial: Path) -> None:
         failures: list[str] = []
-        for stale in path.parent.glob(f"{family}-*.uint8"):
-            stale.unlink(missing_ok=True)
         # Written and not mapped: a full disk is then an error, and not a SIGBUS.
         with partial.open("wb") as file, ThreadPoolExecutor(os.cpu_count()) as threads:
             for start in range(0, len(images), IMAGES_AT_ONCE):
@@ -54,19 +51,12 @@ def cached(images: ImageFiles, root: Path, split: str, progress: Report) -> Arra
         if failures:
             raise InputError("\n".join(failures))
 
-    with suppress(OSError):
-        if path.stat().st_size != np.prod(shape):
-            path.unlink()
-    ensure(path, decode_all, progress)
+    ensure_cache(path, decode_all, lambda: path.stat().st_size == np.prod(shape), progress)
     return from_columns((np.memmap(path, np.uint8, "r", shape=shape), images.labels))
 
 
 def _fingerprint(images: ImageFiles, progress: Report) -> str:
-    digest = hashlib.sha256(b"%d" % DECODER_VERSION)
+    hashed = hashlib.sha256(b"%d" % DECODER_VERSION)
     for name, status in zip(images.names, images.statuses(progress), strict=True):
-        digest.update(b"%s\0%d\0%d\0" % (name, status.st_size, status.st_mtime_ns))
-    return digest.hexdigest()[:16]
-
-
-def _elsewhere(root: Path) -> Path:
-    return users_cache() / hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:16]
+        hashed.update(b"%s\0%d\0%d\0" % (name, status.st_size, status.st_mtime_ns))
+    return hashed.hexdigest()[:16]

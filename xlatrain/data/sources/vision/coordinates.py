@@ -1,4 +1,4 @@
-"""Telling labels, which hold however an image is moved, from boxes and key points."""
+"""Tells labels, which no flip or crop changes, from boxes and key points, which it would."""
 
 import math
 from dataclasses import astuple
@@ -27,7 +27,7 @@ def named_parts(batch: Any) -> dict[str, Any]:
 def rows_of_classes(splits: Splits) -> list[str]:
     """The parts that hold a 0 or 1, or a probability, for each class, going by a batch.
 
-    A stream tells of none, as reading it could use it up.
+    There are none for a stream, as reading it could use it up.
     """
     train: Any = splits.train
     if isinstance(train, IterableDataset):
@@ -39,7 +39,7 @@ def rows_of_classes(splits: Splits) -> list[str]:
         try:
             examples = [train[row] for row in rows.tolist()]
             batch = (splits.collate or Collate(None, None))(examples, training=True)
-        except Exception:  # A true fault is met in its turn, and told of better there.
+        except Exception:  # The loader raises a real error, with a better message.
             return []
     (_, images), *others = named_parts(batch).items()
     pixels = math.prod(getattr(images, "shape", ())[2:])

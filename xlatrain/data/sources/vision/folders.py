@@ -1,6 +1,5 @@
 """The `image_folder` data set."""
 
-import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch.utils.data import Subset
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.io.archives import unpack
 from xlatrain.data.io.download import download
-from xlatrain.data.io.files import Report, ensure, shown
+from xlatrain.data.io.files import Report, digest, ensure, shown
 from xlatrain.data.sources.vision.cache import cached
 from xlatrain.data.sources.vision.images import ImageFiles, opened
 from xlatrain.data.sources.vision.labels import read_labels
@@ -67,8 +66,7 @@ def _ids(names: np.ndarray) -> np.ndarray:
 def _unpacked(url: str, root: Path, progress: Report) -> Path:
     name = shown(url).rpartition("/")[2]
     # The digest keeps two archives of one name apart.
-    digest = hashlib.sha256(url.encode()).hexdigest()[:8]
-    folder = root / f"{name.partition('.')[0][:40] or 'images'}-{digest}"
+    folder = root / f"{name.partition('.')[0][:40] or 'images'}-{digest(url, 8)}"
 
     def make(partial: Path) -> None:
         partial.mkdir()

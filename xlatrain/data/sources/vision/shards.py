@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 
 from xlatrain.data.holdout import hold_out
 from xlatrain.data.io import stores
-from xlatrain.data.sources.streams.stream import InPieces, Shard, Source, Stream
+from xlatrain.data.sources.streams.stream import Shard, ShardGroups, Source, Stream
 from xlatrain.data.sources.vision.folders import DEFAULT_SIZE
 from xlatrain.data.sources.vision.images import decode, pixels, square, suffixes
 from xlatrain.data.sources.vision.loading import with_image_options
@@ -110,7 +110,7 @@ class _TarShards(Source):
             return chain.from_iterable(map(_samples, self._shards[shard.index :: shard.count]))
         shuffled = random.Random(shard.seed).sample(self._shards, len(self._shards))
         mine = shuffled[shard.index :: shard.count]
-        return InPieces(
+        return ShardGroups(
             [
                 partial(
                     _mixed, mine[at : at + _SHARDS_AT_ONCE], derive(shard.seed, shard.index, at)
