@@ -15,6 +15,8 @@ from xlatrain.data.io.files import Report, digest, ensure_cache, users_cache
 
 # Raise this when tokenising changes, so that older caches are not used.
 ENCODER_VERSION = 5
+# Raise this when only the facts change: a run stores ENCODER_VERSION, to compare on resuming.
+_FACTS_VERSION = 2
 _FACTS = "facts.json"
 
 # For each of the model's inputs, each example's token ids.
@@ -57,7 +59,7 @@ def cached(
     It is called only if there is no cache for these `settings` and `contents`. One with the same
     settings and other contents is stale, and is removed.
     """
-    family = digest(json.dumps([ENCODER_VERSION, settings]))
+    family = digest(json.dumps([ENCODER_VERSION, _FACTS_VERSION, settings]))
     folder = users_cache() / "tokens" / f"{family}-{digest(json.dumps(contents))}"
 
     def make(partial: Path) -> None:

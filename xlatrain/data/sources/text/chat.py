@@ -63,7 +63,7 @@ class ChatEncoder:
             self._closing = self._render(turns).partition(_MARKER)[2].rstrip()
         self.cut = 0
         # What is wrong with the first chat whose tokens are not what it means.
-        self.doubt: str | None = None
+        self.warning: str | None = None
 
     def __call__(self, records: list[Record]) -> Columns:
         chats = [chat for record in records if (chat := read_chat(record, self._fields)).answers]
@@ -116,8 +116,8 @@ class ChatEncoder:
             spans = {number: self._span(chat, number, text) for number in chat.answers}
             if not any(spans.values()):
                 chat.record.refuse("the chat template leaves out the assistant's messages.")
-            if not self.doubt and (problem := next(self._problems(chat, text, spans), None)):
-                self.doubt = chat.record.located(problem)
+            if not self.warning and (problem := next(self._problems(chat, text, spans), None)):
+                self.warning = chat.record.located(problem)
         except InputError:
             raise
         except Exception as error:  # A template is a program, and may raise anything.

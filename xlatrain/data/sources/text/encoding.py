@@ -25,7 +25,7 @@ class Encoder:
     text for a model that generates or fills in is given no labels: they follow from its ids.
     """
 
-    doubt = None
+    warning = None
 
     def __init__(self, task: str, tokenizer: Any, fields: list[str], longest: Bucket) -> None:
         # A tokenizer remembers its last truncation, and would be saved with it.

@@ -41,7 +41,7 @@ def find_header(lines: list[str], separators: str) -> tuple[int, Dialect]:
     return filled[0] if filled else (len(lines), {})
 
 
-def doubt_about(cells: list[str], is_first: bool, is_last: bool) -> str | None:
+def row_warning(cells: list[str], is_first: bool, is_last: bool) -> str | None:
     """Why a row may be no example: spreadsheets have units under the header, and totals last."""
     cells = [cell.strip() for cell in cells]
     remedy = "Remove it, or if it is an example, move it among the others."

@@ -173,8 +173,8 @@ def load_texts(texts: Sequence[Any], section: Data, model: Model) -> Tokens:
 
     def record(number: int, text: Any) -> Record:
         if isinstance(text, Record):
-            if text.doubt:
-                text.refuse(text.doubt)
+            if text.warning:
+                text.refuse(text.warning)
             is_line = is_plain(text.path)
             return replace(text, fields={fields[0]: text.fields["text"]}) if is_line else text
         parts = [text] if isinstance(text, str) else text
@@ -342,8 +342,8 @@ def _tell_and_check(facts: dict[str, Any], section: Data, task: str, notice: Rep
     total = sum(facts["counts"])
     if not all(facts["counts"]):
         raise InputError("Every example of a split is marked as not to be learned. Check the data.")
-    if facts["doubt"]:
-        notice(StrictWarning(facts["doubt"]))
+    if facts["warning"]:
+        notice(StrictWarning(facts["warning"]))
     if facts["left_out"]:
         notice(
             f"{facts['left_out']:,} of {total + facts['left_out']:,} examples are marked as not to "

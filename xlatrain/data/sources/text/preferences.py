@@ -28,8 +28,8 @@ class PairEncoder:
         self.cut = 0
 
     @property
-    def doubt(self) -> str | None:
-        return (self._chats or self._plain).doubt
+    def warning(self) -> str | None:
+        return (self._chats or self._plain).warning
 
     def __call__(self, records: list[Record]) -> Columns:
         if self._chats:

@@ -24,7 +24,7 @@ def usual_fields(first: Record) -> list[str]:
 class TagEncoder:
     """Gives each word's tag to its first token. The words are tokenised as the text they make."""
 
-    doubt = None
+    warning = None
 
     def __init__(self, tokenizer: Any, fields: list[str], longest: Bucket) -> None:
         if not tokenizer.is_fast:

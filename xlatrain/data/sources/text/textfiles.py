@@ -15,7 +15,7 @@ from typing import IO, Any, NoReturn
 from xlatrain.data.io import stores
 from xlatrain.data.io.stores import VALIDATION_NAMES, Files, open_file, suffix_of
 from xlatrain.data.sources.text.arrow import without_added_nulls
-from xlatrain.data.sources.text.headers import LINES_NEEDED, doubt_about, find_header
+from xlatrain.data.sources.text.headers import LINES_NEEDED, find_header, row_warning
 from xlatrain.errors import InputError
 from xlatrain.recipe.values import shown
 
@@ -39,7 +39,7 @@ class Record:
     fields: dict[str, Any]
     unit: str = "line"
     # Why this row of a CSV may be no example.
-    doubt: str | None = None
+    warning: str | None = None
 
     def text(self, field: str) -> str:
         value = self.value(field)
@@ -183,14 +183,14 @@ def _array_or_lines(path: str, content: IO[bytes]) -> Iterator[Record]:
 
 
 def _table(path: str, content: IO[bytes]) -> Iterator[Record]:
-    """A CSV's rows. The first and the last get a `doubt` if they do not look like examples."""
+    """A CSV's rows. The first and the last get a `warning` if they do not look like examples."""
     rows = _rows(path, content)
     record, is_first = next(rows, None), True
     while record:
         following = next(rows, None)
         if is_first or not following:
             cells = list(record.fields.values())
-            record = replace(record, doubt=doubt_about(cells, is_first, is_last=not following))
+            record = replace(record, warning=row_warning(cells, is_first, is_last=not following))
         yield record
         record, is_first = following, False
 

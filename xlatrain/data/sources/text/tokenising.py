@@ -69,14 +69,14 @@ def tokenise(
     encode, rows_each = form.encoder(tokenizer), 2 if form.are_pairs else 1
     special = SpecialTokens(tokenizer)
     labels = encode.labels if isinstance(encode, TagEncoder) else {}
-    facts |= {"counts": [], "highest_id": 0, "unlabelled": 0, "left_out": 0, "doubt": None}
+    facts |= {"counts": [], "highest_id": 0, "unlabelled": 0, "left_out": 0, "warning": None}
     for split in splits:
         facts["counts"].append(0)
         for source in split:
             records = records_in(source)
             while group := list(itertools.islice(records, _RECORDS_AT_ONCE)):
                 kept = [r for r in group if not (form.has_answers and is_left_out(r, form.fields))]
-                facts["doubt"] = facts["doubt"] or _first_doubt(kept, form, special)
+                facts["warning"] = facts["warning"] or _first_warning(kept, form, special)
                 columns = encode(kept) if kept else {"input_ids": []}
                 count = len(columns["input_ids"]) // rows_each
                 facts["counts"][-1] += count
@@ -94,15 +94,15 @@ def tokenise(
                 yield columns
                 name = stores.shown(group[0].path)
                 progress(f"Tokenising {name}: {facts['counts'][-1]:,} examples")
-    facts["doubt"] = facts["doubt"] or encode.doubt
+    facts["warning"] = facts["warning"] or encode.warning
     facts |= {"cut": encode.cut, "labels": list(labels)}
 
 
-def _first_doubt(records: list[Record], form: Form, special: SpecialTokens) -> str | None:
+def _first_warning(records: list[Record], form: Form, special: SpecialTokens) -> str | None:
     checks_fields = (form.has_answers or form.task == CAUSAL_LM) and not form.are_named
     for record in records:
-        if record.doubt:
-            return record.located(record.doubt)
+        if record.warning:
+            return record.located(record.warning)
         if form.is_formatted and not is_formatted(form.fields, record, special):
             return record.located(
                 "this prompt needs the chat template, but the first has been through it already. "
