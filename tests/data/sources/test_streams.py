@@ -134,7 +134,7 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_example_is_read_once_and_any_step_is_resumed_exactly(kind, monkeypatch):
-    monkeypatch.setattr("xlatrain.data.sources.streams.huggingface._FILES_A_PIECE", 2)
+    monkeypatch.setattr("xlatrain.data.sources.streams.huggingface._FILES_A_GROUP", 2)
     stream = KINDS[kind]().train
     for cores in (1, 3, 6):
         steps, positions, notices = epoch(stream, cores, 1)
@@ -373,7 +373,7 @@ def test_a_run_of_format_1_keeps_the_order_that_it_began_with(kind, monkeypatch)
         feed.load_state_dict(None)
         return [list(chain(*map(numbers_in, feed.epoch(*at, None)))) for at in [(1, 2), (2, 0)]]
 
-    monkeypatch.setattr("xlatrain.data.sources.streams.huggingface._FILES_A_PIECE", 2)
+    monkeypatch.setattr("xlatrain.data.sources.streams.huggingface._FILES_A_GROUP", 2)
     if kind == "parquet":
         given = parquet().shuffle(seed=0, buffer_size=10)
     else:
