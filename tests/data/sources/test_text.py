@@ -129,6 +129,7 @@ def test_a_title_above_the_header_is_passed_over(titles, names, delimiter, is_pa
     [
         ("Reviews, 2024\ntext,label\na,b\n", [{"text": "a", "label": "b"}]),
         ("q;Price, EUR\na;1,5\n", [{"q": "a", "Price, EUR": "1,5"}]),
+        ("q,r,s; t\na,b,c\n", [{"q": "a", "r": "b", "s; t": "c"}]),
         ('q, r\na, "b, c"\n', [{"q": "a", "r": "b, c"}]),
         ("Reviews\ntext\na; b\nc; d\n", [{"text": "a; b"}, {"text": "c; d"}]),
         ("q,r\na,b\nq,r\nc,d\n", [{"q": "a", "r": "b"}, {"q": "c", "r": "d"}]),

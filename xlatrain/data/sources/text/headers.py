@@ -57,7 +57,8 @@ def row_warning(cells: list[str], is_first: bool, is_last: bool) -> str | None:
 def _sniff(line: str, separators: str) -> Dialect:
     """From one line alone: the punctuation in rows of text would mislead the Sniffer."""
     sniffer = csv.Sniffer()
-    sniffer.preferred = ["\t", ";", ","]  # A name may well hold a comma, as "Price, EUR" does.
+    # The comma loses a tie, since a name may hold one, as "Price, EUR" does.
+    sniffer.preferred = sorted("\t;,", key=line.count, reverse=True)
     with suppress(csv.Error):  # It has one column.
         found = sniffer.sniff(line[:_MOST_SNIFFED], separators)
         return {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
