@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from xlatrain.backends import loaded_op_fixes
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Compiler
 from xlatrain.compiled.ops import corrections, devices
 from xlatrain.compiled.ops.flags import tracing_flags
 from xlatrain.compiled.rewrite import Call, Handler, Rewrite, Step, current_step
@@ -48,7 +48,7 @@ REWRITES = [
 
 @contextmanager
 def step_context(
-    backend: Backend | None,
+    backend: Compiler | None,
     attention: Attention | None = None,
     batch_shards: int = 1,
     without: Collection[str] = (),

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from xlatrain.backends.protocols import Backend
+from xlatrain.backends.protocols import Compiler
 from xlatrain.compiled.asserts import Asserts
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Step:
     """One run of a step's Python inside `step_context`, whose arguments these are."""
 
-    backend: Backend | None
+    backend: Compiler | None
     attention: "Attention | None"
     batch_shards: int
     # Opens another context with the same arguments, for code that the backward pass runs again.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from xlatrain.backends.protocols import Backend, Graph, Program, Untraceable
+from xlatrain.backends.protocols import Backend, Graph, Profiler, Program, Untraceable
 from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.capture.checks import Unsafe, capture
 from xlatrain.compiled.capture.python_state import PLAIN, Slot, changes
@@ -167,7 +167,7 @@ class LiveGraph:
         return None
 
 
-def are_sharded(tensors: Tensors, backend: Backend) -> bool:
+def are_sharded(tensors: Tensors, backend: Profiler) -> bool:
     return backend.bytes_on_core(tensors) != sum(tensor.nbytes for tensor in tensors)
 
 
