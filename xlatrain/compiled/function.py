@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_leaves_with_path
 
 from xlatrain.backends.protocols import Graph, Program
+from xlatrain.compiled.cache import GraphCache
 from xlatrain.compiled.capture.checks import Unsafe, capture
 from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.state import NamedState, PackedState, Packing, TrainState
@@ -19,16 +20,16 @@ from xlatrain.errors import InputError
 from xlatrain.seeding import seeded
 from xlatrain.trees import Signature, Tree, flatten
 
-T = TypeVar("T")
 # (state, *arguments) -> (the groups of the state that it changed, a result).
 StateFunction = Callable[..., tuple[NamedState, Any]]
 
 _FEW_SHAPES = 4
 _LEAST_ROLLED = 0.25
+_WAY_OUT = "Or set capture: auto, to trace it at every step."
 
 
 class Monitor(Protocol):
-    """Whoever is told what a function's compiling costs, and what the user should know."""
+    """Shows notes to the user, and times compiling and retracing. The trainer's is a `Worker`."""
 
     leads_host: bool
 
@@ -39,12 +40,11 @@ class Monitor(Protocol):
     def retracing(self) -> AbstractContextManager[None]: ...
 
 
-class CompiledFunction:
-    """Keeps a graph of `function` for each signature of its arguments.
+class CompiledFunction(GraphCache[Graph]):
+    """A function of the `TrainState`, with a graph for each signature of its arguments.
 
-    `mode` is true to refuse an unsafe function, false to retrace any, or "auto". Once this one is
-    retraced, so are all that use the Python state `taints`: a step that branches on values may
-    change that state later, though it did not in its trial.
+    Once it is retraced, so is every function that uses the Python state `taints`: a step that
+    branches on values may change that state later, though it did not in its trial.
     """
 
     def __init__(
@@ -58,19 +58,14 @@ class CompiledFunction:
         mode: bool | str,
         taints: PythonState | None = None,
     ) -> None:
-        self.name, self._python_state, self._stacks = name, python_state, packing.placement.stacks
+        super().__init__(name, mode, _WAY_OUT, monitor.notice, attention)
+        self._python_state, self._stacks = python_state, packing.placement.stacks
         self._function = _on_stacks(function, self._stacks) if self._stacks else function
         self._packing, self._backend = packing, packing.placement.backend
-        self._monitor, self._mode, self._taints = monitor, mode, taints
-        self._attention = attention
-        self.graphs: dict[Hashable, Graph] = {}
+        self._monitor, self._taints = monitor, taints
         # Only a caller that makes all cores run the same graph may turn this on.
         self.allows_collectives = False
-        # What to do about an unsafe function when `mode` is true.
-        self.way_out = "Or set capture: auto, to trace it at every step."
-        self._programs: dict[Hashable, Program] = {}
         self._signatures: list[Hashable] = []
-        self._gave_up = mode is False
 
     @property
     def is_retraced(self) -> bool:
@@ -80,11 +75,8 @@ class CompiledFunction:
         self, signature: Hashable, state: PackedState, arguments: Callable[[], Tree]
     ) -> Graph | None:
         """The graph for `signature`, or None once any signature has proved unsafe."""
-        if signature not in self._signatures:
-            self._signatures.append(signature)
-            if len(self._signatures) == _FEW_SHAPES + 1:
-                self._warn_of_shapes()
-        if not self.is_retraced and signature not in self.graphs:
+
+        def capture_graph() -> Graph | Unsafe:
             with self._monitor.long_phase("compiling"):
                 verdict = self._capture((self._packing.separate(state), *arguments()))
             if verdict.has_collective and not self.allows_collectives:
@@ -93,27 +85,13 @@ class CompiledFunction:
                     "batches differ. Remove it: xlatrain reduces the gradients and the metrics, "
                     "and gives the whole batch to a loss that needs it."
                 )
-            if isinstance(verdict, Unsafe):
-                self.give_up(verdict)
-            else:
-                self.graphs[signature] = verdict
-        return None if self.is_retraced else self.graphs[signature]
+            return verdict
 
-    def forget(self) -> None:
-        """Trace the function anew for each signature."""
-        self.graphs.clear()
-        self._programs.clear()
-
-    def or_without_kernels(self, build: Callable[[], T]) -> T:
-        """Call `build`, which compiles a graph of this; again with no kernel if it is refused."""
-        return self._attention.or_without_kernels(build, self.forget)
+        self._count_shapes(signature)
+        return self.find_graph(signature, capture_graph)
 
     def give_up(self, unsafe: Unsafe) -> None:
-        """Retrace from now on, or raise if that is not allowed."""
-        if self._mode is True:
-            raise InputError(unsafe.refusal(self.name, self.way_out))
-        self._monitor.notice(unsafe.note(self.name))
-        self._gave_up = True
+        super().give_up(unsafe)
         self._python_state.may_change |= unsafe.changes_state
         if self._taints is not None:
             self._taints.may_change = True
@@ -127,13 +105,13 @@ class CompiledFunction:
         **if_retraced: Any,
     ) -> tuple[PackedState, Any]:
         """Run it as a program of its own. Tensors among `arguments` are on the device."""
-        build = partial(self._program, signature, state, arguments)
-        is_settled = self.is_retraced or signature in self._programs
-        if (program := build() if is_settled else self.or_without_kernels(build)) is None:
+        self._count_shapes(signature)
+        program = self.find_program(signature, partial(self._compile, signature, state, arguments))
+        if program is None:
             return self._retrace(seed, state, arguments, if_retraced)
         return program(state, self._backend.upload(torch.tensor(seed)), *arguments)
 
-    def _program(self, signature: Hashable, state: PackedState, arguments: Tree) -> Program | None:
+    def _compile(self, signature: Hashable, state: PackedState, arguments: Tree) -> Program | None:
         if (graph := self.graph(signature, state, lambda: arguments)) is None:
             return None
 
@@ -141,11 +119,9 @@ class CompiledFunction:
             changes, result = graph(self._packing.unpack(state), *arguments, seed=seed)
             return self._packing.pack(changes), result
 
-        if signature not in self._programs:
-            given = (state, self._backend.upload(torch.tensor(0)), *arguments)
-            with self._monitor.long_phase("compiling"):
-                self._programs[signature] = self._backend.compile(replay, *given)
-        return self._programs[signature]
+        given = (state, self._backend.upload(torch.tensor(0)), *arguments)
+        with self._monitor.long_phase("compiling"):
+            return self._backend.compile(replay, *given)
 
     def _capture(self, examples: Tree) -> Graph | Unsafe:
         with self._backend.tracing_alone(), seeded(0):
@@ -153,7 +129,7 @@ class CompiledFunction:
         return verdict if isinstance(verdict, Unsafe) else self._rolled(verdict, examples)
 
     def _rolled(self, graph: Graph, examples: Tree) -> Graph:
-        """With its layers as loops, under `scan_layers`."""
+        """Under `scan_layers`, turn the graph's repeated layers into loops."""
         if not self._stacks:
             return graph
         names = (path[-1] for path, t in tree_leaves_with_path(examples) if torch.is_tensor(t))
@@ -181,6 +157,12 @@ class CompiledFunction:
                 backend.lazy.materialize([*flatten(outcome)[1], *kept])
         return outcome
 
+    def _count_shapes(self, signature: Hashable) -> None:
+        if signature not in self._signatures:
+            self._signatures.append(signature)
+            if len(self._signatures) == _FEW_SHAPES + 1:
+                self._warn_of_shapes()
+
     def _warn_of_shapes(self) -> None:
         seen: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         for signature in self._signatures:
@@ -197,7 +179,7 @@ class CompiledFunction:
 
 
 def _on_stacks(function: StateFunction, stacks: Stacks) -> StateFunction:
-    """Give a function that knows only parameters' own names a state that is stacked."""
+    """Wrap `function` to take and give stacked layers, while it sees each parameter by name."""
 
     def stacked(state: NamedState, *arguments: Tree, **options: Any) -> tuple[NamedState, Any]:
         changes, result = function(TrainState(*map(stacks.unstack, state)), *arguments, **options)

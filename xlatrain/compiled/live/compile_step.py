@@ -5,9 +5,9 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
-from typing import Any, Generic, Literal, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from xlatrain.backends import load_backend
 from xlatrain.backends.protocols import Backend, Device, Program, is_on_device
 from xlatrain.compiled.asserts import Asserts, raise_if_failed
+from xlatrain.compiled.cache import GraphCache
 from xlatrain.compiled.capture.checks import Unsafe
 from xlatrain.compiled.capture.python_state import Wrapper
 from xlatrain.compiled.context import step_context
@@ -35,7 +36,8 @@ R = TypeVar("R")
 # It stops replaying once one value has needed so many graphs within so many calls.
 _MOST_VALUES, _WITHIN_CALLS = 4, 16
 _MOST_GRAPHS = 64
-# Reading a call's alarms waits for the device, so it is done for many calls at once.
+_WAY_OUT = "Or leave out capture=True."
+# Reading a call's device-side asserts waits for the device, so it is done for many calls at once.
 _CALLS_BETWEEN_CHECKS = 32
 
 _DIFFERENTIABLE_ARGUMENT = Unsafe(
@@ -105,7 +107,7 @@ def _check_unread(unread: list[Asserts], backend: Device) -> None:
 
 @contextmanager
 def _outside_inference_mode(arguments: Tree) -> Iterator[Tree]:
-    """Make it `no_grad`, and yield ordinary tensors: its own would skip the corrected kernels."""
+    """Swap inference mode for `no_grad`, and clone its tensors: they skip the fixed kernels."""
     if not torch.is_inference_mode_enabled():
         yield arguments
         return
@@ -116,6 +118,18 @@ def _outside_inference_mode(arguments: Tree) -> Iterator[Tree]:
     for tensor in given:
         if id(tensor) in copies and copies[id(tensor)]._version:
             tensor.copy_(copies[id(tensor)])
+
+
+class _Replay(NamedTuple):
+    traced: LiveGraph
+    program: Program
+
+
+def _compile(
+    find_graph: Callable[[], LiveGraph | None], inputs: Inputs, seed: torch.Tensor | None
+) -> _Replay | None:
+    traced = find_graph()
+    return _Replay(traced, traced.compile(inputs, seed)) if traced else None
 
 
 class _LiveStep(Wrapper, Generic[P, R]):
@@ -130,16 +144,17 @@ class _LiveStep(Wrapper, Generic[P, R]):
         self._live: LiveObjects | None = None
         self._settings = LiveSettings(backend)
         self._objects: list[Any] = []
-        # By the live objects' key, and then by the call's.
-        self._by_state: dict[Hashable, dict[Hashable, LiveGraph]] = {}
-        self._by_call: dict[Hashable, LiveGraph] = {}
+        # The key of `_live`, which is long. In a frozenset it is hashed only once.
+        self._state: frozenset[Hashable] = frozenset()
         # The last calls that needed a new graph, with the values that each saw.
         self._recent: deque[tuple[int, dict[str, Any]]] = deque(maxlen=_MOST_VALUES)
-        self._is_retraced = mode is False
         self._asserts: list[Asserts] = []
         atexit.register(_check_unread, self._asserts, backend)  # Those of a loop's last calls.
         self._calls = 0
         self._attention = Attention("auto", self._notice)
+        self._cache = GraphCache[LiveGraph](
+            self._name, mode, _WAY_OUT, self._notice, self._attention, _MOST_GRAPHS
+        )
 
     def __get__(self, owner: Any, _: Any = None) -> Any:
         """As a method's decorator, give each instance a step of its own."""
@@ -173,28 +188,21 @@ class _LiveStep(Wrapper, Generic[P, R]):
     def _run(self, arguments: Arguments, seed: int | None) -> tuple[R, Asserts]:
         backend = self._backend
         on_device = None if seed is None else backend.upload(torch.tensor(seed))
-
-        def build() -> tuple[LiveGraph, LiveObjects, Inputs, Program] | Unsafe | None:
-            found = None if self._is_retraced else self._find(arguments)
-            if not isinstance(found, tuple):
-                return found
-            return *found, found[0].program(found[2], on_device)
-
-        found = self._attention.or_without_kernels(build, self._forget)
-        if isinstance(found, Unsafe):
-            self._give_up(found)
-        elif found:
-            traced, live, inputs, program = found
+        if not self._cache.is_retraced and (found := self._find(arguments, on_device)):
+            (traced, program), live, inputs = found
             threads = backend.threaded_cores if traced.graph.has_collective else None
             if threads is None or threads.agree_on(program):
                 return traced.finish(program(*inputs, on_device), live, arguments.tensors)
         return self._retrace(arguments, seed)
 
-    def _find(self, arguments: Arguments) -> tuple[LiveGraph, LiveObjects, Inputs] | Unsafe:
-        """The graph for this call and its inputs, or the reason why there can be none."""
-        backend, kind = self._backend, self._backend.device().type
+    def _find(
+        self, arguments: Arguments, seed: torch.Tensor | None
+    ) -> tuple[_Replay, LiveObjects, Inputs] | None:
+        """The program for this call and its inputs. None if the step proves unsafe to replay."""
+        backend, cache, kind = self._backend, self._cache, self._backend.device().type
         if any(tensor.requires_grad for tensor in arguments.tensors):
-            return _DIFFERENTIABLE_ARGUMENT
+            cache.give_up(_DIFFERENTIABLE_ARGUMENT)
+            return None
         tensors = [t if is_on_device(t, backend) else backend.upload(t) for t in arguments.tensors]
         autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
         for captures in range(3):  # A capture may change what is live, which then needs another.
@@ -203,32 +211,39 @@ class _LiveStep(Wrapper, Generic[P, R]):
             inputs = Inputs(list(live.tensors), *live.gradients(), settings, tensors)
             if backend.lazy:
                 backend.lazy.materialize([*live.tensors, *inputs.gradients, *tensors])
-            key = (
-                arguments.key,
-                inputs.with_gradient,
-                settings_key,
-                torch.is_grad_enabled(),
-                autocast,
+            grad_mode = torch.is_grad_enabled(), autocast
+            key = self._state, arguments.key, inputs.with_gradient, settings_key, grad_mode
+            if not captures and (replay := cache.programs.get(key)):
+                return replay, live, inputs
+            find_graph = partial(
+                cache.find_graph, key, partial(self._capture, live, arguments, inputs)
             )
-            if key in self._by_call:
+            if key in cache.graphs:
                 seen = {"an argument": arguments.values, "an optimizer's setting": settings_key}
-                unsafe = self._changes_too_often(live.summary | seen) if captures else None
-                return unsafe or (self._by_call[key], live, inputs)
-            traced = LiveGraph(self._function, live, self._settings, backend, self._attention)
-            if unsafe := traced.capture(arguments, inputs):
-                return unsafe
-            if sum(map(len, self._by_state.values())) >= _MOST_GRAPHS:
-                self._by_state.clear()
-            self._by_call = self._by_state.setdefault(live.key, {})
-            self._by_call[key] = traced
-        return _UNSETTLED
+                if captures and (unsafe := self._changes_too_often(live.summary | seen)):
+                    cache.give_up(unsafe)
+                replay = cache.find_program(key, partial(_compile, find_graph, inputs, seed))
+                return (replay, live, inputs) if replay else None
+            if cache.or_without_kernels(find_graph) is None:
+                return None
+        cache.give_up(_UNSETTLED)
+        return None
+
+    def _capture(
+        self, live: LiveObjects, arguments: Arguments, inputs: Inputs
+    ) -> LiveGraph | Unsafe:
+        traced = LiveGraph(self._function, live, self._settings, self._backend, self._attention)
+        return traced.capture(arguments, inputs)
 
     def _look(self, objects: list[Any]) -> LiveObjects:
         same_objects = list(map(id, objects)) == list(map(id, self._objects))
         if self._live is None or not same_objects or not self._live.is_current():
             roots = self._roots | {self._name: self._function, "arguments": objects}
             self._objects, self._live = objects, LiveObjects(roots, self._function, self._backend)
-            self._by_call = self._by_state.get(self._live.key, {})
+            # An equal one in the cache is taken instead, so that each call compares by identity.
+            state = frozenset([self._live.key])
+            known = (key[0] for key in self._cache.graphs)
+            self._state = next((other for other in known if other == state), state)
         return self._live
 
     def _changes_too_often(self, seen: dict[str, Any]) -> Unsafe | None:
@@ -241,17 +256,6 @@ class _LiveStep(Wrapper, Generic[P, R]):
                     "If the step needs that value, pass it as a tensor on the device.",
                 )
         return None
-
-    def _give_up(self, unsafe: Unsafe) -> None:
-        if self._mode is True:
-            raise InputError(unsafe.refusal(self._name, "Or leave out capture=True."))
-        self._notice(unsafe.note(self._name))
-        self._is_retraced = True
-        self._forget()
-
-    def _forget(self) -> None:
-        self._by_state.clear()
-        self._by_call.clear()
 
     def _retrace(self, arguments: Arguments, seed: int | None) -> tuple[R, Asserts]:
         backend, threads = self._backend, self._backend.threaded_cores

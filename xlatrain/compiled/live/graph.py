@@ -43,7 +43,7 @@ class _Outputs(NamedTuple):
 
 
 class LiveGraph:
-    """One trace of `function`, good for as long as `live`'s key and the arguments' hold."""
+    """One trace of `function`, valid while `live` and the arguments keep their keys."""
 
     graph: Graph
 
@@ -58,7 +58,6 @@ class LiveGraph:
         # `live` is held, as the graph's key has the ids of its objects.
         self._function, self._live, self._settings = function, live, settings
         self._backend, self._attention = backend, attention
-        self._program: Program | None = None
         # What tracing finds: which results required a gradient; the plain values that every call
         # sets, as `model.eval()` does; and the parameters whose optimizer took a step.
         self._differentiable: list[bool] = []
@@ -66,8 +65,8 @@ class LiveGraph:
         self._updated: set[int] = set()
         self._changes_arguments = self._clears_gradients = False
 
-    def capture(self, arguments: Arguments, inputs: Inputs) -> Unsafe | None:
-        """Trace and check the step. Give the reason if it may not be replayed."""
+    def capture(self, arguments: Arguments, inputs: Inputs) -> "LiveGraph | Unsafe":
+        """Trace and check the step. Give this object, or the reason why it may not be replayed."""
         backend, has_gradients = self._backend, torch.is_grad_enabled()
         if are_sharded(inputs.live, backend):
             fix = "`Trainer` replays a sharded model, with parallel: spmd or fsdp."
@@ -93,17 +92,16 @@ class LiveGraph:
             self._clears_gradients = bool(self._updated) and not self._reads_gradients(
                 step, examples
             )
-        return self._escapes()
+        return self._escapes() or self
 
-    def program(self, inputs: Inputs, seed: torch.Tensor | None) -> Program:
+    def compile(self, inputs: Inputs, seed: torch.Tensor | None) -> Program:
         def replay(*given: Any) -> _Outputs:
             outputs: _Outputs = self.graph(*given[:-1], seed=given[-1])
             # Gradients are a quarter of a replay's cost, and no later call needs these.
             unneeded = self._updated if self._clears_gradients else set()
             return outputs._replace(effects=outputs.effects.without_gradients(unneeded))
 
-        self._program = self._program or self._backend.compile(replay, *inputs, seed)
-        return self._program
+        return self._backend.compile(replay, *inputs, seed)
 
     def finish(self, outputs: _Outputs, live: LiveObjects, given: Tensors) -> tuple[Any, Asserts]:
         """Leave the live objects and the `given` arguments as the step itself would have."""
@@ -157,7 +155,7 @@ class LiveGraph:
         return reads[0]
 
     def _escapes(self) -> Unsafe | None:
-        """Objects that the step hands back would be those of its trace, at every call."""
+        """Refuse a step that hands back Python objects: every replay would give its trace's."""
         fix = "Return tensors and numbers, alone or in tuples, lists and dicts."
         if self._changes_arguments:
             return Unsafe("it changes a list, dict or record that it is given", fix)
