@@ -1,4 +1,4 @@
-"""Faults that a device cannot raise. A step returns a flag for each, which the host reads later."""
+"""Device-side asserts: a step returns a flag for each fault, and the host raises it later."""
 
 from collections.abc import Mapping
 
@@ -57,7 +57,7 @@ _ERRORS = {
 
 
 def raise_if_failed(asserts: Mapping[AssertKind, torch.Tensor]) -> None:
-    """Raise the error of whatever `asserts`, on the host, have caught."""
+    """Raise an InputError for the first of `asserts` that is not zero. They are on the host."""
     for assert_kind, found in asserts.items():
         if found.any():
             raise InputError(

@@ -51,7 +51,7 @@ class Packing:
     Replaying costs the host a fixed time for each buffer, and two thirds of a typical model's
     tensors are biases, norms and counters. So vectors and scalars of one dtype share a buffer.
 
-    Under `scan_layers` the host's state goes by parameter, and the device's by stack.
+    Under `scan_layers` the host has a tensor for each parameter, and the device one for each stack.
     """
 
     def __init__(self, like: NamedState, placement: Placement) -> None:
@@ -113,7 +113,7 @@ class _GroupPacking:
                 shared[tensor.dtype].append(name)
             else:
                 alone.append([name])
-        # The names that each buffer holds. It goes by the first.
+        # The names of the tensors in each buffer. The first also names the buffer.
         self.bundles: list[list[str]] = [*alone, *shared.values()]
 
     def label(self, buffers: Tensors) -> Named:
@@ -135,8 +135,8 @@ class _GroupPacking:
 
     def split(self, names: list[str], buffer: torch.Tensor) -> Named:
         shapes = [self._shapes[name][0] for name in names]
-        pieces = buffer.split([shape.numel() for shape in shapes])
-        return {n: piece.view(s) for n, s, piece in zip(names, shapes, pieces, strict=True)}
+        parts = buffer.split([shape.numel() for shape in shapes])
+        return {n: part.view(s) for n, s, part in zip(names, shapes, parts, strict=True)}
 
     def _check(self, named: Named) -> None:
         for name, (shape, dtype) in self._shapes.items():

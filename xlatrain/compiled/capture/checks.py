@@ -47,6 +47,8 @@ class Unsafe:
 
 @dataclass(frozen=True)
 class _Suspicion:
+    """A reason not to replay, before it is confirmed and its line is found."""
+
     cause: str
     fix: str
     # Starts watching for the cause, and gives a test of whether it has happened since.
@@ -104,7 +106,7 @@ def _try_out(
     snapshot: Snapshot,
     state: PythonState,
 ) -> tuple[Graph | _Suspicion, list[Slot]]:
-    """Trace twice, and judge. Also give the slots where each call leaves a tensor for itself."""
+    """Trace twice and compare. Also give the slots that each call writes before it reads them."""
     graphs: list[Graph] = []
     looks: list[dict[str, Entry]] = []
     for trial in range(2):
@@ -143,7 +145,7 @@ def _counts(backend: Backend) -> tuple[int, dict[str, int], dict[str, object]]:
 
 
 def _wait_for_quiet(backend: Backend) -> None:
-    """A loader stops drawing once its queue is full, and another core once it needs the lock."""
+    """Wait until other threads, such as a loader's, stop moving the process-wide counts."""
     for _ in range(_MOST_QUIET_WAITS):
         before = _counts(backend)
         time.sleep(_QUIET_SECONDS)

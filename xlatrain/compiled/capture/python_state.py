@@ -214,7 +214,7 @@ def _function_parts(function: FunctionType) -> Iterator[Slot | tuple[str, Any]]:
 
 
 def mark(value: Any) -> object:
-    """A summary that differs once `value` is replaced or changed. Its parts have their own."""
+    """A summary that differs once `value` is replaced or changed. It ignores the slots inside."""
     if isinstance(value, (*PLAIN, itertools.count, Unusable)):
         return repr(value)
     if isinstance(value, torch.Tensor):

@@ -33,7 +33,7 @@ class Moment:
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        """Go back to this moment, and afterwards undo whatever was done in it."""
+        """Restore the saved state inside the block, and the present state after it."""
         contents = [(holder, holder.copy()) for holder, _ in self._contents]
         generators = random.getstate(), np.random.get_state()
         _restore(self._contents, self._generators)

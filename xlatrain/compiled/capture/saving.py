@@ -1,4 +1,4 @@
-"""Keeping the Python state of a step that is not replayed, as JSON and tensors."""
+"""Saving the Python state of a retraced step in a checkpoint, as JSON and tensors."""
 
 import itertools
 from collections import deque

@@ -45,7 +45,7 @@ class Snapshot:
 
 
 def counter_from(text: str) -> "itertools.count[int]":
-    """A counter tells where it stands only through its repr."""
+    """Rebuild an `itertools.count` from its repr, the only way to read its position."""
     return itertools.count(*map(int, re.findall(r"-?\d+", text)[:2]))
 
 

@@ -25,7 +25,7 @@ _CHANGE_IN_PLACE = (list, deque, set, np.ndarray, torch.Tensor, *GENERATOR_TYPES
 
 
 class Effects(NamedTuple):
-    """What one call does to the live objects. Numbers are places in `LiveObjects`' lists."""
+    """What one call does to the live objects. Numbers index the lists of `LiveObjects`."""
 
     changed: "Places"
     values: Tensors
@@ -37,7 +37,7 @@ class Effects(NamedTuple):
     created: list[tuple[int, int, str, Any]]
 
     def without_gradients(self, used: set[int]) -> "Effects":
-        """Clear those gradients, in place of setting them."""
+        """The same effects, but with the gradients at the indices `used` cleared, not set."""
         pairs = zip(self.with_gradient, self.gradients, strict=True)
         kept = {place: gradient for place, gradient in pairs if place not in used}
         cleared = Places(sorted({*self.cleared, *used}))
@@ -47,7 +47,7 @@ class Effects(NamedTuple):
 
 
 class Places(tuple[int, ...]):
-    """A tuple that a tree takes for one leaf, as walking hundreds of numbers is slow."""
+    """Indices of tensors. A pytree takes it for one leaf, as walking hundreds of ints is slow."""
 
 
 class LiveObjects:

@@ -1,4 +1,4 @@
-"""A model's layers: finding those that it repeats, and wrapping their `forward` for a while."""
+"""A model's layers: finding those that it repeats, and temporarily wrapping their `forward`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

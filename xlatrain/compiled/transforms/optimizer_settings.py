@@ -62,7 +62,7 @@ def _is_number(value: Any) -> bool:
 
 @contextmanager
 def applied(groups: list[dict[str, Any]], values: Mapping[Setting, Any]) -> Iterator[None]:
-    """Set `values` for a while. One that the step replaces is left, for the checks to see."""
+    """Set `values` inside the block. One that the step replaces stays, for the checks to see."""
     before = {setting: setting.get(groups) for setting in values}
     for setting, value in values.items():
         setting.set(groups, value)
@@ -166,7 +166,7 @@ def _unfused(optimizers: list[Optimizer]) -> Iterator[None]:
 
 
 def _groups_of(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
-    """Each once, though a wrapper such as Lookahead shares its inner optimizer's."""
+    """The distinct parameter groups. A wrapper such as Lookahead shares its inner optimizer's."""
     return list({id(group): group for o in optimizers for group in o.param_groups}.values())
 
 

@@ -1,4 +1,4 @@
-"""Where tensors lie: whole on each core, or under SPMD split over a mesh."""
+"""Placing tensors on the device: replicated on each core, or under SPMD sharded over a mesh."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,7 +22,7 @@ Rules = Mapping[str, Sequence[str | None]]
 
 
 class Placement:
-    """Decides how each tensor is split over the mesh, and moves it so. With no mesh none is.
+    """Chooses each tensor's sharding, and uploads and downloads it. With no mesh, none is split.
 
     A name is a parameter's or a stack's, or "parameter/key" for the optimizer's state.
     """
@@ -86,7 +86,7 @@ class Placement:
     def download(self, named: Named, deferred: bool = False) -> list[Any]:
         """Each tensor on the host, or this host's `Shards` of one that is split.
 
-        With `deferred`, pieces are fetched when they are read, which must be before the next step.
+        With `deferred`, shards are fetched when they are read, which must be before the next step.
         """
         whole = self.backend.download({n: t for n, t in named.items() if not self.is_split(n, t)})
         if (mesh := self.mesh) is None:
@@ -103,12 +103,12 @@ class Placement:
                 trim_heap_after(tensor)
             return latest[name]
 
-        def pieces(name: str) -> Shards:
+        def shards(name: str) -> Shards:
             like, spec = named[name], self.spec(name, named[name])
             layout = mesh.shard_shape(like.shape, spec), mesh.corners(like.shape, spec)
             return deferred_shards(like, *layout, partial(fetch, name)) if deferred else fetch(name)
 
-        return [whole[name] if name in whole else pieces(name) for name in named]
+        return [whole[name] if name in whole else shards(name) for name in named]
 
     def upload_batches(self, tree: Tree, axis: int, size: int, is_part: bool) -> Tree:
         """Upload `size` examples that run along `axis`. With `is_part`, other hosts have more."""
@@ -138,14 +138,14 @@ class Placement:
         return {name: self._sharding.pin(t, mesh, self.spec(name, t)) for name, t in named.items()}
 
     def pin_whole(self, tree: Tree) -> Tree:
-        """Keep whole what the host reads: downloading a split tensor compiles each time."""
+        """Replicate what the host will read, as each download of a sharded tensor compiles."""
         if (mesh := self.mesh) is None:
             return tree
         return map_tensors(lambda tensor: self._sharding.pin(tensor, mesh, _whole(tensor)), tree)
 
     @contextmanager
     def splitting_activations(self, model: nn.Module, batch_size: int) -> Iterator[None]:
-        """Under fsdp, make the compiler fetch weights to the examples, and not the reverse."""
+        """Under fsdp, shard each layer's output by batch, so that weights are gathered instead."""
 
         def split_first_axis(tensor: torch.Tensor) -> torch.Tensor:
             assert self.mesh

@@ -125,7 +125,7 @@ def _forward(
 
 
 class _Call:
-    """Runs the module, and the second time on copies of all that the first run started from."""
+    """One call of a module. Its second run gets copies of the first's inputs and weights."""
 
     def __init__(
         self, module: nn.Module, forward: Callable[..., Tree], keeps_products: bool, arguments: Tree
@@ -152,7 +152,7 @@ class _Call:
         self._products = _Products(self._barrier) if keeps_products else None
 
     def wait_for(self, gradients: Tensors) -> Tensors:
-        """Put off the second run until the backward pass has got here."""
+        """Tie the second run's inputs to `gradients` with a barrier, so that it runs after them."""
         # A barrier would write out an attention mask whose structure is known, and hide that.
         places = [place for place, tensor in enumerate(self._kept) if not noted(tensor)]
         tied = self._barrier([*(self._kept[place] for place in places), *gradients])
@@ -204,6 +204,8 @@ def _fresh(tensor: torch.Tensor, needs_gradient: bool) -> torch.Tensor:
 
 
 class _Gate(torch.autograd.Function):
+    """The identity on a module's outputs. Its backward pass calls `_Call.wait_for`."""
+
     @staticmethod
     def forward(context: Any, call: _Call, *outputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         context.call = call

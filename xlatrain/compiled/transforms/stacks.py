@@ -1,4 +1,4 @@
-"""`scan_layers`: like layers' parameters are held as the rows of one tensor, for a loop to read."""
+"""`scan_layers`: identical layers' parameters are stacked into one tensor, for a loop to index."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -16,7 +16,7 @@ _FEWEST_LAYERS = 3
 
 
 class Stacks:
-    """Converts tensors that go by their parameters' names to stacks, and back.
+    """Converts a dict of tensors by parameter name to a dict of stacks, and back.
 
     A stack is named like "blocks.0..blocks.7.norm.weight". As with a parameter, its gradient has
     the same name, and its optimizer state adds "/key".
@@ -59,7 +59,7 @@ class Stacks:
         return [row + key for row in self.rows.get(owner, ())]
 
     def stack(self, named: Named) -> Named:
-        """Stack all that `named` has a full set of like rows for. The rest keeps its names."""
+        """Make each stack whose rows are all in `named`, and alike. Other tensors pass through."""
         stacked: Named = {}
         done: set[str] = set()
         for name, tensor in named.items():
@@ -98,5 +98,5 @@ def _row(stack: torch.Tensor | Shards, index: int) -> torch.Tensor | Shards:
     """A copy: a change to a view would be one to the stack, and safetensors refuses views."""
     if isinstance(stack, torch.Tensor):
         return torch.select_copy(stack, 0, index)
-    held = {corner[1:]: piece[index].clone() for corner, piece in stack.held.items()}
+    held = {corner[1:]: shard[index].clone() for corner, shard in stack.held.items()}
     return replace(stack, shape=stack.shape[1:], shard_shape=stack.shard_shape[1:], held=held)

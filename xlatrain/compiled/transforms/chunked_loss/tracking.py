@@ -63,7 +63,7 @@ class _Head:
 
 @dataclass(frozen=True)
 class _Logits:
-    """How to make a tensor again. `hidden` is shaped like it, but along `axis`, the classes'."""
+    """How to recompute some logits. `hidden` has their shape, except along the class `axis`."""
 
     head: _Head
     hidden: Tensor
@@ -198,7 +198,7 @@ def _argmax(
 def _follow(
     logits: _Logits, function: Any, args: Any, kwargs: dict[str, Any], result: Tensor
 ) -> _Logits | None:
-    """How to make `result` again, if `function` is one of those understood."""
+    """How to recompute `result`, if `function` is a known cast, reshape or elementwise call."""
     source, *others = args
     classes, width = logits.head.weight.shape
     made = replace(logits, version=result._version)
