@@ -25,7 +25,7 @@ class OwnLoss:
     def __call__(self, model: Any, batch: dict[str, Any]) -> dict[str, Any]:
         """A module that holds such a model may compute no loss. Its `output` is then given."""
         inner, batch = hf_model_in(model), with_masked_labels(model, batch)
-        with _Quirks(inner.config), _CrossEntropy(self.smoothing) as seen:
+        with _ModelWatcher(inner.config, self.smoothing) as seen:
             loss = loss_in(output := call_with(model, batch))
         if loss is None and not is_plain(model):
             return {"output": output, **_tokens(batch)}
@@ -57,11 +57,16 @@ def _tokens(batch: dict[str, Any]) -> dict[str, Any]:
     return {"tokens": ids.numel() if mask is None or mask.ndim > 2 else mask.sum()}
 
 
-class _CrossEntropy(TorchFunctionMode):
-    """Watches the model's cross entropy, since models differ in how they shift and mask labels."""
+class _ModelWatcher(TorchFunctionMode):
+    """Smooths and scores the model's cross entropy, and skips a layer drop whose rate is 0.
 
-    def __init__(self, smoothing: float) -> None:
+    It watches the call itself, since models differ in how they shift and mask labels.
+    """
+
+    def __init__(self, config: Any, smoothing: float) -> None:
         super().__init__()
+        rates = {rate for key, rate in vars(config).items() if "layerdrop" in key}
+        self.drops_no_layer = rates == {0}
         self.smoothing = smoothing
         self.scores: dict[str, Any] = {}
 
@@ -69,6 +74,9 @@ class _CrossEntropy(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        # BART, OPT and others draw on the host whether to skip a layer, which no replay could do.
+        if self.drops_no_layer and function is torch.rand and args == ([],) and not kwargs:
+            return 1.0
         if function is not F.cross_entropy or args[1].is_floating_point():
             return function(*args, **kwargs)
         logits, labels = args[0].float(), args[1]
@@ -80,20 +88,3 @@ class _CrossEntropy(TorchFunctionMode):
             right = counted & (logits.argmax(1) == labels)
             self.scores = {"weight": counted.sum(), "accuracy": right.sum() / counted.sum()}
         return loss
-
-
-class _Quirks(TorchFunctionMode):
-    """What transformers' models do that XLA, or a replay, cannot take."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        rates = {rate for key, rate in vars(config).items() if "layerdrop" in key}
-        self.drops_no_layer = rates == {0}
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        # BART, OPT and others draw on the host whether to skip a layer, even at a rate of 0.
-        if self.drops_no_layer and function is torch.rand and args == ([],) and not kwargs:
-            return 1.0
-        return function(*args, **kwargs or {})
