@@ -20,7 +20,7 @@ from xlatrain.training.step.batches import Batch, DeviceChunk, to_device
 from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.executions import loop_bounds
 from xlatrain.training.step.forward import BatchResult
-from xlatrain.trees import Signature, flatten, map_tensors
+from xlatrain.trees import flatten, map_tensors
 from xlatrain.worker.identity import Worker
 
 T = TypeVar("T")
@@ -68,7 +68,6 @@ class DataPass:
     ) -> None:
         self._worker, self._backend, self._compiler = worker, worker.backend, compiler
         self._function, self.feed = compiler.function(name, function), feed
-        self._programs: dict[Signature, Program] = {}
         self._batches_done, self._seconds, self._read_at = 0, 0.0, 0.0
 
     def __call__(
@@ -136,14 +135,14 @@ class DataPass:
         backend, executions, table = self._backend, self._compiler.executions, self.feed.table
         rows = chunk.parts[0], backend.upload(pad_rows(torch.tensor(seeds), chunk.rows))
 
-        def build() -> None:
-            if graph := self.graph(state, chunk, number):
-                self._programs[chunk.signature] = self.compile(graph, state, rows, number)
+        def build() -> tuple[Program, LoopStyle] | None:
+            if (graph := self.graph(state, chunk, number)) is None:
+                return None
+            return self.compile(graph, state, rows, number), executions.style(graph)
 
-        if chunk.signature not in self._programs:
+        if (key := ("loop", chunk.signature)) not in self._function.programs:
             yield None  # Or its time would include the compiler's.
-            self._function.or_without_kernels(build)
-        if (graph := self.graph(state, chunk, number)) is None:
+        if (found := self._function.find_program(key, build)) is None:
             for row, seed in enumerate(seeds):
                 (batch,), (signature,) = chunk.batches(row), chunk.batch_signatures
                 _, result = self._function(signature, seed, state, batch, table, number)
@@ -151,10 +150,10 @@ class DataPass:
                 yield None  # The next batch's Python may change these very tensors.
             return
 
-        program, start = self._programs[chunk.signature], 0
+        (program, style), start = found, 0
         while start < chunk.steps:
             most = executions.most_steps(self._batches_done, self._seconds)
-            most = 1 if executions.style(graph) is LoopStyle.SINGLE else most
+            most = 1 if style is LoopStyle.SINGLE else most
             stop = int(min(start + min(self._worker.within_replica(most)), chunk.steps))
             began = time.perf_counter()
             results = program(state, rows, table, number, loop_bounds(backend, start, stop))

@@ -33,7 +33,7 @@ from xlatrain.training.step.train_step import (
     train_step,
 )
 from xlatrain.training.step.update import Update
-from xlatrain.trees import Signature, map_tensors
+from xlatrain.trees import map_tensors
 from xlatrain.worker.identity import Worker
 
 # One step inside a trace: (state, its batches, its scalars, the table) -> (state, result).
@@ -100,7 +100,6 @@ class CompiledStep(ABC):
 
     def __post_init__(self) -> None:
         self.backend, self.placement = self.worker.backend, self.forward.model.placement
-        self._fused: dict[tuple[Signature, bool], Fused | None] = {}
         # Once a schedule has changed: the first step of the chunk whose scalars follow it, or -1.
         self._rescheduled: int | None = None
 
@@ -163,18 +162,23 @@ class CompiledStep(ABC):
 
     def fused(self, state: PackedState, chunk: DeviceChunk, steps: int) -> Fused | None:
         """The program for `steps` steps of this chunk, if all cores have compiled the same one."""
-        worker = self.worker
-        key = chunk.signature, self.compiler.executions.unrolls(steps, chunk.rows)
-        if key not in self._fused:
-            fused = self._compile_with_shared_kernels(state, chunk, unrolled=key[1])
-            with worker.long_phase("compiling"):
-                fingerprints = set(worker.all_gather(fused and fused.program.fingerprint))
-            self._fused[key] = fused if len(fingerprints) == 1 else None
-            if len(fingerprints) > 1 and self.placement.mesh:
-                raise InputError(_HOSTS_DIFFER)
-            if len(fingerprints) > 1 and None not in fingerprints:
-                worker.notice(_CORES_DIFFER)
-        return self._fused[key]
+        unrolled = self.compiler.executions.unrolls(steps, chunk.rows)
+        agree = partial(self._agree_on_program, state, chunk, unrolled)
+        return self.main.find_shared((chunk.signature, unrolled), agree)
+
+    def _agree_on_program(
+        self, state: PackedState, chunk: DeviceChunk, unrolled: bool
+    ) -> Fused | None:
+        worker, fused = self.worker, self._compile_with_shared_kernels(state, chunk, unrolled)
+        with worker.long_phase("compiling"):
+            fingerprints = set(worker.all_gather(fused and fused.program.fingerprint))
+        if len(fingerprints) == 1:
+            return fused
+        if self.placement.mesh:
+            raise InputError(_HOSTS_DIFFER)
+        if None not in fingerprints:
+            worker.notice(_CORES_DIFFER)
+        return None
 
     def _compile_with_shared_kernels(
         self, state: PackedState, chunk: DeviceChunk, unrolled: bool
