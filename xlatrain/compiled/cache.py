@@ -67,13 +67,13 @@ class GraphCache(Generic[G]):
             self.programs[key] = program
         return program
 
-    def find_shared(self, key: Hashable, agree: Callable[[], T]) -> T:
-        """What all cores have settled on for `key`, through the all-gathers in `agree`.
+    def find_shared(self, key: Hashable, build: Callable[[], T]) -> T:
+        """What `build` gave for `key`, even if the function is retraced. It is never dropped.
 
-        It is never dropped, since a core that dropped it alone would wait in those for ever.
+        For programs whose building takes an all-gather: a core that built one again would hang.
         """
         if key not in self._shared:
-            self._shared[key] = agree()
+            self._shared[key] = build()
         shared: T = self._shared[key]
         return shared
 

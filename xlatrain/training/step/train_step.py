@@ -156,7 +156,6 @@ class SplitParts:
         self._backend, self._worker = worker.backend, worker
         self._placement, self._reduce_dtype = model.placement, reduce_dtype
         self._trainable = {n: w for n, w in model.cpu_model.named_parameters() if w.requires_grad}
-        self._programs: dict[tuple[str, Signature], Program] = {}
 
     def zero_totals(self) -> Totals:
         return Totals({}, {})
@@ -215,13 +214,15 @@ class SplitParts:
         return {name: found[name] if name in found else zeros[name] for name in wanted}
 
     def _run(self, function: Callable[..., Any], *arguments: Totals, together: bool = False) -> Any:
-        key = function.__name__, signature_of(arguments)
-        if key not in self._programs:
+        def build() -> Program:
             with self._worker.long_phase("compiling"):
-                self._programs[key] = self._backend.compile(function, *arguments)
+                program = self._backend.compile(function, *arguments)
                 if together:
                     self._worker.all_gather(None)
-        return self._programs[key](*arguments)
+            return program
+
+        key = function.__name__, signature_of(arguments)
+        return self._update.find_shared(key, build)(*arguments)
 
 
 def _add(first: Named, second: Named) -> Named:
