@@ -5,7 +5,7 @@ model:
   name: hf_causal_lm
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {r: 16}
-  keep_eval: "*"   # Dropout would set the model apart from its reference.
+  keep_eval: "*"   # Dropout would make the model differ from its reference.
 data:
   name: text
   root: sample://preferences

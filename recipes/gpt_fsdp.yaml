@@ -1,4 +1,4 @@
-# A GPT of 1.6 billion parameters, whose weights and optimizer state are shared out among the cores.
+# A GPT of 1.6 billion parameters, whose weights and optimizer state are sharded over the cores.
 # The sizes are written out, so that planning it needs neither the network nor the data.
 # data.root holds train.txt and val.txt.
 model:

@@ -19,7 +19,7 @@ data:
   corruption: 0.15
   span_length: 3
   max_length: 512
-  max_target_length: 128  # The spans take 114.
+  max_target_length: 128  # The corrupted spans make a target of 114 tokens.
 # Adafactor steps by min(lr, 1 / sqrt(step)), which is T5's schedule.
 optimizer: {name: adafactor, lr: 1e-2}
 precision: bf16

@@ -49,7 +49,7 @@ def test_samples_that_torch_tpu_alone_gets_wrong(monkeypatch):
 @pytest.mark.timeout(3600)
 def test_all_the_samples():
     counts = outcomes()
-    print(dict(counts))  # For docs/operations.md; `pytest -rP` shows it.
+    print(dict(counts))  # For docs/backends.md; `pytest -rP` shows it.
     assert counts["matches"] > 0.7 * counts.total() > 20000
     assert counts["refused"] < 0.01 * counts.total()
 
