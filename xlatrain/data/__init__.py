@@ -1,1 +1,1 @@
-"""Data sets, sampling, feeding and transforms."""
+"""Data: `sources` makes data sets, `loading` makes batches of them, and `io` reads files."""
