@@ -89,5 +89,5 @@ def one_hot_rows(cores: int) -> TensorDataset:
 
 
 def tally_objective(model: Tally, batch: tuple[torch.Tensor]) -> torch.Tensor:
-    """Summed over the cores' examples, its gradient is -1 for every weight."""
-    return -(model.weight * batch[0]).sum()
+    """A mean over the cores' examples, so its gradient is -1 / cores for every weight."""
+    return -(model.weight * batch[0]).sum(1).mean()
