@@ -18,7 +18,8 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.training.objectives.metrics import Scores, Sums, weigh
 from xlatrain.training.objectives.reductions import Reduction
 from xlatrain.training.step.batches import Batch, DeviceChunk, StepScalars
-from xlatrain.training.step.programs import NOT_PRIMED, CompiledStep, StandardStep, TracedStep
+from xlatrain.training.step.programs import NOT_PRIMED, CompiledStep, TracedStep
+from xlatrain.training.step.standard_step import StandardStep
 from xlatrain.training.step.train_step import HostInputs, StepResult, for_all_reduce
 from xlatrain.training.step.update import ScheduledOptimizer
 from xlatrain.training.step.whole_batch.forward import WholeBatchForward

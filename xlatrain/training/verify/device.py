@@ -18,7 +18,7 @@ from xlatrain.training.step.batches import DeviceChunk, to_device
 from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.forward import BatchResult, Forward
 from xlatrain.training.step.own_step import OwnStep, StepOptimizer
-from xlatrain.training.step.programs import StandardStep
+from xlatrain.training.step.standard_step import StandardStep
 from xlatrain.training.step.train_step import HostInputs, SplitParts, train_step
 from xlatrain.training.step.update import Update
 from xlatrain.training.verify.fixed_randomness import FixedRandomness

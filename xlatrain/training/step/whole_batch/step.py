@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map
 from xlatrain.compiled.state import PackedState
 from xlatrain.errors import InputError
 from xlatrain.training.step.batches import Batch, DeviceChunk, StepScalars
-from xlatrain.training.step.programs import StandardStep, TracedStep
+from xlatrain.training.step.programs import TracedStep
+from xlatrain.training.step.standard_step import StandardStep
 from xlatrain.training.step.train_step import HostInputs, StepResult, train_step
 from xlatrain.training.step.whole_batch.forward import RAGGED, WholeBatchForward
 from xlatrain.trees import map_tensors

@@ -1,0 +1,74 @@
+"""The usual step: `train_step`, with the gradients and the update traced as two graphs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from xlatrain.backends.protocols import Graph
+from xlatrain.compiled.function import CompiledFunction
+from xlatrain.compiled.state import PackedState
+from xlatrain.training.step.batches import DeviceChunk
+from xlatrain.training.step.programs import NOT_PRIMED, CompiledStep, TracedStep
+from xlatrain.training.step.train_step import (
+    FusedParts,
+    HostInputs,
+    SplitParts,
+    StepResult,
+    for_all_reduce,
+    train_step,
+)
+
+
+class StandardStep(CompiledStep):
+    """`train_step`, over the recipe's objective and optimizers."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        forward, update, compiled = self.forward, self.update, self.compiler.function
+        gradients = partial(forward.gradients, reduction=self.reduction)
+        self.main = compiled("The training step", gradients, taints=forward.python_state)
+        self.optimizer = compiled("The optimizer", update, update.python_state)
+        if not update.is_primed and not self.optimizer.is_retraced:
+            self.optimizer.give_up(NOT_PRIMED)
+        self._split = self.split_parts(self.main)
+
+    def split_parts(self, gradients: CompiledFunction) -> SplitParts:
+        model, dtype = self.forward.model, self.recipe.reduce_dtype
+        return SplitParts(self.worker, model, dtype, gradients, self.optimizer, self.table)
+
+    @property
+    def is_retraced(self) -> bool:
+        return self.main.is_retraced or self.optimizer.is_retraced
+
+    def first_batch(self, chunk: DeviceChunk) -> Any:
+        """What `main` is traced on."""
+        return chunk.batches(0)[0]
+
+    def trace(self, state: PackedState, chunk: DeviceChunk) -> TracedStep | None:
+        def arguments() -> tuple[Any, ...]:
+            return self.first_batch(chunk), self.table, self.backend.upload(torch.tensor(0))
+
+        gradients = self.main.graph(chunk.batch_signatures[0], state.of_model(), arguments)
+        if gradients is None or (update := self._trace_update(state, gradients)) is None:
+            return None
+        return lambda named, *inputs: train_step(
+            FusedParts(self.backend, self.recipe.reduce_dtype, gradients, update, *inputs), named
+        )
+
+    def run_from_host(
+        self, state: PackedState, inputs: HostInputs
+    ) -> tuple[PackedState, StepResult]:
+        self._split.inputs = inputs
+        return train_step(self._split, state)
+
+    def _trace_update(self, state: PackedState, gradients: Graph) -> Graph | None:
+        dtype, used = self.recipe.reduce_dtype, gradients.result_placeholders()[1].gradients
+
+        def trial() -> tuple[Any, ...]:
+            ones = {name: torch.ones((), dtype=g.dtype) for name, g in used.items()}
+            ones = {n: one.expand(used[n].shape) for n, one in for_all_reduce(ones, dtype).items()}
+            numbers = torch.tensor(1.0), self.scalars(0, 1).scheduled[0]
+            return self.placement.upload(ones), *self.backend.upload(numbers)
+
+        return self.optimizer.graph(tuple(used), state.only("weights", "optimizer"), trial)
