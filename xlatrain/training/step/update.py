@@ -11,7 +11,7 @@ from torch import nn
 from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.state import NamedState, TrainState
 from xlatrain.compiled.transforms.optimizer_settings import TensorSettings, applied, traceable_flags
-from xlatrain.errors import InputError
+from xlatrain.errors import InputError, first_few
 from xlatrain.optim import averaging
 from xlatrain.optim.building import build_optimizer
 from xlatrain.optim.plateau import Plateau
@@ -288,8 +288,7 @@ class Update:
         matched = {name for optimizer in self.optimizers for name in optimizer.weights}
         left = [n for n, w in self._model.weights.items() if w.requires_grad and n not in matched]
         if left:
-            more = f" and {len(left) - 3} more" if left[3:] else ""
-            worker.notice(f"No optimizer's `match` names {', '.join(left[:3])}{more}.")
+            worker.notice(f"No optimizer's `match` names {first_few(left, 3)}.")
 
 
 def _upcast(gradient: torch.Tensor) -> torch.Tensor:
