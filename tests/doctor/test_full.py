@@ -1,4 +1,4 @@
-"""`xlatrain doctor --full` passes on a sound machine, and fails runs that went wrong."""
+"""`xlatrain doctor --full` passes on a healthy machine, and fails runs that went wrong."""
 
 import json
 from pathlib import Path

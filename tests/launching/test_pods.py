@@ -1,4 +1,4 @@
-"""A pod of two hosts, each played by a command of its own with two chips."""
+"""A pod of two hosts, each faked by a command of its own with two chips."""
 
 import signal
 import sys

@@ -96,12 +96,12 @@ def test_time_adds_up_over_nested_loops():
     assert timing.compute_seconds == pytest.approx(10 * (small_loop + 3 * batch) * 1e-6)
     # 4 MB there and back among 8 chips over two 50 GB/s links, and 8 hops.
     assert timing.communication_seconds == pytest.approx(10 * (2 * 4e6 * 7 / 8 / 100e9 + 8e-6))
-    assert not timing.doubts
+    assert not timing.caveats
 
 
 def test_a_loop_of_unknown_length_is_reported():
-    (doubt,) = time_program(LISTING, V5E, [10, 1]).doubts
-    assert "unknown length" in doubt
+    (caveat,) = time_program(LISTING, V5E, [10, 1]).caveats
+    assert "unknown length" in caveat
 
 
 def test_only_a_lack_of_main_memory_counts_as_not_fitting():

@@ -20,7 +20,7 @@ def net(width=2):
 
 def giant():
     layers = nn.Linear(16, 2**17), nn.Linear(2**17, 2**17), nn.Linear(2**17, 2)
-    return nn.Sequential(*layers).bfloat16()  # A run would widen it.
+    return nn.Sequential(*layers).bfloat16()  # A run would upcast it.
 
 def peeking(model, batch):
     loss = model(batch[0]).mean()

@@ -107,7 +107,7 @@ def test_steps_and_accumulation_are_loops_on_the_device(listings, tpu):
 
 
 @pytest.mark.needs_libtpu
-def test_a_sharded_program_takes_and_gives_only_pieces(traces, listings):
+def test_a_sharded_program_takes_and_gives_only_shards(traces, listings):
     header = listings["sharded"].partition("\n")[0]
     assert "num_partitions=8" in header
     # The linear layer's 3 x 256, over 2 and over 4; Adam has two more of each, in and out.

@@ -125,7 +125,7 @@ def seconds_in(text, tpu, operation="custom-call", loops=()):
 def test_attention_is_timed_by_the_blocks_it_visits_and_credited_with_less(hlo, case, run, needed):
     assert seconds_in(hlo[case], V5E) == pytest.approx(run * PRODUCT / (197e12 / 2))
     assert count_flops(hlo[case]) == pytest.approx(needed * PRODUCT, rel=1e-3)
-    assert not time_program(hlo[case], V5E, []).doubts
+    assert not time_program(hlo[case], V5E, []).caveats
 
 
 @pytest.mark.parametrize(("case", "ms"), [("forward", 0.516), ("causal", 1.545), ("short", 0.960)])
@@ -139,15 +139,15 @@ def test_a_kernel_that_the_cores_share_counts_for_all_of_them(hlo):
 
 def test_another_kernel_costs_what_it_declares_or_is_reported(hlo):
     assert seconds_in(hlo["declared"], V5E) == pytest.approx(1e12 / (197e12 / 2))
-    (doubt,) = time_program(hlo["undeclared"], V5E, []).doubts
-    assert "kernel of unknown cost" in doubt
+    (caveat,) = time_program(hlo["undeclared"], V5E, []).caveats
+    assert "kernel of unknown cost" in caveat
 
 
 @pytest.mark.parametrize("form", ["traced", "compiled"])
 def test_loops_of_fixed_length_multiply_inside_the_loop_of_steps(hlo, form):
     one_product = 2 * 64 * 64 * 4 / 820e9
     assert seconds_in(hlo[form], V5E, "dot", [7]) == pytest.approx(7 * 3 * 5 * one_product)
-    assert not time_program(hlo[form], V5E, [7]).doubts
+    assert not time_program(hlo[form], V5E, [7]).caveats
 
 
 def test_flops_follow_loops(hlo):

@@ -1,4 +1,4 @@
-"""The benchmark's JAX twins are the same models as PyTorch's, and their programs are sound."""
+"""The benchmark's JAX twins are the same models as PyTorch's, and their programs are valid."""
 
 import re
 import subprocess

@@ -64,13 +64,13 @@ def test_a_file_that_changes_before_it_is_read_is_refused():
         loaded(tensors["w"])
 
 
-def test_a_checkpoint_goes_from_deferred_pieces_to_deferred_tensors(folder):
+def test_a_checkpoint_goes_from_deferred_shards_to_deferred_tensors(folder):
     whole, corners = torch.arange(35.0).view(7, 5), [(0, 0), (3, 0), (6, 0), (9, 0)]
     held = {corner: whole[corner[0] :][:3] for corner in corners[:3]}
-    pieces = deferred_shards(
+    shards = deferred_shards(
         whole, (3, 5), corners, lambda: Shards((7, 5), whole.dtype, (3, 5), held)
     )
-    CheckpointStore(folder, 1).save(Checkpoint(1, {"split": pieces, "count": torch.tensor(3)}, {}))
+    CheckpointStore(folder, 1).save(Checkpoint(1, {"split": shards, "count": torch.tensor(3)}, {}))
     found = CheckpointStore(folder, 1, deferred=True).latest(print).tensors
     assert isinstance(found["split"], Deferred)
     assert_same(found, {"split": whole, "count": torch.tensor(3)})

@@ -27,7 +27,7 @@ quickly = settings(derandomize=True, deadline=None, max_examples=60)
 
 @st.composite
 def pods(draw, most=4):
-    """Each host's ordinals, dealt out in any order, as a TPU's may be."""
+    """Each host's ordinals, assigned in any order, as a TPU's may be."""
     hosts, each = 2 ** draw(st.integers(0, most)), 2 ** draw(st.integers(0, 3))
     order = draw(st.permutations(range(hosts * each)))
     return [order[host * each : (host + 1) * each] for host in range(hosts)]
@@ -91,13 +91,13 @@ def test_under_spmd_each_host_reads_just_the_rows_that_its_cores_hold(by_host, b
 def shards_of(tensor, mesh, spec):
     shape = mesh.shard_shape(tensor.shape, spec)
     held = {corner: tensor[region(corner, shape)] for corner in mesh.corners(tensor.shape, spec)}
-    held = {corner: piece for corner, piece in held.items() if piece.numel()}
+    held = {corner: shard for corner, shard in held.items() if shard.numel()}
     return Shards(tuple(tensor.shape), tensor.dtype, shape, held)
 
 
 @settings(quickly, max_examples=15)
 @given(meshes(most=2), st.integers(1, 9), st.integers(1, 40))
-def test_hosts_write_each_piece_once_and_any_reader_gets_the_whole(by_host, rows, columns):
+def test_hosts_write_each_shard_once_and_any_reader_gets_the_whole(by_host, rows, columns):
     specs = {"both": ("model", "data"), "shared": ("model", None), "rows": ("data", None)}
     tensors = {name: torch.randn(rows, columns) for name in [*specs, "whole"]}
     address, key = free_address("127.0.0.1"), secrets.token_bytes(8)

@@ -59,8 +59,8 @@ def test_each_mode_matches_plain_pytorch_and_holds_its_share(mode):
 def test_a_run_saved_under_fsdp_resumes_under_replicas():
     fit(4, parallel="fsdp", output_dir="run", checkpoint={"keep": 9})
     saved = Path("run/checkpoints/step-000000004")
-    pieces = json.loads((saved / "manifest.json").read_text())["sharded"]
-    assert pieces["optimizer/words.weight/exp_avg"]["piece_shape"] == [67, 4]
+    sharded = json.loads((saved / "manifest.json").read_text())["sharded"]
+    assert sharded["optimizer/words.weight/exp_avg"]["piece_shape"] == [67, 4]
 
     reference.assert_same_weights(fit(8, output_dir="run").model, in_plain_pytorch(8)[0])
     assert summary("run")["resumed_from_step"] == 4

@@ -1,4 +1,4 @@
-"""A TPU host or pod played on the CPU, with one process for each chip, as on a real one.
+"""A TPU host or pod faked on the CPU, with one process for each chip, as on a real one.
 
 libtpu is never loaded, and no server is asked. fake_tpu/ holds what runs inside the processes.
 """
@@ -46,7 +46,7 @@ class FakeTPU:
             "PYTHONPATH": os.pathsep.join(map(str, (_FAKE, SUPPORT, ROOT))),
             "FAKE_TPU_BUILD": str(self._folder),
             "FAKE_TPU_DEVICES": str(devices),
-            "FAKE_TPU_ADDRESS": f"played-tpu-{secrets.token_hex(8)}",
+            "FAKE_TPU_ADDRESS": f"fake-tpu-{secrets.token_hex(8)}",
             "TPU_LIBRARY_PATH": str(self._folder / "libtpu.so"),  # Empty, so it cannot be loaded.
             "TPU_SKIP_MDS_QUERY": "1",
             "TPU_ACCELERATOR_TYPE": f"v5litepod-{hosts * chips}",

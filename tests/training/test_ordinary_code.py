@@ -106,17 +106,17 @@ def test_modes_buffers_rates_and_the_metrics_direction(capsys):
         assert line in printed
 
 
-DOUBTFUL = {
+SUSPECT = {
     r"parameters \(temperature\) that would not be trained": {"loss": Tempered},
     "seems sized for its 2 epochs": {"schedule": partial(lr_scheduler.CosineAnnealingLR, T_max=2)},
     "val_score does not tell which way": {"eval": {"metric": "val_score"}},
 }
 
 
-@pytest.mark.parametrize("cause", DOUBTFUL)
+@pytest.mark.parametrize("cause", SUSPECT)
 def test_a_run_does_not_start_on_a_guess(cause):
     with pytest.raises(InputError, match=cause):
-        Trainer(model=small_net(), data=(X, Y), batch_size=8, epochs=2, **DOUBTFUL[cause]).fit()
+        Trainer(model=small_net(), data=(X, Y), batch_size=8, epochs=2, **SUSPECT[cause]).fit()
 
 
 def rates(scheduler, lr=0.1, **keys):

@@ -126,7 +126,7 @@ def _add_speed(plan: Plan, tpu: Slice, traced: Traced, listing: str) -> None:
         plan.run_seconds = plan.steps * step.seconds
     else:
         plan.notes.append("The number of steps is not known. Set max_steps to get the run's time.")
-    plan.notes += sorted(step.doubts)
+    plan.notes += sorted(step.caveats)
     if traced.source.is_labelled:
         plan.explanation = explain(listing, tpu, loops, steps)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 SPLIT_RANDOM_NUMBERS = "--xla_tpu_spmd_rng_bit_generator_unsafe=true"
 # libtpu ends its process at a flag that it does not know, so no other release gets these.
 _TUNED_LIBTPU = "0.0.21"
-# Gathers a weight whole, and not in a loop of shards inside its product.
+# Gathers a weight whole, and not in a loop over its shards inside its product.
 WHOLE_GATHERS = "--xla_jf_spmd_threshold_for_windowed_einsum_mib=1000000"
 # Lets one operation use 96 of the chip's 128 MiB of fast memory.
 LARGE_TILES = "--xla_tpu_scoped_vmem_limit_kib=98304"

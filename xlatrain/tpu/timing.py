@@ -37,7 +37,7 @@ class Timing:
     # Waiting for data from other cores.
     communication_seconds: float = 0.0
     # What could not be read, and so is counted too low.
-    doubts: frozenset[str] = frozenset()
+    caveats: frozenset[str] = frozenset()
     # Transfers that run beside the computing, and cost time only if they outlast it.
     background_seconds: float = 0.0
 
@@ -49,13 +49,13 @@ class Timing:
         return Timing(
             self.compute_seconds + other.compute_seconds,
             self.communication_seconds + other.communication_seconds,
-            self.doubts | other.doubts,
+            self.caveats | other.caveats,
             self.background_seconds + other.background_seconds,
         )
 
     def __mul__(self, times: float) -> "Timing":
         compute, communication = self.compute_seconds * times, self.communication_seconds * times
-        return Timing(compute, communication, self.doubts, self.background_seconds * times)
+        return Timing(compute, communication, self.caveats, self.background_seconds * times)
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class _Timer:
         if instruction.operation == "while":
             one_round = self.computation(instruction.called("body"))
             if (length := trip_count(self.listing, body, instruction)) is None:
-                return [*one_round, Cost(instruction, Timing(doubts=frozenset([_UNKNOWN_LOOP])))]
+                return [*one_round, Cost(instruction, Timing(caveats=frozenset([_UNKNOWN_LOOP])))]
             return _times(one_round, length)
         if instruction.operation == "call":
             return self.computation(instruction.called("to_apply"))
@@ -137,7 +137,7 @@ class _Timer:
         declared = kernel.attribute(r'"cost_estimate":[^}]*"flops": ?"?(\d+)')
         moving = self._instruction(kernel, body)
         if not splash and not declared:
-            return moving + Timing(doubts=frozenset([_UNKNOWN_KERNEL]))
+            return moving + Timing(caveats=frozenset([_UNKNOWN_KERNEL]))
         flops = splash.run_flops(spec.tile) if splash else int(declared or 0)
         return Timing(max(flops / (KERNEL_EFFICIENCY * spec.flops_per_core), moving.seconds))
 

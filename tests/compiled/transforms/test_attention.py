@@ -123,7 +123,7 @@ BY_MASK = {name: partial(masked, make) for name, make in NOT_KNOWN.items()}
 
 
 def compare(function, form="splash", dtype=torch.float32, queries=LENGTH, keys=LENGTH, width=64):
-    """The largest relative error of the output and the gradients, the notes, and the alarms."""
+    """The largest relative error of the output and the gradients, the notes, and the asserts."""
     backend, notes = load_backend(), []
     torch.manual_seed(0)
     shapes = (2, 4, queries, width), *[(2, 2, keys, width)] * 2
@@ -197,7 +197,7 @@ def test_the_lean_form_loses_no_more_than_bf16s_rounding(results, name):
     assert notes == [] and error < 1e-2
 
 
-def test_a_mask_that_is_not_what_it_seemed_raises_an_alarm(results):
+def test_a_mask_that_is_not_what_it_seemed_fails_an_assert(results):
     error, _, asserts = results["misread"]
     assert error > 0.1 and asserts[MISREAD_MASK]
     with pytest.raises(InputError, match="attention: lean"):

@@ -93,7 +93,7 @@ def all_reduce(reduce_type, inputs, scale=1.0, groups=None, pin_layout=True):
     """As `xm.all_reduce`: a list changes in place, and a lone tensor does not."""
     import torch
 
-    assert (reduce_type, groups or None) == ("sum", None), "Only a sum over all chips is played."
+    assert (reduce_type, groups or None) == ("sum", None), "Only a sum over all chips is faked."
     if isinstance(inputs, torch.Tensor):
         return all_reduce(reduce_type, [inputs.clone()], scale)[0]
     total = total_of(torch.cat([tensor.flatten().float() for tensor in inputs])) * scale

@@ -112,7 +112,7 @@ def _run(references, runtime, setting, announce):
     for results, (_, reference, order, outcome) in zip(found, started, strict=True):
         count = len(reference.results[order])
         difference = reference.difference(order, results[:count])
-        if any(assert_kind.any() for assert_kind in results[count:]):
+        if any(failed.any() for failed in results[count:]):
             difference = "a device-side assert fails, where PyTorch raises nothing"
         outcomes[_case(reference, order)] = (DIFFERS, difference) if difference else (outcome, "")
     return outcomes
@@ -122,11 +122,11 @@ def _derive(sample, device, setting, tensors, directions):
     orders = derivatives(sample, device, tensors, directions)
     while True:
         with setting() as step:
-            results = [_narrowed(result) for result in next(orders)]
+            results = [_downcast(result) for result in next(orders)]
         yield [*results, *step.asserts.values()] if step else results
 
 
-def _narrowed(tensor):
+def _downcast(tensor):
     """No TPU has complex128, so a step neither keeps nor returns one."""
     return tensor.cfloat() if tensor.dtype == torch.complex128 else tensor
 

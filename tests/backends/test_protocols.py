@@ -50,18 +50,18 @@ def test_one_program_loops_over_any_rows_with_a_seed_for_each(run):
 
         program = backend.compile(steps, total, *given(0, 1), donate=True)
         whole, noise = program(total, *given(0, 6))
-        pieces = backend.upload(torch.zeros(2))
+        in_parts = backend.upload(torch.zeros(2))
         for start, stop in [(0, 1), (1, 5), (5, 6)]:
-            pieces, _ = program(pieces, *given(start, stop))
+            in_parts, _ = program(in_parts, *given(start, stop))
         backend.set_seed(seeds[4].item())
-        return whole, pieces, noise, torch.rand_like(whole)
+        return whole, in_parts, noise, torch.rand_like(whole)
 
-    whole, pieces, noise, uncompiled = run(loop)
+    whole, in_parts, noise, uncompiled = run(loop)
     expected = torch.zeros(2)
     for row in 3 * rows + noise:
         expected = expected * 0.5 + row
     torch.testing.assert_close(whole, expected)
-    assert pieces.equal(whole)
+    assert in_parts.equal(whole)
     assert len(noise.unique()) == 12
     assert uncompiled.equal(noise[4])
 
@@ -81,12 +81,12 @@ def test_a_stock_module_and_optimizer_take_bound_tensors(run):
 
     def train(backend):
         model = build().to(backend.device())
-        shells = list(model.parameters())
+        targets = list(model.parameters())
 
         def pure(weights, x):
-            backend.assign(shells, [weight.clone() for weight in weights])
+            backend.assign(targets, [weight.clone() for weight in weights])
             step(model, x)
-            return [shell.detach().clone() for shell in shells]
+            return [target.detach().clone() for target in targets]
 
         weights, inputs = backend.upload(([w.data for w in build().parameters()], x))
         program = backend.compile(
