@@ -86,7 +86,10 @@ _KERNELS: Table = [
     (arithmetic.power, "pow.Tensor_Tensor pow.Scalar"),
     (arithmetic.xlogy, "xlogy.Scalar_Self xlogy.Scalar_Other"),
     (reductions.accumulated, "cumsum cumprod"),
-    (spatial.with_long_indices, "adaptive_max_pool2d"),
+    (
+        spatial.with_long_indices,
+        "adaptive_max_pool2d max_pool2d_with_indices max_pool3d_with_indices",
+    ),
     (reductions.count_nonzero, "count_nonzero"),
     (when(is_whole, on_host), "avg_pool2d avg_pool3d"),
     # Wrong values or gradients.
@@ -112,7 +115,7 @@ _KERNELS: Table = [
     (reductions.cummax, "cummax"),
     (
         when(device_fixes.would_drop_nan, maxima.by_value),
-        "maximum minimum clamp clamp_min clamp_max hardtanh",
+        "maximum minimum clamp clamp_min clamp_max hardtanh logit",
     ),
     (
         when(device_fixes.would_drop_nan, maxima.over_values),
