@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from reference import assert_same_weights, blobs, small_net, train
 from runtimes import CORES
 from torch import nn, optim
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
 from xlatrain import InputError, Trainer
@@ -130,7 +131,9 @@ NOT_ADDING_UP = {
     # No batch reaches the floor at first, so its values alone would pass the trial.
     "free bits": (lambda o, t: F.mse_loss(o, t) + o.square().mean().clamp(min=9), VALUES),
     "two denominators": (lambda o, t: F.cross_entropy(o, t) + o.square().mean(), SPARSE),
-    # Nor is any pair within this margin at first.
+    # While the outputs are far from all targets, every batch has nearly the same error.
+    "far targets": (rmse, 2000 + VALUES),
+    # No pair is within this margin at first.
     "pairs": (lambda o, t: F.mse_loss(o, t) + (o @ o.T - 9).relu().sum(), VALUES),
     "dice": (dice, VALUES),
     "pearson": (pearson, VALUES),
@@ -145,7 +148,7 @@ NOT_ADDING_UP = {
 }
 
 
-@pytest.mark.parametrize("name", [*list(NOT_ADDING_UP)[:2], *map(slow, list(NOT_ADDING_UP)[2:])])
+@pytest.mark.parametrize("name", [*list(NOT_ADDING_UP)[:3], *map(slow, list(NOT_ADDING_UP)[3:])])
 def test_any_other_loss_is_computed_on_the_whole_batch(name, tmp_path, capsys):
     loss, target = NOT_ADDING_UP[name]
     assert_matches_pytorch(tmp_path, (X, target), loss)
@@ -161,6 +164,76 @@ def test_a_rare_ignored_label_is_found_beyond_the_examples_that_are_tried(tmp_pa
         data = TensorDataset(X, labels), TensorDataset(X[:VALIDATED], labels[:VALIDATED])
         assert_matches_pytorch(tmp_path, (X, labels), loss, data=data, accumulate=1)
         assert WHOLE in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_examples_of_other_lengths_do_not_count_as_ignored_labels(tmp_path, capsys):
+    def objective(model, batch):
+        output = model(batch[0])
+        return F.cross_entropy(output, batch[1]) + output.square().mean()
+
+    def collate(examples):
+        x, labels, tokens = zip(*examples, strict=True)
+        return torch.stack(x), torch.stack(labels), pad_sequence(tokens, batch_first=True)
+
+    rows = [(X[i], Y[i], torch.ones(1 + i % 16 // 15, dtype=torch.long)) for i in range(len(X))]
+    data = {"name": lambda: rows, "collate_fn": collate}
+    assert_matches_pytorch(tmp_path, (X, Y), objective=objective, data=data)
+    assert WHOLE not in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_loss_that_fails_on_one_large_example_is_tried_on_more(tmp_path, capsys):
+    def loss(output, target):
+        return F.binary_cross_entropy_with_logits(output.squeeze(), target)
+
+    model = nn.Sequential(nn.AdaptiveAvgPool1d(6), nn.Linear(6, 1))
+    columns = X.repeat_interleave(8400, 1), (Y > 0).float()
+    assert_matches_pytorch(tmp_path, columns, loss, model=model, accumulate=1)
+    assert WHOLE not in capsys.readouterr().out
+
+
+def large(*layers):
+    """With enough parameters for the trial to skip like layers."""
+    model = nn.Sequential(*layers)
+    model.unused = nn.Parameter(torch.zeros(30_000_001), requires_grad=False)
+    return model
+
+
+@pytest.mark.slow
+def test_like_layers_that_change_the_shape_are_not_skipped(tmp_path):
+    halving = [nn.Conv1d(1, 1, 2, stride=2) for _ in range(3)]
+    model = large(nn.Unflatten(1, (1, 24)), *halving, nn.Flatten(), nn.Linear(3, 3))
+    assert_matches_pytorch(tmp_path, (X.repeat(1, 4), VALUES), rmse, model=model, cores=1)
+
+
+@pytest.mark.slow
+def test_layers_that_the_trial_skips_are_shared_out_too():
+    class Counting(nn.Linear):
+        """Adds the size of its batch, by too little for the trial to see."""
+
+        def forward(self, x):
+            return torch.cat([super().forward(x)[:, 1:], x[:, :1] * 0 + 1e-9 * len(x)], 1)
+
+    def objective(model, batch):
+        output = model[2](model[1](model[0](batch[0])))
+        return {"loss": rmse(output, batch[0]), "rows": 1e9 * output[:, -1].mean()}
+
+    model = large(*(Counting(6, 6) for _ in range(3)))
+    keys = {"batch_size": 4, "cores": 1, "accumulate": 2, "max_steps": 1}
+    result = Trainer(model=model, data=(X, Y), objective=objective, **keys).fit()
+    assert result.metrics["train_rows"] == pytest.approx(4)
+
+
+def test_what_a_hook_collects_inside_the_model_is_of_the_whole_batch(tmp_path, capsys):
+    def objective(model, batch):
+        hidden = []
+        with model[0].register_forward_hook(lambda _, __, output: hidden.append(output)):
+            output = model(batch[0])
+        return F.mse_loss(output, batch[1]) + torch.cat(hidden).mean(0).square().sum()
+
+    assert_matches_pytorch(tmp_path, (X, VALUES), objective=objective, accumulate=1)
+    assert UNSLICED not in capsys.readouterr().out
 
 
 def test_in_batch_negatives_and_their_validation_over_global_batches(where, tmp_path):

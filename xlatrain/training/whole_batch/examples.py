@@ -57,15 +57,18 @@ class Examples:
         return whole, [part(slice(first)), part(slice(first, None))]
 
     def have_even_labels(self, ignore_index: int) -> bool:
-        """Whether all have as many whole numbers that are not `ignore_index`."""
+        """Whether all have `ignore_index` as often, once they are padded to one shape."""
         if isinstance(dataset := self.fetcher.dataset, Arrays):
-            columns = [c.reshape(len(c), -1) for c in _labels(dataset.columns, ignore_index)]
-            return all(len((column != ignore_index).sum(1).unique()) <= 1 for column in columns)
-        counts = set()
-        for index, example in self.read(_EXAMPLES_SEARCHED).items():
-            labels = _labels(self._collate({index: example}, slice(None))["examples"], ignore_index)
-            counts.add(tuple(int((column != ignore_index).sum()) for column in labels))
-        return len(counts) <= 1
+            columns, count = dataset.columns, len(dataset)
+        else:
+            examples = self.read(_EXAMPLES_SEARCHED)
+            columns, count = self._collate(examples, slice(None))["examples"], len(examples)
+        ignored = (column == ignore_index for column in _labels(columns, ignore_index))
+        return all(
+            mask.shape[:1] == (count,) and len(mask.reshape(count, -1).sum(1).unique()) == 1
+            for mask in ignored
+            if mask.any()
+        )
 
     def _collate(self, examples: dict[int, Any], rows: slice) -> Batch:
         indices, chosen = list(examples), list(examples.values())[rows]

@@ -42,13 +42,17 @@ class _Host:
 HOST = cast(Backend, _Host())
 
 
-def host_model(cpu_model: nn.Module, skips_layers: bool) -> nn.Module:
-    """A copy in fp32. With `skips_layers`, only the first of a run of like layers is computed."""
+def like_layers(cpu_model: nn.Module) -> list[list[str]]:
+    """The names in each run of layers that are built and trained alike."""
 
     def kind(_: str, layer: nn.Module) -> object:
-        return type(layer), [weight.shape for weight in layer.parameters()]
+        return type(layer), [(weight.shape, weight.requires_grad) for weight in layer.parameters()]
 
-    runs = list(runs_of_layers(cpu_model, kind, 3)) if skips_layers else []
+    return list(runs_of_layers(cpu_model, kind, 3))
+
+
+def host_model(cpu_model: nn.Module, runs: list[list[str]]) -> nn.Module:
+    """A copy in fp32, in which only the first layer of each of `runs` is computed."""
     skipped = tuple(f"{name}." for run in runs for name in run[1:])
     copies = {}
     for name, weight in cpu_model.named_parameters():

@@ -80,9 +80,9 @@ class _StepWatcher(DenominatorWatcher):
 class PlainLoss:
     """Gives a batch's `Result`, and leaves all as it found it: the user's globals too."""
 
-    def __init__(self, setup: Setup, is_training: bool, skips_layers: bool) -> None:
+    def __init__(self, setup: Setup, is_training: bool, runs: list[list[str]]) -> None:
         recipe, self._update = setup.recipe, setup.update
-        self.model, self.draws = host_model(setup.cpu_model, skips_layers), DrawsAlike()
+        self.model, self.draws = host_model(setup.cpu_model, runs), DrawsAlike()
         size = setup.forward.dataset_size
         # Mixing takes an example's partner from its own batch, on purpose.
         unmixed = recipe.data.model_copy(update={"mixup": 0, "cutmix": 0})

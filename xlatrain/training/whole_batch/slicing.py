@@ -12,11 +12,12 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from xlatrain.compiled.layers import Call, wrapping_forward
 from xlatrain.training.reductions import RowwiseCalls
-from xlatrain.trees import Tensors, Tree, Unusable, flatten
+from xlatrain.trees import Tensors, Tree, Unusable, flatten, tensors_in
 
 Modules = dict[str, nn.Module]
 
@@ -124,6 +125,46 @@ class SlicedCalls:
             return forward(*arguments[0], **arguments[1])
         finally:
             self._depth -= 1
+
+
+class LeakFinder(SlicedCalls, TorchFunctionMode):
+    """While `active` on the host, finds the calls that leave more than their output behind.
+
+    A KL term in an attribute, or what a hook collects, would be of one core's rows alone.
+    """
+
+    def __init__(self, modules: Modules, calls: RowwiseCalls) -> None:
+        super().__init__(modules, calls, Alternating())
+        self.leaking: set[str] = set()
+        self._calling: str | None = None
+        # By `id`: a tensor that a slice made, and the name of its module.
+        self._made: dict[int, tuple[torch.Tensor, str]] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with super().active(), self:
+            yield
+
+    def _call(self, name: str, forward: Call, arguments: Tree) -> Tree:
+        self._note_use(arguments)
+        outer, self._calling = self._calling, name
+        try:
+            return super()._call(name, forward, arguments)
+        finally:
+            self._calling = outer
+
+    def _note_use(self, tree: Tree) -> None:
+        self.leaking |= {self._made[id(t)][1] for t in tensors_in(tree) if id(t) in self._made}
+
+    def __torch_function__(self, function: Call, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if self._calling is None:
+            self._note_use((args, kwargs))
+        elif self._depth:
+            given = set(map(id, tensors_in((args, kwargs))))
+            made = (tensor for tensor in tensors_in(result) if id(tensor) not in given)
+            self._made |= {id(tensor): (tensor, self._calling) for tensor in made}
+        return result
 
 
 class RowwiseFinder(SlicedCalls):

@@ -1,6 +1,7 @@
 """What a loss's autograd graph shows that its values on a few examples may hide.
 
-`kl.mean().clamp(min=1)` adds up over batches for as long as every batch is on one side of 1. A
+`kl.mean().clamp(min=1)` adds up over batches for as long as every batch is on one side of 1, and an
+RMSE does while all errors are alike, as when the targets are near 2000 and the outputs near 0. A
 triplet loss is 0 for examples that are all of other classes. Comparing the graphs of two batches of
 different sizes tells which tensors have rows, and so finds these whatever the values are.
 """
@@ -12,11 +13,13 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-# Functions that are linear in pieces.
-_KINKED = re.compile(
-    r"(Abs|Clamp|Fm(ax|in)|Hard|Huber|LeakyRelu|MaskedFill|A?[Mm](ax|in)|Relu|SmoothL1|Softplus|Sort"
-    r"|Threshold|Topk|Where)"
+_LINEAR = re.compile(
+    r"(Add|Sub|Rsub|Neg|Sum|Mean|Stack|Cat|Unbind|Split\w*|Select|Slice|Index|IndexSelect|Clone"
+    r"|Alias|ToCopy|(Unsafe)?View|Reshape\w*|Squeeze|Unsqueeze|Expand|Permute|T|Transpose|NanToNum)"
+    r"Backward\d|torch::autograd::Copy\w+"
 )
+# Linear in one factor at a time.
+_PRODUCT = re.compile(r"(Mul|Dot|Mv|Mm|Bmm)Backward\d")
 _MOST_PAIRS = 2**28
 
 
@@ -26,8 +29,8 @@ class Node(NamedTuple):
     name: str
     # How many values it gives.
     size: int
-    # The places of its inputs, among the nodes before it.
-    inputs: list[int]
+    # The places of its inputs among the nodes before it, or None for one that has no gradient.
+    inputs: list[int | None]
     # Whether it picks values by a mask, so that their count depends on the data.
     selects: bool
 
@@ -38,14 +41,14 @@ def nodes_of(loss: torch.Tensor) -> list[Node]:
     nodes: list[Node] = []
     stack: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     while stack:
-        inputs = [function for function, _ in stack[-1].next_functions if function is not None]
-        if waiting := [function for function in inputs if function not in places]:
+        inputs = [function for function, _ in stack[-1].next_functions]
+        if waiting := [f for f in inputs if f is not None and f not in places]:
             stack += waiting
         elif (function := stack.pop()) not in places:
             places[function] = len(nodes)
             size = sum(math.prod(output.shape) for output in function._input_metadata)
             nodes.append(
-                Node(function.name(), size, [places[f] for f in inputs], _selects(function))
+                Node(function.name(), size, [places.get(f) for f in inputs], _selects(function))
             )
     return nodes
 
@@ -56,12 +59,19 @@ def _selects(function: Any) -> bool:
     return bool(function.name().startswith("MaskedSelect"))
 
 
+def _is_linear(name: str, varying: list[bool]) -> bool:
+    """Whether a node is linear in those of its inputs that vary with the batch."""
+    if name.startswith("DivBackward"):
+        return not any(varying[1:])
+    return bool(_LINEAR.fullmatch(name) or (_PRODUCT.fullmatch(name) and sum(varying) == 1))
+
+
 @dataclass
 class Structure:
     """How a loss is made from its examples."""
 
-    # A function that is linear in pieces is applied to a statistic of the batch.
-    has_kink: bool = False
+    # A function that is not linear is applied to a statistic of the batch.
+    is_nonlinear: bool = False
     # It picks values by a mask that happened to pick as many of each example.
     selects_evenly: bool = False
     # If it compares examples with each other: of how many the host can hold all the pairs.
@@ -78,14 +88,17 @@ class Structure:
         return found
 
     def _read(self, few: list[Node], many: list[Node], growth: float, rows: int) -> None:
-        is_of_batch: list[bool] = []
-        is_statistic: list[bool] = []
-        for small, node in zip(few, many, strict=True):
-            has_rows = node.size != small.size
-            is_of_batch.append(has_rows or any(is_of_batch[i] for i in node.inputs))
-            is_statistic.append(is_of_batch[-1] and not has_rows)
-            if _KINKED.match(node.name) and any(is_statistic[i] for i in node.inputs):
-                self.has_kink = True
+        of_batch: set[int] = set()
+        statistics: set[int] = set()
+        for place, (small, node) in enumerate(zip(few, many, strict=True)):
+            varying = [i in of_batch for i in node.inputs]
+            if node.size != small.size:
+                of_batch.add(place)
+            elif any(varying):
+                of_batch.add(place)
+                statistics.add(place)
+            if statistics.intersection(node.inputs) and not _is_linear(node.name, varying):
+                self.is_nonlinear = True
             power = math.log(node.size / small.size, growth) if node.size and small.size else 0
             self.selects_evenly |= node.selects and math.isclose(power, 1)
             if power > 1.99:

@@ -20,20 +20,23 @@ from xlatrain.training.objectives import is_known_to_add_up
 from xlatrain.training.reductions import UNTRIED, Reduction, RowwiseCalls
 from xlatrain.training.setup import Setup
 from xlatrain.training.whole_batch.examples import Examples
+from xlatrain.training.whole_batch.host import like_layers
 from xlatrain.training.whole_batch.plain import PlainLoss, Result
-from xlatrain.training.whole_batch.slicing import Alternating, RowwiseFinder, SlicedCalls
+from xlatrain.training.whole_batch.slicing import LeakFinder, Modules, RowwiseFinder
 from xlatrain.training.whole_batch.structure import Structure
 from xlatrain.trees import tensors_in
 
-# How many examples are tried: the first number that the loss accepts, as `topk(32)` needs many.
-# They are primes, so that no other axis is taken for the rows.
-_ROWS, _FEW_ROWS = (13, 53, 211), (3, 13)
+# How many examples are tried: the first number that the loss accepts, in parts too. `topk(32)`
+# needs many, and `squeeze()` two. They are primes, so that no other axis is taken for the rows.
+_ROWS, _FEW_ROWS = (13, 53, 211), (3, 7, 13)
 # Past either, the model or an example counts as large, and the trial is kept small.
 _MANY_PARAMETERS, _MANY_VALUES = 30_000_000, 50_000
 # Shares of the value and of the gradient. In a large net, rounding flips a few ReLUs.
 _VALUE_GAP, _GRADIENT_GAP, _LARGE_GRADIENT_GAP = 3e-5, 1e-3, 2e-2
 _MOST_SCORED_BYTES = 2**31
-_MOST_DEPTHS_TRIED = 3
+# A loss that fails with layers skipped is tried with all, up to so many parameters.
+_MOST_PARAMETERS_RUN = 1_000_000_000
+_MOST_DEPTHS_TRIED = 4
 
 _WHOLE = "The loss does not add up over batches, so it is computed on each step's whole batch."
 _UNSLICED = (
@@ -59,21 +62,19 @@ def find_reduction(setup: Setup, is_training: bool) -> Reduction:
 
 
 def _decide(setup: Setup, is_training: bool) -> Reduction:
-    data, failure = setup.data, ""
+    data = setup.data
     dataset, epoch = (data.train, 0) if is_training else (data.val, EVALUATION_EPOCH)
     examples = Examples(Fetcher(dataset, data.collate, setup.recipe.seed), epoch)
+    parameters = sum(weight.numel() for weight in setup.cpu_model.parameters())
+    is_deep = parameters > _MANY_PARAMETERS
+    runs = like_layers(setup.cpu_model) if is_deep else []
     with GENERATORS, keeping_generators(), setup.backend.without_collectives() as collectives:
-        trial = _Trial(setup, examples, is_training)
-        for rows in _FEW_ROWS if trial.is_large else _ROWS:
-            if len(chosen := examples.read(rows)) < 2:
-                return UNTRIED
-            try:
-                found = trial.decide(*examples.batch_and_parts(chosen))
-            except Exception as error:  # If it is a fault of the loss, the run raises it again.
-                failure = failure or _describe(error)
-            else:  # One that runs collectives has its own idea of the whole batch.
-                return UNTRIED if collectives else found
-    return Reduction("unknown", failure=failure)
+        found = _Trial(setup, examples, is_training, is_deep, runs).decide()
+        # Like layers may each halve their input, or each leave a term for the loss.
+        if found.kind == "unknown" and runs and parameters <= _MOST_PARAMETERS_RUN:
+            found = _Trial(setup, examples, is_training, is_deep, []).decide()
+    # One that runs collectives has its own idea of the whole batch.
+    return UNTRIED if collectives else found
 
 
 def _describe(error: Exception) -> str:
@@ -82,32 +83,55 @@ def _describe(error: Exception) -> str:
 
 
 class _Trial:
-    def __init__(self, setup: Setup, examples: Examples, is_training: bool) -> None:
-        self._recipe, self._examples = setup.recipe, examples
+    """Of each of `runs`, only the first layer is computed."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        examples: Examples,
+        is_training: bool,
+        is_deep: bool,
+        runs: list[list[str]],
+    ) -> None:
+        self._recipe, self._examples, self._runs = setup.recipe, examples, runs
         self._of_step = is_training and setup.recipe.step is not None
-        is_deep = sum(w.numel() for w in setup.cpu_model.parameters()) > _MANY_PARAMETERS
         first = tensors_in(list(examples.read(1).values()))
         self.is_large = is_deep or sum(tensor.numel() for tensor in first) > _MANY_VALUES
-        self._loss = PlainLoss(setup, is_training, skips_layers=is_deep)
+        self._loss = PlainLoss(setup, is_training, runs)
 
-    def decide(self, batch: Batch, parts: list[Batch]) -> Reduction:
+    def decide(self) -> Reduction:
+        found, failure = None, ""
+        for rows in _FEW_ROWS if self.is_large else _ROWS:
+            if len(chosen := self._examples.read(rows)) < 2:
+                return UNTRIED
+            try:
+                found, is_final = self._decide_on(*self._examples.batch_and_parts(chosen))
+                if is_final:
+                    break
+            except Exception as error:  # If it is a fault of the loss, the run raises it again.
+                failure = failure or _describe(error)
+        return found or Reduction("unknown", failure=failure)
+
+    def _decide_on(self, batch: Batch, parts: list[Batch]) -> tuple[Reduction, bool]:
+        """Also gives False if a part failed, so that more rows may show something else."""
         results = self._try(parts[:1])
         whole = results[0] if results and _is_weighed(results[0]) else self._loss(batch)
         if _is_weighed(whole):
-            return UNTRIED
+            return UNTRIED, True
         # Only two sizes show along which axis random numbers have their rows.
         results = self._try(parts) if self._loss.draws.changes else results + self._try(parts[1:])
         structure, found = Structure(), None
         if len(results) == len(parts):
             structure = Structure.of(results[-1].graphs, whole.graphs, results[-1].rows, whole.rows)
-            is_suspect = structure.has_kink or structure.most_compared is not None
+            is_suspect = structure.is_nonlinear or structure.most_compared is not None
             if not is_suspect and self._recipe.whole_batch_loss == "auto":
                 found = self._adding_up(whole, results, structure)
-        return found or Reduction(
+        found = found or Reduction(
             "whole",
             rowwise_calls=self._rowwise_calls(batch, whole),
             most_scored_examples=_most_scored(whole, structure),
         )
+        return found, len(results) == len(parts)
 
     def _try(self, parts: list[Batch]) -> list[Result]:
         """Gives none if the loss needs more rows than a part has."""
@@ -170,16 +194,28 @@ class _Trial:
         for _ in range(_MOST_DEPTHS_TRIED):
             finder = RowwiseFinder(modules, whole.rows)
             self._loss(batch, finder.active())
-            # A module may leave more than its output behind, such as a KL term. Its parts do not.
+            leaks = LeakFinder(modules, finder.found)
             with suppress(Exception):
-                sliced = self._loss(
-                    batch, SlicedCalls(modules, finder.found, Alternating()).active()
-                )
-                if not _can_tell(whole) or self._agree(whole, [sliced], [1.0]):
-                    return finder.found
-            tried = {name for name, _ in finder.found}
-            modules = {name: module for name, module in modules.items() if name not in tried}
+                sliced = self._loss(batch, leaks.active())
+                is_same = not _can_tell(whole) or self._agree(whole, [sliced], [1.0])
+                if is_same and not leaks.leaking:
+                    return self._in_skipped_layers(finder.found, modules)
+            # The parts of a module that leaves a tensor behind may leave none.
+            failed = leaks.leaking or {name for name, _ in finder.found}
+            modules = {name: module for name, module in modules.items() if name not in failed}
         return {}
+
+    def _in_skipped_layers(self, calls: RowwiseCalls, modules: Modules) -> RowwiseCalls:
+        """Add to `calls` that each skipped layer is called as the first of its run is."""
+        for first, *others in ([f"0.{layer}" for layer in run] for run in self._runs):
+            calls = calls | {
+                (alike, arguments): has_rows
+                for (name, arguments), has_rows in calls.items()
+                for other in others
+                if f"{name}.".startswith(f"{first}.")
+                if (alike := other + name.removeprefix(first)) in modules
+            }
+        return calls
 
 
 def _is_weighed(result: Result) -> bool:
