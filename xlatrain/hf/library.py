@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -52,6 +52,17 @@ def is_hf_model(model: object) -> bool:
         return False
     transformers()
     return True
+
+
+def register_outputs(modules: Iterable[object]) -> None:
+    """Tell transformers which outputs these can record, as their `__init__` does.
+
+    A model that was unpickled in another process has not run that. It would give no hidden states,
+    and a mixture of experts would leave out its balancing loss.
+    """
+    for model in filter(is_hf_model, modules):
+        registry = sys.modules["transformers.modeling_utils"]._CAN_RECORD_REGISTRY
+        registry.setdefault(str(type(model)), getattr(model, "_can_record_outputs", None))
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from xlatrain.data.streams.stream import Stream
 from xlatrain.data.text.packing import PackedApart
 from xlatrain.errors import InputError
 from xlatrain.hf.experts import use_dense_experts
+from xlatrain.hf.library import register_outputs
 from xlatrain.hf.packing import guard_calls
 from xlatrain.models.building import build_model
 from xlatrain.models.files import start_from
@@ -261,6 +262,7 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
         model.train()  # Its mode was no choice of the user's.
     modes = set_training_modes(model, recipe.model.keep_eval)
     use_dense_experts(model)
+    register_outputs(model.modules())
     is_fsdp = recipe.parallel == "fsdp"
     if weights_from is not None:
         base = start_from(model, weights_from, notice, job.task == "train", deferred=is_fsdp)

@@ -125,6 +125,16 @@ def cummax(kernel: Kernel, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return x.gather(-1, indices).movedim(-1, dim), indices.movedim(-1, dim)
 
 
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """Of whole numbers, as transformers counts each expert's tokens. The host's kernel has none."""
+    if not is_whole(input) or min >= max:
+        return torch.histc(input, bins, min, max)
+    values = input.reshape(-1, 1)
+    places = ((values - min) * bins // (max - min)).clamp(max=bins - 1)
+    is_in = (places == torch.arange(bins, device=input.device)) & (values <= max)
+    return is_in.sum(0).to(input.dtype)
+
+
 def count_nonzero(_: Kernel, x: Tensor, dim: Any = None) -> Tensor:
     """XLA counts in the input's type."""
     return (x != 0).sum(dim)

@@ -255,6 +255,7 @@ def _conv2d(*args: Any, **kwargs: Any) -> torch.Tensor:
 # What no kernel can correct: it takes no tensor, or must come before autocast. By device type.
 FUNCTIONS: dict[Any, dict[str, Callable[..., Any]]] = {
     torch.arange: {"xla": factories.arange},
+    torch.histc: dict.fromkeys(("xla", "tpu"), reductions.histc),
     torch.linspace: {"xla": partial(factories.from_host, torch.linspace)},
     torch.logspace: {"xla": partial(factories.from_host, torch.logspace)},
     torch.randperm: {"xla": draws.randperm},
