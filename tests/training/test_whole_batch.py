@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
 from xlatrain import InputError, Trainer
+from xlatrain.compiled.operations.reductions import histc
 
 X, Y = blobs(64)
 SPARSE = torch.where(X[:, 5] > 0.3, Y, -100)
@@ -314,6 +315,42 @@ def test_clips_own_loss_compares_all_pairs_of_the_global_batch(tmp_path):
     assert_matches_pytorch(tmp_path, columns, objective=objective, model=clip, **keys)
 
 
+TINY = {"vocab_size": 20, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+
+
+@pytest.mark.slow
+def test_experts_are_balanced_over_the_global_batch(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    experts = {"num_local_experts": 4, "output_router_logits": True, "initializer_range": 0.3}
+    config = transformers.MixtralConfig(
+        num_hidden_layers=2, num_key_value_heads=2, **TINY, **experts
+    )
+
+    def objective(model, batch):
+        return model(input_ids=batch[0], labels=batch[1], use_cache=False).loss
+
+    ids, model = torch.randint(20, (64, 4)), transformers.MixtralForCausalLM(config)
+    assert_matches_pytorch(tmp_path, (ids, ids), objective=objective, model=model, accumulate=1)
+    printed = capsys.readouterr().out
+    assert (WHOLE in printed, UNSLICED in printed) == (True, False)
+
+
+@pytest.mark.slow
+def test_a_token_whose_id_is_the_ignored_position_is_no_label(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    config = transformers.BertConfig(num_hidden_layers=1, **TINY, **dropout)
+
+    def objective(model, batch):
+        return model(batch[0], start_positions=batch[1], end_positions=batch[1] + 1).loss
+
+    columns, model = (torch.randint(20, (64, 4)), Y), transformers.BertForQuestionAnswering(config)
+    assert_matches_pytorch(tmp_path, columns, objective=objective, model=model, accumulate=1)
+    assert WHOLE not in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_outputs_too_many_to_compare_at_once_are_validated_in_blocks(capsys):
     def triplets(output, target):
@@ -508,3 +545,9 @@ def test_a_loss_composed_at_random(examples, tmp_path):
         )
 
     check()
+
+
+@pytest.mark.parametrize("bounds", [(4, 0, 4), (3, -2, 5), (9, 1, 4)])
+def test_a_histogram_of_whole_numbers_counts_as_that_of_floats_does(bounds):
+    values = torch.arange(-4, 8, dtype=torch.int32).repeat_interleave(torch.arange(12))
+    assert histc(values, *bounds).tolist() == torch.histc(values.float(), *bounds).tolist()

@@ -56,14 +56,18 @@ class Examples:
         first = max(count // 3, 1)
         return whole, [part(slice(first)), part(slice(first, None))]
 
-    def have_even_labels(self, ignore_index: int) -> bool:
-        """Whether all have `ignore_index` as often, once they are padded to one shape."""
+    def have_even_labels(self, ignore_index: int, is_single: bool) -> bool:
+        """Whether all have `ignore_index` as often, once they are padded to one shape.
+
+        If each has a single label, longer columns are passed over: a token's id may be that number.
+        """
         if isinstance(dataset := self.fetcher.dataset, Arrays):
             columns, count = dataset.columns, len(dataset)
         else:
             examples = self.read(_EXAMPLES_SEARCHED)
             columns, count = self._collate(examples, slice(None))["examples"], len(examples)
-        ignored = (column == ignore_index for column in _labels(columns, ignore_index))
+        labels = [c for c in _labels(columns, ignore_index) if c.numel() == count or not is_single]
+        ignored = (column == ignore_index for column in labels)
         return all(
             mask.shape[:1] == (count,) and len(mask.reshape(count, -1).sum(1).unique()) == 1
             for mask in ignored

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 
 _LINEAR = re.compile(
     r"(Add|Sub|Rsub|Neg|Sum|Mean|Stack|Cat|Unbind|Split\w*|Select|Slice|Index|IndexSelect|Clone"
@@ -20,7 +21,7 @@ _LINEAR = re.compile(
 )
 # Linear in one factor at a time.
 _PRODUCT = re.compile(r"(Mul|Dot|Mv|Mm|Bmm)Backward\d")
-_MOST_PAIRS = 2**28
+_MOST_PAIRS, _MOST_FACTORS = 2**28, 2**12
 
 
 class Node(NamedTuple):
@@ -33,6 +34,8 @@ class Node(NamedTuple):
     inputs: list[int | None]
     # Whether it picks values by a mask, so that their count depends on the data.
     selects: bool
+    # If it scales a few values by as many that have no gradient: the direction of those.
+    factor: torch.Tensor | None
 
 
 def nodes_of(loss: torch.Tensor) -> list[Node]:
@@ -47,9 +50,9 @@ def nodes_of(loss: torch.Tensor) -> list[Node]:
         elif (function := stack.pop()) not in places:
             places[function] = len(nodes)
             size = sum(math.prod(output.shape) for output in function._input_metadata)
-            nodes.append(
-                Node(function.name(), size, [places.get(f) for f in inputs], _selects(function))
-            )
+            earlier = [places.get(f) for f in inputs]
+            factor = _factor(function, earlier) if size <= _MOST_FACTORS else None
+            nodes.append(Node(function.name(), size, earlier, _selects(function), factor))
     return nodes
 
 
@@ -59,8 +62,23 @@ def _selects(function: Any) -> bool:
     return bool(function.name().startswith("MaskedSelect"))
 
 
-def _is_linear(name: str, varying: list[bool]) -> bool:
-    """Whether a node is linear in those of its inputs that vary with the batch."""
+def _factor(function: Any, inputs: list[int | None]) -> torch.Tensor | None:
+    if function.name() not in ("MulBackward0", "DivBackward0") or None not in inputs:
+        return None
+    factor = function._saved_self if inputs[0] is None else function._saved_other
+    return F.normalize(factor.flatten().double(), dim=0) if factor.numel() > 1 else None
+
+
+def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, atol=1e-6)
+
+
+def _is_linear(small: Node, node: Node, varying: list[bool]) -> bool:
+    """Whether a node is linear in all that varies with the batch. `small` is it on fewer rows."""
+    name, first, second = node.name, small.factor, node.factor
+    # The factor is a statistic too, such as each expert's share of the tokens.
+    if first is not None and second is not None and not _are_same(first, second):
+        return False
     if name.startswith("DivBackward"):
         return not any(varying[1:])
     return bool(_LINEAR.fullmatch(name) or (_PRODUCT.fullmatch(name) and sum(varying) == 1))
@@ -97,7 +115,7 @@ class Structure:
             elif any(varying):
                 of_batch.add(place)
                 statistics.add(place)
-            if statistics.intersection(node.inputs) and not _is_linear(node.name, varying):
+            if statistics.intersection(node.inputs) and not _is_linear(small, node, varying):
                 self.is_nonlinear = True
             power = math.log(node.size / small.size, growth) if node.size and small.size else 0
             self.selects_evenly |= node.selects and math.isclose(power, 1)

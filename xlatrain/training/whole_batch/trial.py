@@ -6,7 +6,6 @@ accumulation can compute its own loss. If not, the loss is computed on the whole
 """
 
 import traceback
-from collections.abc import Iterable
 from contextlib import suppress
 
 from torch.utils._pytree import tree_leaves
@@ -16,6 +15,7 @@ from xlatrain.data.feed.batches import EVALUATION_EPOCH, Fetcher
 from xlatrain.origins import users_line
 from xlatrain.seeding import GENERATORS, keeping_generators
 from xlatrain.training.batches import Batch
+from xlatrain.training.metrics import Denominator
 from xlatrain.training.objectives import is_known_to_add_up
 from xlatrain.training.reductions import UNTRIED, Reduction, RowwiseCalls
 from xlatrain.training.setup import Setup
@@ -163,15 +163,14 @@ class _Trial:
             return Reduction("denominator") if fits else None
         # Its terms have other denominators, which these examples happen to keep in proportion.
         every = [one for found in whole.denominators for one in found.by_key.values()]
-        if self._stay_even({d.ignore_index for d in every}) and self._agree(
-            whole, parts, by_examples
-        ):
+        if self._stay_even(every, whole.rows) and self._agree(whole, parts, by_examples):
             return Reduction("examples", tuple({float(d.count) / whole.rows for d in every}))
         return None
 
-    def _stay_even(self, ignored: Iterable[int | None]) -> bool:
-        """Whether cross entropies that leave these labels out weigh all examples alike."""
-        return all(i is not None and self._examples.have_even_labels(i) for i in ignored)
+    def _stay_even(self, denominators: list[Denominator], rows: int) -> bool:
+        """Whether all are of cross entropies that weigh every example of the data alike."""
+        kinds = {(one.ignore_index, float(one.count) == rows) for one in denominators}
+        return all(i is not None and self._examples.have_even_labels(i, one) for i, one in kinds)
 
     def _agree(self, whole: Result, parts: list[Result], weights: list[float]) -> bool:
         """Whether the parts, so weighed, add up to the whole."""
