@@ -190,6 +190,7 @@ _TORCH_TPU: Table = [
     (reductions.extreme, "amax amin max.default min.default max.dim min.dim"),
     (when(any_empty, on_host), "gather rms_norm"),
     (when(is_scalar, shapes.as_vectors), "index_copy"),
+    (when(lambda _, __, index: is_scalar(index), shapes.as_vectors), "index_select"),
     (when(_crops, decomposed), "replication_pad1d replication_pad2d replication_pad3d"),
     (when(any_complex, on_host), "nonzero_static"),
     (on_host, "hypot index_reduce cholesky_inverse cholesky_solve linalg_pinv"),
