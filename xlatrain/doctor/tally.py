@@ -15,5 +15,5 @@ def examples(cores: int) -> torch.utils.data.TensorDataset:
 
 
 def objective(model: Tally, batch: tuple[torch.Tensor]) -> torch.Tensor:
-    """Summed over the cores' examples, its gradient is -1 for every weight."""
-    return -(model.weight * batch[0]).sum()
+    """A mean over the cores' examples, so its gradient is -1 / cores for every weight."""
+    return -(model.weight * batch[0]).sum(1).mean()
