@@ -37,7 +37,10 @@ def rows_of_classes(splits: Splits) -> list[str]:
     )
     with GENERATORS, keeping_generators():
         try:
-            examples = [train[row] for row in rows.tolist()]
+            first = train[0]
+            if not splits.collate and _has_one_label(first):
+                return []  # The usual case, in which decoding more images would show nothing.
+            examples = [first, *(train[row] for row in rows[1:].tolist())]
             batch = (splits.collate or Collate(None, None))(examples, training=True)
         except Exception:  # A true fault is met in its turn, and told of better there.
             return []
@@ -63,6 +66,12 @@ def refuse_coordinates(parts: dict[str, Any], view: View) -> None:
                 f"by itself if its shape ends in {list(view.source)}. If the part holds however "
                 f'its image is moved, as a caption does, set data.invariant: ["{name}"].'
             )
+
+
+def _has_one_label(example: Any) -> bool:
+    if not (isinstance(example, tuple) and len(example) == 2):
+        return False
+    return isinstance(example[1], int | float) or getattr(example[1], "ndim", None) == 0
 
 
 def _is_row_of_classes(part: Any, pixels: int) -> bool:
