@@ -208,5 +208,6 @@ batch_size: 2
         Path("whole/model.safetensors").read_bytes() == Path("parts/model.safetensors").read_bytes()
     )
     assert summary("whole")["compiles"] == summary("parts")["compiles"]
-    scores = json.loads(xlatrain("eval", "whole", "init_from=parts/checkpoints/step-000000030"))
+    printed = xlatrain("eval", "whole", "init_from=parts/checkpoints/step-000000030")
+    scores = json.loads(printed.splitlines()[-1])
     assert scores["val_loss"] == summary("whole")["metrics"]["val_loss"]
