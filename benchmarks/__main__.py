@@ -47,7 +47,11 @@ def main() -> None:
 
 
 def _rows(folder: Path, quick: bool) -> dict[str, Row]:
-    return all_rows(folder, quick) | growth_rows(quick)
+    """Each file of rows has a function that gives them by name."""
+    return {
+        **all_rows(folder, quick),
+        **growth_rows(quick),
+    }
 
 
 def _parser() -> argparse.ArgumentParser:

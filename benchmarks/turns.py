@@ -135,6 +135,9 @@ class _Process:
 
 def _serve(name: str, connection: Connection, log: Path) -> None:
     os.environ.update(_ENVIRONMENT)
+    # Each peer starts with empty caches, but for the models that have been downloaded.
+    cache = Path(os.getenv("XDG_CACHE_HOME", Path.home() / ".cache"))
+    os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(log.parent)
     tempfile.tempdir = str(log.parent)  # So that a killed peer leaves nothing behind.
     with log.open("w") as file:

@@ -104,7 +104,7 @@ def _twin(name: str, tpu: Slice, flags: dict[str, str], compiles: bool, **form: 
 
 
 def _lower(name: str, form: dict[str, Any]) -> HloProgram:
-    from benchmarks.chip.twins import programs
+    from benchmarks.chip import programs
 
     return getattr(programs, name)(**form)
 

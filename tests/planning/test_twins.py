@@ -45,7 +45,7 @@ def both(model, expected, loss, batch, arrange=dict, buffers=None):
 def llama(form):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from benchmarks.chip.twins.llama import Llama, stacked
+    from benchmarks.twins.llama import Llama, stacked
 
     torch.manual_seed(0)
     config = LlamaConfig(**LLAMA, initializer_range=0.2, tie_word_embeddings=not form)
@@ -58,7 +58,7 @@ def llama(form):
 def t5():
     from transformers import T5Config, T5ForConditionalGeneration
 
-    from benchmarks.chip.twins.t5 import T5
+    from benchmarks.twins.t5 import T5
 
     torch.manual_seed(0)
     sizes = {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2}
@@ -75,7 +75,7 @@ def resnet():
 
     from torchvision.models.resnet import Bottleneck, ResNet
 
-    from benchmarks.chip.twins import resnet
+    from benchmarks.twins import resnet
 
     torch.manual_seed(0)
     model = ResNet(Bottleneck, [2, 1, 1, 1], num_classes=5, width_per_group=4)
@@ -111,8 +111,8 @@ def compile_llama_for_8_cpu_cores(parallel):
     import numpy as np
     from jax._src.lib import xla_client
 
+    from benchmarks.chip import programs
     from benchmarks.chip.rows import recipe_of
-    from benchmarks.chip.twins import programs
     from xlatrain.tpu.compiler import as_mlir
 
     sizes = (f"model.args.{name}={size}" for name, size in LLAMA.items())

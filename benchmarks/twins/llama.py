@@ -11,8 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import AbstractMesh, NamedSharding
 
-from benchmarks.chip.twins.layers import IGNORED, cross_entropy, linear, rms_norm
-from benchmarks.chip.twins.training import ROWS, Arrays
+from benchmarks.twins.layers import IGNORED, cross_entropy, linear, rms_norm
+from benchmarks.twins.training import ROWS, Arrays
 
 _LAYER = "model.layers."
 _OFFLOADED = ("input", "q", "k", "v", "o")

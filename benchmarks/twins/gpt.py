@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.chip.twins.layers import rms_norm
-from benchmarks.chip.twins.training import Arrays
+from benchmarks.twins.layers import rms_norm
+from benchmarks.twins.training import Arrays
 
 _HEAD, _EPS = 128, 1e-6
 

@@ -8,10 +8,10 @@ import torch
 import torchvision
 import transformers
 
-from benchmarks.chip.twins import gpt, resnet
-from benchmarks.chip.twins.llama import Llama, stacked
-from benchmarks.chip.twins.t5 import T5
-from benchmarks.chip.twins.training import Twin, lower, mesh_of, shapes_of
+from benchmarks.twins import gpt, resnet
+from benchmarks.twins.llama import Llama, stacked
+from benchmarks.twins.t5 import T5
+from benchmarks.twins.training import Twin, lower, mesh_of, shapes_of
 from xlatrain.data.sources.text.loading import example_batch
 from xlatrain.recipe.schema import Recipe
 from xlatrain.tpu.compiler import HloProgram

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.chip.twins.layers import IGNORED, cross_entropy, linear, rms_norm
-from benchmarks.chip.twins.training import Arrays
+from benchmarks.twins.layers import IGNORED, cross_entropy, linear, rms_norm
+from benchmarks.twins.training import Arrays
 
 _HIDDEN = -1e9
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchmarks.chip.twins.layers import linear
-from benchmarks.chip.twins.training import Arrays
+from benchmarks.twins.layers import linear
+from benchmarks.twins.training import Arrays
 
 _MOMENTUM, _EPS = 0.1, 1e-5
 
