@@ -66,6 +66,23 @@ def test_one_program_loops_over_any_rows_with_a_seed_for_each(run):
     assert uncompiled.equal(noise[4])
 
 
+def test_a_loop_repeats_for_as_long_as_its_own_values_say(run):
+    def collatz(backend):
+        def body(carry, factor):
+            _, number, steps = carry
+            number = torch.where(number % 2 == 0, number // 2, number * factor + 1)
+            return number != 1, number, steps + 1
+
+        def count(number, factor):
+            return backend.repeat_while(body, (number != 1, number, number * 0), factor)[2]
+
+        given = [backend.upload((torch.tensor(start), torch.tensor(3))) for start in (27, 1, 6)]
+        program = backend.compile(count, *given[0])
+        return [program(*each) for each in given]
+
+    assert [int(steps) for steps in run(collatz)] == [111, 0, 8]
+
+
 def test_a_stock_module_and_optimizer_take_bound_tensors(run):
     def build():
         torch.manual_seed(0)

@@ -38,6 +38,13 @@ def load_backend(name: str = "torch_xla") -> "Backend":
     return TorchBackend()
 
 
+def loaded_runtime() -> str:
+    """What `backend="auto"` means in the caller's process: the runtime that it has loaded."""
+    if "torch_xla" in sys.modules:
+        return "torch_xla"
+    return "torch_tpu" if hasattr(sys.modules.get("torch"), "tpu") else "torch"
+
+
 def loaded_op_fixes() -> dict[str, "OpFixes"]:
     """The fixes of each runtime that this process has imported, by the type of its device."""
     return _op_fixes(*filter(sys.modules.get, _FOLDERS))

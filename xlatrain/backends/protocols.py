@@ -169,6 +169,9 @@ class Compiler(Device, Protocol):
     ) -> tuple[Tree, Tree]:
         """In a trace: run `body` over `rows[bounds[0]:bounds[1]]`, and stack the results."""
 
+    def repeat_while(self, body: Callable[[T, Any], T], carry: T, fixed: Tree) -> T:
+        """In a trace: `carry = body(carry, fixed)`, while its first tensor, a bool, is true."""
+
     def compile(
         self, function: Callable[..., Tree], *examples: Tree, donate: bool = False
     ) -> Program:

@@ -37,7 +37,7 @@ class Program:
 
 
 class TorchCompiler(TorchDevice):
-    """TorchTPU overrides `build`, `function_of`, `seeded` and `run_loop` to compile with XLA."""
+    """TorchTPU overrides `build`, `function_of`, `seeded` and the loops to compile with XLA."""
 
     is_slow_to_convolve_in_a_loop = False
 
@@ -150,6 +150,21 @@ class TorchCompiler(TorchDevice):
             for result, value in zip(results, outputs[len(carry) :], strict=True):
                 result[index] = value
         return carry + results
+
+    def repeat_while(self, body: Callable[[Tree, Tree], Tree], carry: Tree, fixed: Tree) -> Tree:
+        graph, carried = trace(self, body, (carry, fixed), is_pure=True), flatten(carry)[1]
+        count = len(carried)
+
+        def loop(*tensors: torch.Tensor) -> Tensors:
+            return self.run_while(graph, list(tensors[:count]), list(tensors[count:]))
+
+        operands, name = graph.operands((carry, fixed)), f"repeat_{graph.fingerprint}"
+        return graph.results.fill(call(loop, name, operands, shapes(carried)))
+
+    def run_while(self, body: Graph, carry: Tensors, fixed: Tensors) -> Tensors:
+        while carry[0]:
+            carry = self.run(body, carry + fixed, None)
+        return carry
 
     def compiles(self) -> tuple[int, float]:
         return self._compiles, self._compile_seconds

@@ -163,6 +163,11 @@ class TorchTpuBackend(TorchBackend):
             return super().run_loop(body, bounds, *tensors)
         return self._lowering.while_loop(body, bounds, *tensors)
 
+    def run_while(self, body: Graph, carry: Tensors, fixed: Tensors) -> Tensors:
+        if self._lowering is None:
+            return super().run_while(body, carry, fixed)
+        return self._lowering.repeat_while(body, carry, fixed)
+
     def generator(self) -> torch.Generator:
         index = self.device().index  # This loads `torch.tpu`.
         return torch.tpu.default_generators[index]  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """Compiling a whole program, loops and all, through TorchTPU's internals.
 
 TorchTPU compiles by running a graph on tensors that only note each operation. `seeded`, `barrier`
-and `while_loop` are called during that run.
+and the loops are called during that run.
 """
 
 import hashlib
@@ -134,10 +134,27 @@ def while_loop(
     outputs = body.module.forward(*carried, *row, *fixed)
     pairs = zip(stacked, outputs[len(carry) :], strict=True)
     written = [column.index_copy(0, place, value[None]) for column, value in pairs]
-    changed = list(map(_copy, [index + 1, *outputs[: len(carry)], *written]))
+    changed = [index + 1, *outputs[: len(carry)], *written]
+    return _loop(tree_leaves(groups), tree_leaves(inner), changed)
 
-    text = _looped(serialize_mlir_text(build_mlir(changed, tree_leaves(inner))), len(changed))
-    inputs = [_copy(tensor) for tensor in tree_leaves(groups)]
+
+def repeat_while(body: Graph, carry: Tensors, fixed: Tensors) -> Tensors:
+    """The loop's index is 0 for as long as the first of `carry` is true, and it stops at 1."""
+    has_stopped = (~carry[0]).int()
+    groups = [has_stopped], carry, [torch.ones_like(has_stopped)], fixed
+    inner = [[placeholder(*shape) for shape in shapes(group)] for group in groups]
+    outputs = body.module.forward(*(tensor.clone() for tensor in inner[1] + inner[3]))
+    return _loop(tree_leaves(groups), tree_leaves(inner), [(~outputs[0]).int(), *outputs])
+
+
+def _loop(operands: Tensors, placeholders: Tensors, changed: Tensors) -> Tensors:
+    """Loop what computes `changed` from `placeholders`, and give the last carry.
+
+    Both `operands` and `placeholders` are (index, *carry, stop, *fixed).
+    """
+    module = build_mlir(list(map(_copy, changed)), placeholders)
+    text = _looped(serialize_mlir_text(module), len(changed))
+    inputs = list(map(_copy, operands))
     first, (stop, *fixed) = inputs[: len(changed)], inputs[len(changed) :]
     # A scan of one step is how a module gets into the program. XLA removes that outer loop.
     return create_scan_op(

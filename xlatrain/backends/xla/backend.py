@@ -14,7 +14,7 @@ from xlatrain.backends.xla.compiler import Program as compile
 from xlatrain.backends.xla.compiler import get_seed, set_seed, wait
 from xlatrain.backends.xla.graph import barrier, depends_on, is_unchanged, roll, trace
 from xlatrain.backends.xla.intercepting import without_collectives
-from xlatrain.backends.xla.loops import while_loop
+from xlatrain.backends.xla.loops import repeat_while, while_loop
 from xlatrain.backends.xla.measuring import (
     bytes_on_core,
     compiles,

@@ -1,5 +1,7 @@
 """Loops that run on the device, and whose compile time does not grow with their length."""
 
+from collections.abc import Callable
+
 import torch
 import torch_xla.core.xla_builder as xb
 
@@ -19,6 +21,22 @@ def while_loop(body: Body, carry: Tree, rows: Tree, bounds: torch.Tensor) -> tup
     parameters = [xb.mkparam(builder, i, xb.tensor_shape(t)) for i, t in enumerate(operands)]
     outputs = _while(graph, parameters, len(carried), len(columns[0]))
     return graph.results.fill(call(xb.Op.tuple(outputs).build("scan"), operands))
+
+
+def repeat_while(body: Callable[[Tree, Tree], Tree], carry: Tree, fixed: Tree) -> Tree:
+    """Trace `body` once, as the body of an XLA While whose condition is the first of `carry`."""
+    graph, carried = trace_shapes(body, carry, fixed), len(flatten(carry)[1])
+    operands = [*flatten((carry, fixed))[1], *graph.constants]
+
+    def once(*state: xb.Op) -> list[xb.Op]:
+        called = xb.Op.call(graph.computation, [state[place - 1] for place in graph.places])
+        return [*(called.get_tuple_element(i) for i in range(carried)), *state[carried:]]
+
+    builder = xb.create_builder("repeat")
+    parameters = [xb.mkparam(builder, i, xb.tensor_shape(t)) for i, t in enumerate(operands)]
+    loop = xb.Op.mkwhile(parameters, lambda goes_on, *_: goes_on, once)
+    outputs = xb.Op.tuple([loop.get_tuple_element(i) for i in range(carried)])
+    return graph.results.fill(call(outputs.build("repeat"), operands))
 
 
 def _while(graph: Graph, parameters: list[xb.Op], carried: int, length: int) -> list[xb.Op]:
