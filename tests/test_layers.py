@@ -12,6 +12,7 @@ LAYERS = [
     *("planning", "doctor"),
     "launcher",
     "training",
+    "generation",
     *("data", "models", "optim", "hf"),
     *("reporting", "launching", "worker"),
     "runs",
