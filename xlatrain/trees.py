@@ -50,6 +50,15 @@ class Skeleton:
 
         return tree_unflatten(list(map(filled, self.leaves)), self.spec)
 
+    def others(self) -> list[Any]:
+        """The leaves that are not tensors."""
+        return [leaf for leaf in self.leaves if leaf is not ... and not isinstance(leaf, _Row)]
+
+    def layout(self) -> tuple[Any, ...]:
+        """Equal for trees of one structure with tensors in the same places."""
+        places = (leaf if isinstance(leaf, _Row) else leaf is ... for leaf in self.leaves)
+        return str(self.spec), *places
+
     @cached_property
     def text(self) -> str:
         """Equal for equal skeletons, in any process."""

@@ -254,6 +254,9 @@ class LazyTensors(Protocol):
     def materialize(self, tensors: Tensors) -> None:
         """Run any work that is still pending behind `tensors`."""
 
+    def materialize_all(self) -> None:
+        """Run all the work that is still pending on this core."""
+
     def host_reads(self) -> int:
         """A count that grows whenever a tensor's value is read on the host."""
 

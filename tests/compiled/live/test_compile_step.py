@@ -99,6 +99,65 @@ def test_stock_optimizers_and_schedulers_are_replayed(case, both_ways):
     both_ways(scenario)
 
 
+def test_donating_leaves_every_copy_and_alias_as_pytorch_does(both_ways):
+    def scenario(device, wrap):
+        model = small_net().to(device)
+        teacher, optimizer = copy.deepcopy(model), optim.AdamW(model.parameters(), 0.02)
+        step = training_step(model, optimizer)
+        step = wrap(step, modules=[model], optimizers=[optimizer], capture=True, donate=True)
+        weight, held = next(model.parameters()), []
+        takes = [
+            lambda: copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"])),
+            lambda: weight.detach().view(-1).clone(),
+            lambda: weight.detach().to(device, copy=True),
+            lambda: torch.empty_like(weight).copy_(weight.detach()),
+            torch.inference_mode()(lambda: weight.to(device, copy=True)),
+            lambda: weight.detach().norm(),
+            lambda: model.load_state_dict(held[0][0]) and 0,
+            lambda: (model.state_dict(), weight.detach()[0]),
+            lambda: 0,
+        ]
+        for take, batch in zip(takes, batches(device, len(takes)), strict=True):
+            step(*batch)
+            step(*batch)
+            held.append(take())
+        return held, teacher.state_dict(), model.state_dict()
+
+    both_ways(scenario)
+
+
+@pytest.mark.parametrize("donate", [False, True])
+def test_a_buffer_is_used_up_only_if_it_is_donated(donate, backend):
+    def read_what_was_held():
+        device = load_backend(backend).device()
+        model = small_net().to(device)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        step = training_step(model, optimizer)
+        step = xlatrain.compile_step(step, modules=[model], backend=backend, donate=donate)
+        first, second = batches(device, 2)
+        step(*first)
+        weight = next(model.parameters()).detach()
+        before = weight.cpu().clone()
+        with torch._C._InferenceMode(True):  # A copy that xlatrain cannot see.
+            held = weight.clone() if backend == "torch_tpu" else weight.to(device, copy=True)
+        step(*second)
+        return torch.equal(held.cpu(), before)
+
+    if donate and backend != "torch":
+        with pytest.raises(RuntimeError, match=r"donated buffer|HasValue"):
+            on_device(read_what_was_held)
+    else:
+        assert on_device(read_what_was_held)
+
+
+def test_a_tensor_and_a_number_may_swap_places(both_ways):
+    def scenario(device, wrap):
+        step, x = wrap(lambda a, b: a - b), X[0].to(device)
+        return step(x, 1), step(1, x)
+
+    both_ways(scenario)
+
+
 @pytest.mark.parametrize("case", ["plain", "clipped", "fused"])
 def test_a_grad_scaler_skips_and_scales_as_in_pytorch(case, both_ways):
     def scenario(device, wrap):

@@ -61,6 +61,12 @@ class OpFixes:
             if self.dispatch_key not in _libraries:
                 _libraries[self.dispatch_key] = register(self.kernels, self.dispatch_key)
 
+    def register_more(self, table: Table) -> None:
+        """Register `kernels` again, wrapped in the rows of `table`."""
+        with _registering:
+            more = register([*table, *self.kernels], self.dispatch_key)
+            _libraries.setdefault(self.dispatch_key, []).extend(more)
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -109,11 +115,11 @@ def register(table: Table, key: str) -> list[torch.library.Library]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That a few of them take the place of the runtime's.
         for operation, kernel in kernels.items():
-            library = libraries[operation.namespace]
-            library.impl(operation, _unobserved(operation, kernel), key)
+            impl = partial(libraries[operation.namespace].impl, allow_override=True)
+            impl(operation, _unobserved(operation, kernel), key)
             for variant, adapt in _variants(operation):
                 if variant not in kernels:
-                    library.impl(variant, _unobserved(operation, partial(adapt, kernel)), key)
+                    impl(variant, _unobserved(operation, partial(adapt, kernel)), key)
     return list(libraries.values())
 
 

@@ -8,7 +8,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 
 from xlatrain.backends.xla.compiler import COMPILING, let_other_cores_run
-from xlatrain.backends.xla.transfer import READING, XLAC
+from xlatrain.backends.xla.transfer import READING, XLAC, device
 from xlatrain.trees import Tensors
 
 _uncounted: list[int] = []
@@ -22,6 +22,11 @@ def materialize(tensors: Tensors) -> None:
         # With `sync_xla_data` it would donate buffers, which a user's copy may still share.
         XLAC._xla_sync_multi(tensors, [], wait=False, sync_xla_data=False)
     let_other_cores_run()
+
+
+def materialize_all() -> None:
+    with COMPILING:
+        XLAC._xla_sync_live_tensors(str(device()), [], wait=False)
 
 
 def host_reads() -> int:

@@ -53,8 +53,9 @@ def placeholder(like: torch.Tensor, shape: Sequence[int] | None = None) -> torch
 def assign(targets: Tensors, values: Tensors) -> None:
     """Make each target hold its value. Autograd sees nothing."""
     users, address = torch._C._storage_Use_Count, torch._C._storage_address  # type: ignore[attr-defined]
-    for target, value in zip(targets, values, strict=True):
-        if users(address(target)) == 1:
+    counts = map(users, map(address, targets))
+    for target, value, count in zip(targets, values, counts, strict=True):
+        if count == 1:
             target.data = value
         else:  # Forty times slower, but its aliases follow, such as those in a state dict.
             target.detach().copy_(value)

@@ -5,8 +5,7 @@ from collections.abc import Hashable
 from dataclasses import is_dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from xlatrain.compiled.capture.python_state import PLAIN
 from xlatrain.trees import Tensors, Tree, flatten, shapes
@@ -17,12 +16,13 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.given = args, kwargs
-        tree = _opened(self.given)
-        self._skeleton, self.tensors = flatten(tree)
-        leaves = [leaf for leaf in tree_leaves(tree) if not torch.is_tensor(leaf)]
+        self._skeleton, self.tensors = flatten(self.given)
+        if not all(isinstance(leaf, PLAIN) for leaf in self._skeleton.others()):
+            self._skeleton, self.tensors = flatten(_opened(self.given))
+        leaves = self._skeleton.others()
         self.objects = [leaf for leaf in leaves if not isinstance(leaf, (*PLAIN, type))]
         self.values = tuple(repr(leaf) if isinstance(leaf, PLAIN) else id(leaf) for leaf in leaves)
-        self.key: Hashable = (str(self._skeleton.spec), self.values, *shapes(self.tensors))
+        self.key: Hashable = (self._skeleton.layout(), self.values, *shapes(self.tensors))
 
     def holding(self, tensors: Tensors) -> "Arguments":
         """New containers like these, with other tensors in them."""

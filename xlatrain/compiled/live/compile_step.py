@@ -54,13 +54,15 @@ def compile_step(
     optimizers: Iterable[Optimizer] = (),
     capture: bool | Literal["auto"] = "auto",
     backend: Literal["auto", "torch_xla", "torch_tpu", "torch"] = "auto",
+    donate: bool = False,
 ) -> Callable[P, R]:
     """Make `function`, a training or evaluation step, trace once and replay at later calls.
 
     `modules` and `optimizers` are those that it uses, already on the device. They stay live: each
     call updates them, and reads the optimizers' `param_groups` anew. A step that is unsafe to
     replay is traced at each call, with a note; `capture=True` makes that an error. `backend`
-    is by default the runtime that this process has loaded, or else PyTorch's own CPU.
+    is by default the runtime that this process has loaded, or else PyTorch's own CPU. With
+    `donate`, a replay writes the new state over the old, so that it is held only once.
     """
     if not callable(function):
         raise InputError(f"compile_step takes a function, not {type(function).__name__}.")
@@ -80,7 +82,7 @@ def compile_step(
         for name, weight in module.named_parameters():
             if not is_on_device(weight, runtime):
                 raise InputError(f"{name} is on the CPU. Move the model to the device first.")
-    return _LiveStep(function, roots, capture, runtime)
+    return _LiveStep(function, roots, capture, runtime, donate)
 
 
 def _loaded_runtime() -> str:
@@ -136,10 +138,16 @@ class _LiveStep(Wrapper, Generic[P, R]):
     """What `compile_step` returns. It keeps a graph for each state of the Python it reaches."""
 
     def __init__(
-        self, function: Callable[P, R], roots: dict[str, Any], mode: bool | str, backend: Backend
+        self,
+        function: Callable[P, R],
+        roots: dict[str, Any],
+        mode: bool | str,
+        backend: Backend,
+        donate: bool,
     ) -> None:
         update_wrapper(self, function, updated=())
         self._function, self._roots, self._mode, self._backend = function, roots, mode, backend
+        self._donate = donate
         self._name = getattr(function, "__name__", type(function).__name__)
         self._live: LiveObjects | None = None
         self._settings = LiveSettings(backend)
@@ -160,7 +168,8 @@ class _LiveStep(Wrapper, Generic[P, R]):
         """As a method's decorator, give each instance a step of its own."""
         if owner is None:
             return self
-        bound = _LiveStep(MethodType(self._function, owner), self._roots, self._mode, self._backend)
+        method = MethodType(self._function, owner)
+        bound = _LiveStep(method, self._roots, self._mode, self._backend, self._donate)
         return vars(owner).setdefault(self._name, bound)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -192,7 +201,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
             (traced, program), live, inputs = found
             threads = backend.threaded_cores if traced.graph.has_collective else None
             if threads is None or threads.agree_on(program):
-                return traced.finish(program(*inputs, on_device), live, arguments.tensors)
+                return traced.replay(program, live, inputs, on_device, arguments.tensors)
         return self._retrace(arguments, seed)
 
     def _find(
@@ -232,7 +241,9 @@ class _LiveStep(Wrapper, Generic[P, R]):
     def _capture(
         self, live: LiveObjects, arguments: Arguments, inputs: Inputs
     ) -> LiveGraph | Unsafe:
-        traced = LiveGraph(self._function, live, self._settings, self._backend, self._attention)
+        traced = LiveGraph(
+            self._function, live, self._settings, self._backend, self._attention, self._donate
+        )
         return traced.capture(arguments, inputs)
 
     def _look(self, objects: list[Any]) -> LiveObjects:

@@ -13,6 +13,7 @@ from xlatrain.compiled.capture.checks import Unsafe, capture
 from xlatrain.compiled.capture.python_state import PLAIN, Slot, changes
 from xlatrain.compiled.capture.snapshot import Snapshot
 from xlatrain.compiled.context import step_context
+from xlatrain.compiled.live import donation
 from xlatrain.compiled.live.arguments import Arguments
 from xlatrain.compiled.live.objects import Effects, LiveObjects, Places
 from xlatrain.compiled.transforms.attention.choosing import Attention
@@ -54,12 +55,17 @@ class LiveGraph:
         settings: LiveSettings,
         backend: Backend,
         attention: Attention,
+        donate: bool,
     ) -> None:
         # `live` is held, as the graph's key has the ids of its objects.
         self._function, self._live, self._settings = function, live, settings
         self._backend, self._attention = backend, attention
-        # What tracing finds: which results required a gradient; the plain values that every call
-        # sets, as `model.eval()` does; and the parameters whose optimizer took a step.
+        self._donates = donate and backend.device().type != "cpu"
+        # What tracing finds: which live tensors change; which results required a gradient; the
+        # plain values that every call sets, as `model.eval()` does; and the parameters whose
+        # optimizer took a step.
+        self._changed: list[int] = []
+        self._unchanged: list[int] = []
         self._differentiable: list[bool] = []
         self._assignments: dict[str, tuple[Slot, Any]] = {}
         self._updated: set[int] = set()
@@ -89,28 +95,47 @@ class LiveGraph:
             if backend.device().type != "cpu":  # There the trial has seeded the host's generator.
                 generators.pop_all()  # The step drew nothing, and a loader's draws must stand.
             self.graph = verdict
+            self._changed = list(verdict.result_placeholders().effects.changed)
+            self._unchanged = sorted(set(range(len(inputs.live))).difference(self._changed))
             self._clears_gradients = bool(self._updated) and not self._reads_gradients(
                 step, examples
             )
         return self._escapes() or self
 
     def compile(self, inputs: Inputs, seed: torch.Tensor | None) -> Program:
-        def replay(*given: Any) -> _Outputs:
-            outputs: _Outputs = self.graph(*given[:-1], seed=given[-1])
-            # Gradients are a quarter of a replay's cost, and no later call needs these.
-            unneeded = self._updated if self._clears_gradients else set()
-            return outputs._replace(effects=outputs.effects.without_gradients(unneeded))
+        """Compile the graph, with the tensors that the step changes as the program's state."""
+        # Gradients are a quarter of a replay's cost, and no later call needs these.
+        unneeded = self._updated if self._clears_gradients else set()
 
-        return self._backend.compile(replay, *inputs, seed)
+        def replay(changed: Tensors, unchanged: Tensors, *rest: Any) -> _Outputs:
+            by_place = dict(zip(self._changed + self._unchanged, changed + unchanged, strict=True))
+            live = [by_place[place] for place in sorted(by_place)]
+            outputs: _Outputs = self.graph(live, *rest[:-1], seed=rest[-1])
+            effects = outputs.effects.without_gradients(unneeded, inputs.with_gradient)
+            return outputs._replace(effects=effects)
 
-    def finish(self, outputs: _Outputs, live: LiveObjects, given: Tensors) -> tuple[Any, Asserts]:
-        """Leave the live objects and the `given` arguments as the step itself would have."""
+        return self._backend.compile(replay, *self._operands(inputs), seed, donate=self._donates)
+
+    def replay(
+        self, program: Program, live: LiveObjects, inputs: Inputs, seed: Any, given: Tensors
+    ) -> tuple[Any, Asserts]:
+        """Run `program`. Leave the live objects and the `given` arguments as the step would."""
+        changed, *rest = self._operands(inputs)
+        if self._donates:
+            donation.prepare(changed, self._backend)
+        outputs: _Outputs = program(changed, *rest, seed)
         live.apply(outputs.effects)
+        if self._donates:
+            donation.note_replayed(changed)
         for place, value in outputs.arguments.items():
             self._backend.assign([given[place]], [value.to(given[place].device)])
         for slot, value in self._assignments.values():
             slot.set(value)
         return _without_graph(outputs.result, self._differentiable), outputs.asserts
+
+    def _operands(self, inputs: Inputs) -> tuple[Any, ...]:
+        parts = ([inputs.live[i] for i in part] for part in (self._changed, self._unchanged))
+        return *parts, *inputs[1:]
 
     def _trace(self, like: Arguments, inputs: Inputs) -> _Outputs:
         backend, live = self._backend, self._live

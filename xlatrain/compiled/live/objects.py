@@ -36,11 +36,11 @@ class Effects(NamedTuple):
     # An optimizer's first step makes its state: (optimizer, parameter, key, value).
     created: list[tuple[int, int, str, Any]]
 
-    def without_gradients(self, used: set[int]) -> "Effects":
+    def without_gradients(self, used: set[int], had_gradient: "Places") -> "Effects":
         """The same effects, but with the gradients at the indices `used` cleared, not set."""
         pairs = zip(self.with_gradient, self.gradients, strict=True)
         kept = {place: gradient for place, gradient in pairs if place not in used}
-        cleared = Places(sorted({*self.cleared, *used}))
+        cleared = Places(sorted({*self.cleared, *used.intersection(had_gradient)}))
         return self._replace(
             cleared=cleared, with_gradient=Places(kept), gradients=[*kept.values()]
         )
