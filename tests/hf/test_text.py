@@ -212,6 +212,31 @@ def test_all_cores_pad_a_step_alike_and_its_examples_stay_the_same(cores, accumu
     assert len(widths) > 1
 
 
+def test_steps_are_grouped_by_bucket_unless_a_stored_run_was_not():
+    texts = sentences(203, 11, seed=0)
+    dataset = load(GPT2, saved("a.txt", "\n".join(texts)), max_length=[4, 8, 12]).train
+    options = LoadingOptions(steps_per_execution=1, groups_by_length=True)
+
+    def steps(cores, epoch=0, skip=0, **stored):
+        shares = [Share(core, cores, 8 // cores) for core in range(cores)]
+        feeds = [batch_source(Fetcher(dataset, None, 42), share, options) for share in shares]
+        for feed in feeds:
+            feed.load_state_dict(stored.get("state", feed.state_dict(epoch, skip)))
+        assert (feeds[0].state_dict(epoch, skip) is None) == bool(stored)
+        by_step = zip(*(feed.epoch(epoch, skip, None) for feed in feeds), strict=True)
+        return [{int(i) for c in step for i in c.parts[0]["indices"].flatten()} for step in by_step]
+
+    batches = zip(reference.global_batches(203, 8), range(25), strict=False)
+    shuffled, grouped = [set(rows.tolist()) for rows, _ in batches], steps(1)
+    buckets = [{len(ids(texts[row])) // 4 for row in step} for step in grouped]
+    assert set().union(*grouped) == set().union(*shuffled)
+    assert sum(len(found) > 1 for found in buckets) <= 2
+    assert list(map(max, buckets)) != sorted(map(max, buckets))
+    assert steps(4, skip=3) == grouped[3:]
+    assert steps(1, epoch=1) != grouped
+    assert steps(2, state=None) == shuffled
+
+
 @pytest.mark.parametrize("model", [T5, GPT2, BERT])
 def test_an_example_batch_has_the_real_shapes(model):
     root = write_jsonl("a.jsonl", text=["w3", "w4"], target=["w5", "w6"], label=[0, 1])

@@ -64,6 +64,7 @@ def t5(where, tmp_path_factory):
             "data.root": folder,
             "data.max_length": [8, 16],
             "data.max_target_length": 6,
+            "data.group_by_length": False,
             "schedule": "null",
             "global_batch_size": 16,
             "epochs": 2,

@@ -38,6 +38,11 @@ class Arrays(Dataset[Any]):
 class Bucketed(Dataset[Any], ABC):
     """Examples of many lengths, which are padded to one of a few shapes."""
 
+    @property
+    @abstractmethod
+    def bucket_numbers(self) -> np.ndarray | None:
+        """For each example, the smallest bucket that holds it. None if there is only one."""
+
     @abstractmethod
     def padded(self, indices: torch.Tensor, among: torch.Tensor) -> Any:
         """The batch of `indices`, in the smallest shape that holds every example in `among`."""

@@ -189,6 +189,9 @@ class Data(Named):
     on_device: AutoFlag = key("auto", "Keep in-memory data on the device; auto: when it fits.")
     shard: AutoFlag = key("auto", "Share a stream's files out among cores and loader workers.")
     collate_fn: Reference | None = key(None, "A function that makes a batch from examples.")
+    pad_to_buckets: Flag = key(
+        True, "Pad ragged batches to a few lengths, if a trial shows that this changes nothing."
+    )
     device_transform: Reference | None = key(
         None, "`fn(batch, training)` returns the batch; it is traced into the step."
     )
@@ -201,6 +204,9 @@ class Data(Named):
     max_length: Lengths | None = key(None, "Tokens in a row, or a list of buckets; null is 128.")
     max_target_length: Lengths | None = key(
         None, "The same for a seq2seq model's target; null is `max_length`."
+    )
+    group_by_length: Flag = key(
+        True, "Train on examples of one of `max_length`'s buckets at a time."
     )
     pack: Packing = key(
         False,

@@ -21,6 +21,7 @@ FREE_KEYS = frozenset(
         "data.cache",
         "data.labels",
         "data.on_device",
+        "data.pad_to_buckets",
         "data.root",
         "data.url",
         "data.val_split",  # the data's fingerprint is compared

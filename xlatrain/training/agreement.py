@@ -1,14 +1,15 @@
 """Before each execution every core proposes what to do, and all follow one rule from that."""
 
+from collections.abc import Hashable
 from enum import Enum, auto
 from typing import NamedTuple
 
 from xlatrain.compiled.state import PackedState
 from xlatrain.compiled.transforms.loops import LoopStyle
+from xlatrain.data.loading.buckets import Lengths
 from xlatrain.errors import InputError
 from xlatrain.training.step.batches import DeviceChunk
 from xlatrain.training.step.programs import CompiledStep, Fused
-from xlatrain.trees import Signature
 
 
 class Request(Enum):
@@ -24,7 +25,9 @@ class Request(Enum):
 class Proposal(NamedTuple):
     """What one core could run next."""
 
-    signature: Signature
+    # Those of its chunk.
+    form: Hashable
+    bucket: Lengths | None
     is_retraced: bool
     steps: int
     requests: set[Request]
@@ -33,9 +36,14 @@ class Proposal(NamedTuple):
 def agree(
     proposals: list[Proposal], step: CompiledStep, state: PackedState, chunk: DeviceChunk
 ) -> tuple[int, Fused | None]:
-    """How many steps all cores run next, and as which program. None is one host-driven step."""
+    """How many steps all cores run next, and as which program. None is one host-driven step.
+
+    Cores whose ragged batches are in different buckets all pad them to the longest.
+    """
     steps = min(proposal.steps for proposal in proposals)
-    same_shapes = all(proposal.signature == chunk.signature for proposal in proposals)
+    same_shapes = all(proposal.form == chunk.form for proposal in proposals)
+    if chunk.bucket:
+        chunk.pad_for([proposal.bucket for proposal in proposals if proposal.bucket])
     if step.placement.mesh and not same_shapes:
         raise InputError(
             "The hosts' batches differ in shape, and under spmd and fsdp they make one batch. "

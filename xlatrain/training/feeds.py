@@ -51,6 +51,7 @@ class Feeds:
             steps_per_execution=ExecutionPolicy(recipe).fixed_steps,
             num_workers=recipe.num_workers,
             cores_on_host=worker.rank.count_on_host,
+            groups_by_length=for_training and recipe.data.group_by_length,
             in_lockstep=mesh is not None and len(mesh.hosts) > 1,
             all_gather=worker.all_gather,
             tick=worker.tick,

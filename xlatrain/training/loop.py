@@ -26,6 +26,7 @@ from xlatrain.training.hooks.hook import Evaluation, Hook
 from xlatrain.training.hooks.log import Log
 from xlatrain.training.hooks.outputs import OutputWriter
 from xlatrain.training.hooks.profiler import Profiler
+from xlatrain.training.padding.finding import pad_if_ragged
 from xlatrain.training.progress import steps_until, too_few_examples
 from xlatrain.training.step.batches import DeviceChunk, to_device
 from xlatrain.training.step.own_step import step_type
@@ -88,6 +89,7 @@ class Loop:
             self._feed = feed = feeds.of(data.train, for_training=True)
             if compiler.executions.can_share_chunks:
                 feed.send_indices_ahead()
+            pad_if_ragged(worker, recipe, inputs, feed, update)
             reduction = find_reduction(worker, job, inputs, update)
             self._step = step_type(recipe, reduction)(
                 worker, recipe, forward, update, compiler, feed.table, reduction
@@ -246,7 +248,7 @@ class Loop:
             Request.SAVE: self._timer.is_due_by_clock(step, decides_auto),
         }
         requests = {request for request, is_wished in wishes.items() if is_wished}
-        return Proposal(chunk.signature, self._step.is_retraced, int(steps), requests)
+        return Proposal(chunk.form, chunk.bucket, self._step.is_retraced, int(steps), requests)
 
     def _grant(self, requests: set[Request]) -> None:
         if Request.STOP in requests:

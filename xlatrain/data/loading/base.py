@@ -4,13 +4,17 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xlatrain.data.io.files import Report
-from xlatrain.data.loading.batches import Fetcher, FlatBatch
+from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher, FlatBatch
 from xlatrain.data.loading.chunks import Chunk, gather_chunks
+from xlatrain.data.loading.padding import Padding
+from xlatrain.data.loading.ragged import Sample, sample_of
 from xlatrain.data.loading.table import Table
+from xlatrain.data.splits import Arrays, Bucketed
+from xlatrain.trees import flatten
 from xlatrain.worker.all_gather import HostAllGather
 
 _FILLING_SECONDS = 1.0
@@ -45,6 +49,8 @@ class LoadingOptions:
     steps_per_execution: int | None = None
     num_workers: int | str = 0
     cores_on_host: int = 1
+    # Whether training puts examples of one bucket into the same steps.
+    groups_by_length: bool = False
     # Hosts that run one SPMD program must cut their chunks alike, so none ends a chunk early.
     in_lockstep: bool = False
     # Joins the cores that share a stream.
@@ -59,6 +65,8 @@ class BatchSource(ABC):
 
     # The data set's copy on the device, if it has one. Chunks then hold only indices.
     table: Table | None = None
+    # How its ragged batches are padded to a few lengths, once a trial has shown that they can be.
+    padding: Padding | None = None
 
     def __init__(self, fetcher: Fetcher, share: Share, options: LoadingOptions) -> None:
         self.share, self._fetcher, self._options = share, fetcher, options
@@ -78,11 +86,23 @@ class BatchSource(ABC):
     def in_order(self, most_examples: int | None) -> Iterator[Chunk]:
         """For evaluation and prediction: each example once, over all cores."""
 
+    @property
+    def may_be_ragged(self) -> bool:
+        """Without a collate_fn, only batches of one example can differ in shape."""
+        is_shaped = isinstance(self._dataset, Arrays | Bucketed)
+        return not is_shaped and (self._fetcher.collate is not None or self.share.batch_size == 1)
+
+    def sample(self, training: bool) -> Sample:
+        """Some batches like its own, if they differ in shape and there is more than one."""
+        if not training and self.examples is not None and self.examples <= self.share.batch_size:
+            return Sample([], [])
+        return sample_of(self._fetcher, 0 if training else EVALUATION_EPOCH, self.share.batch_size)
+
     def state_dict(self, epoch: int, step_in_epoch: int) -> dict[str, Any] | None:
         """What a checkpoint needs to resume after that step, as JSON. All cores call it together.
 
         It takes the step because loading runs ahead of training. It is None where the seed, the
-        epoch and the step already decide what comes next, which is everywhere but in a stream.
+        epoch and the step already decide what comes next, as they do for most data.
         """
         return None
 
@@ -115,10 +135,27 @@ class BatchSource(ABC):
         def hurry() -> bool:
             return has_waited() and may_hurry
 
-        has_waited = self._start_waiting()
-        for chunk in gather_chunks(steps, self.capacity, self.share.batch_size, hurry):
+        has_waited, capacity = self._start_waiting(), self.capacity
+        if self.padding:
+            steps = map(self._in_one_bucket, steps)
+            if self._options.in_lockstep:  # Each host's chunk would end where its bucket changes.
+                capacity = 1
+        for chunk in gather_chunks(steps, capacity, self.share.batch_size, hurry):
             yield chunk
             has_waited = self._start_waiting()
+
+    def _in_one_bucket(self, step: list[FlatBatch]) -> list[FlatBatch]:
+        padding, trees = self.padding, [batch.tree for batch in step]
+        if padding is None or (lengths := padding.bucket(trees)) is None:
+            return step
+        return [
+            replace(
+                batch,
+                tensors=flatten(padding.padded(tree, lengths))[1],
+                added=padding.added(tree, lengths),
+            )
+            for batch, tree in zip(step, trees, strict=True)
+        ]
 
     def _start_waiting(self) -> Callable[[], bool]:
         """Starts a timer, and returns a function that says when a chunk should end early."""

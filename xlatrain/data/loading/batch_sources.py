@@ -4,6 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
@@ -12,7 +13,7 @@ from xlatrain.data.loading.base import BatchSource, LoadingOptions, Share
 from xlatrain.data.loading.batches import EVALUATION_EPOCH, Fetcher, FlatBatch, groups
 from xlatrain.data.loading.chunks import Chunk, pad_rows
 from xlatrain.data.loading.loader import Loader
-from xlatrain.data.loading.sampling import evaluation_indices, training_indices
+from xlatrain.data.loading.sampling import evaluation_indices, grouped_by_bucket, training_indices
 from xlatrain.data.loading.streaming import StreamBatches
 from xlatrain.data.loading.table import Table
 from xlatrain.data.splits import Arrays, Bucketed
@@ -44,7 +45,7 @@ def batch_source(
 
 
 class _SampledBatches(BatchSource):
-    """A source whose order comes from a sampler, so that it has no state to save."""
+    """A source whose order comes from a sampler, so that it has no position to save."""
 
     examples: int
     _MOST_STEPS = 64
@@ -139,11 +140,33 @@ class ArrayBatches(_SampledBatches):
 class BucketedBatches(_SampledBatches):
     """Tokenised text. Each batch is padded to the smallest of a few lengths that holds it."""
 
+    def __init__(
+        self, fetcher: Fetcher, share: Share, options: LoadingOptions, weights: torch.Tensor | None
+    ) -> None:
+        super().__init__(fetcher, share, options, weights)
+        self._is_grouped = options.groups_by_length and self._dataset.bucket_numbers is not None
+
+    def state_dict(self, epoch: int, step_in_epoch: int) -> dict[str, Any] | None:
+        return {"grouped_by_length": True} if self._is_grouped else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        """A run that an earlier release began was not grouped, and keeps its order."""
+        self._is_grouped &= state is not None
+
     def _training_chunks(self, epoch: int, steps: slice) -> Iterator[Chunk]:
-        # Every core pads for the whole step's examples, so that all run the same program.
-        whole = self._order(epoch, Share(0, 1, self.share.global_batch_size))[steps]
-        pairs = zip(self._order(epoch, self.share)[steps], whole, strict=True)
-        return self._gather([self._padded(rows, step) for rows in mine] for mine, step in pairs)
+        share = self.share
+        whole = self._order(epoch, Share(0, 1, share.global_batch_size)).flatten(1)
+        if self._is_grouped:
+            whole = grouped_by_bucket(
+                whole, self._dataset.bucket_numbers, epoch, self._fetcher.seed
+            )
+
+        def batches(step: torch.Tensor) -> list[FlatBatch]:
+            # Every core pads for the whole step's examples, so none has to pad again.
+            mine = step[share.ordinal :: share.cores].contiguous()
+            return [self._padded(rows, step) for rows in mine.split(share.batch_size)]
+
+        return self._gather(map(batches, whole[steps]))
 
     def _evaluation_chunks(self, batches: list[torch.Tensor]) -> Iterator[Chunk]:
         return self._gather([self._padded(rows, rows)] for rows in batches)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from xlatrain.data.loading.buckets import Lengths
 from xlatrain.data.splits import Collate
 from xlatrain.errors import InputError
 from xlatrain.seeding import Purpose, derive, generator_states, seeded
@@ -29,6 +30,8 @@ class FlatBatch:
     size: int
     # Whether the user's collate_fn drew random numbers for it, outside training.
     is_random: bool = False
+    # What `Padding` has added to each of its ragged axes, once it has left any loader process.
+    added: Lengths = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # From a loader process, each tensor comes in shared memory, at the cost of a connection.
@@ -41,6 +44,10 @@ class FlatBatch:
             for t in self.tensors
         ]
         return _unpickled, (self.skeleton, tensors, self.size, self.is_random)
+
+    @property
+    def tree(self) -> Tree:
+        return self.skeleton.fill(self.tensors)
 
     @property
     def form(self) -> str:

@@ -1,11 +1,12 @@
 """Several steps' batches, stacked so that one upload and one execution serve them all."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from xlatrain.data.loading.batches import FlatBatch
+from xlatrain.data.loading.buckets import Lengths
 from xlatrain.trees import Tree
 
 
@@ -22,6 +23,8 @@ class Chunk:
     ends_epoch: bool = False
     # Numbers that go with each step, such as its seeds.
     extras: Tree = None
+    # For each step, the `added` of its first batch.
+    added: Sequence[Lengths] = ()
 
 
 def gather_chunks(
@@ -58,7 +61,8 @@ def _stack(steps: list[list[FlatBatch]], capacity: int, batch_size: int) -> Chun
         flat = column.flatten(0, 1)[: len(steps) * len(steps[0])]
         torch.stack([batch.tensors[i] for step in steps for batch in step], out=flat)
         columns.append(column)
-    return Chunk([first.skeleton.fill(columns)], len(steps), first.size)
+    added = [step[0].added for step in steps]
+    return Chunk([first.skeleton.fill(columns)], len(steps), first.size, added=added)
 
 
 def pad_rows(rows: torch.Tensor, capacity: int) -> torch.Tensor:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch.utils.data import DistributedSampler
 
@@ -68,6 +69,20 @@ def training_indices(
     steps = examples // (cores * accumulate * batch_size)
     mine = sampler.indices()[: steps * accumulate * batch_size]
     return mine.contiguous().view(steps, accumulate, batch_size)
+
+
+def grouped_by_bucket(
+    steps: torch.Tensor, buckets: np.ndarray, epoch: int, seed: int
+) -> torch.Tensor:
+    """The same indices, in shuffled steps that each hold one bucket's examples, where they can.
+
+    `steps` has a row for each global batch, and `buckets` a number for each example. Within a
+    bucket the examples stay shuffled, as their lengths there cost the same.
+    """
+    order = steps.flatten().numpy()
+    grouped = torch.from_numpy(order[buckets[order].argsort(kind="stable")]).view_as(steps)
+    generator = torch.Generator().manual_seed(derive(seed, Purpose.ORDER, epoch))
+    return grouped[torch.randperm(len(steps), generator=generator)]
 
 
 def evaluation_indices(

@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import IterableDataset
 
 from xlatrain.compiled.function import StateFunction
@@ -18,11 +19,16 @@ from xlatrain.training.evaluation.scoring.rows import Convention
 from xlatrain.training.evaluation.scoring.scorer import Gathered, Scorer, as_arrays
 from xlatrain.training.feeds import Feeds
 from xlatrain.training.objectives.metrics import HostSums, add_up, means
+from xlatrain.training.objectives.outputs import only_tensors, outputs_and_targets
+from xlatrain.training.padding.finding import pad_if_ragged
+from xlatrain.training.padding.host import Score
+from xlatrain.training.step.batches import Batch
 from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.forward import Forward
 from xlatrain.training.step.whole_batch.forward import WholeBatchForward
 from xlatrain.training.step.whole_batch.trial import find_reduction
 from xlatrain.training.step.whole_batch.validation import WholeSetLoss
+from xlatrain.trees import Tree
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job
 
@@ -68,7 +74,19 @@ class Evaluator:
             batches = forward.batches_in_step
         scores = partial(scores, reduction=reduction, observe=scorer.observe if scorer else None)
         feed = feeds.of(inputs.data.val, batches=batches)
+        if job.task != "plan":
+            pad_if_ragged(worker, job.recipe, inputs, feed, keep=self._kept)
         self.data_pass = DataPass(worker, compiler, "Evaluation", scores, feed)
+
+    def _kept(self, model: nn.Module, score: Score, batch: Batch) -> Tree:
+        """For a trial on the host: the `output` and `scored` that `Forward.scores` would give."""
+        (scores, outputs), observed = score(), None
+        if self._scorer:
+            named = only_tensors(scores.compared)
+            compared = named or outputs_and_targets(model, outputs, batch["examples"])
+            observed = self._scorer.observe(compared[0], compared[1], batch["indices"])
+        is_scored = self._reduction.most_scored_examples
+        return {"output": observed, "scored": scores.scored if is_scored else None}
 
     def validate(self, model: PackedState, step: int) -> Validation:
         """Compute the `val_` metrics over the whole validation set. Every core calls this."""

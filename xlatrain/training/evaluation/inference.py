@@ -27,6 +27,10 @@ from xlatrain.training.evaluation.augmented import augmented_outputs
 from xlatrain.training.evaluation.evaluator import Evaluator
 from xlatrain.training.evaluation.passes import DataPass
 from xlatrain.training.feeds import Feeds
+from xlatrain.training.objectives.outputs import call_model
+from xlatrain.training.padding.finding import pad_if_ragged
+from xlatrain.training.padding.host import Score
+from xlatrain.training.step.batches import Batch
 from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.forward import Forward
 from xlatrain.trees import flatten
@@ -87,8 +91,12 @@ def predict(worker: Worker, job: Job) -> dict[str, Any]:
         feed = feeds.of(dataset, collate=given.collate)
         return DataPass(worker, compiler, "Prediction", function, feed)
 
-    plain = partial(forward.outputs, arguments=arguments)
-    _send_outputs(worker, data_pass(given.train, plain), model, job.recipe.seed)
+    def kept(on_host: nn.Module, _: Score, batch: Batch) -> Any:
+        return {"output": call_model(on_host, batch["examples"], arguments)}
+
+    plain = data_pass(given.train, partial(forward.outputs, arguments=arguments))
+    pad_if_ragged(worker, job.recipe, inputs, plain.feed, keep=kept)
+    _send_outputs(worker, plain, model, job.recipe.seed)
     if job.passes > 1:
         dataset = augmented(given.train, inputs.data)
         is_moved_on_host = isinstance(dataset, Transformed)

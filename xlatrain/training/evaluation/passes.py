@@ -1,8 +1,8 @@
 """Running the model over a core's batches, with no collective and no change to the state."""
 
 import time
-from collections.abc import Callable, Iterator
-from itertools import chain, pairwise
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, pairwise, zip_longest
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from xlatrain.compiled.function import StateFunction
 from xlatrain.compiled.state import PackedState
 from xlatrain.compiled.transforms.loops import LoopStyle, scan
 from xlatrain.data.loading.base import BatchSource
+from xlatrain.data.loading.buckets import Lengths
 from xlatrain.data.loading.chunks import Chunk, pad_rows
 from xlatrain.data.loading.table import Table
 from xlatrain.seeding import Purpose, derive
@@ -53,6 +54,8 @@ class _Launched(NamedTuple):
     rows: range | None
     results: BatchResult
     began: float
+    # The padding that was added to each of its batches.
+    added: Sequence[Lengths]
 
 
 class DataPass:
@@ -80,11 +83,17 @@ class DataPass:
         for launched, _ in pairwise(launches):
             if launched is None:
                 continue
-            for result in self._read(launched):
+            for result, added in zip_longest(self._read(launched), launched.added):
                 if any(worker.within_replica(worker.tick())):
                     raise Stopped
                 raise_if_failed(result.asserts)
-                yield launched.batch_size, result
+                yield launched.batch_size, self._unpadded(result, added)
+
+    def _unpadded(self, result: BatchResult, added: Lengths | None) -> BatchResult:
+        if not (self.feed.padding and added):
+            return result
+        kept = self.feed.padding.unpadded({"output": result.output, "scored": result.scored}, added)
+        return result._replace(**kept)
 
     def _launches(
         self, state: PackedState, chunks: Iterator[Chunk], step: int, seed: int
@@ -146,7 +155,8 @@ class DataPass:
             for row, seed in enumerate(seeds):
                 (batch,), (signature,) = chunk.batches(row), chunk.batch_signatures
                 _, result = self._function(signature, seed, state, batch, table, number)
-                yield _Launched(chunk.batch_size, None, result, time.perf_counter())
+                added = chunk.added[row : row + 1]
+                yield _Launched(chunk.batch_size, None, result, time.perf_counter(), added)
                 yield None  # The next batch's Python may change these very tensors.
             return
 
@@ -157,7 +167,8 @@ class DataPass:
             stop = int(min(start + min(self._worker.within_replica(most)), chunk.steps))
             began = time.perf_counter()
             results = program(state, rows, table, number, loop_bounds(backend, start, stop))
-            yield _Launched(chunk.batch_size, range(start, stop), results, began)
+            rows_run, added = range(start, stop), chunk.added[start:stop]
+            yield _Launched(chunk.batch_size, rows_run, results, began, added)
             start = stop
 
     def _read(self, launched: _Launched) -> list[BatchResult]:

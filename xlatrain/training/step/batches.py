@@ -1,6 +1,6 @@
 """A step's inputs, and their way to the device."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
 
@@ -8,6 +8,7 @@ import torch
 
 from xlatrain.compiled.transforms.placement import Placement
 from xlatrain.data.loading.base import BatchSource
+from xlatrain.data.loading.buckets import Lengths
 from xlatrain.data.loading.chunks import Chunk
 from xlatrain.trees import Signature, flatten, map_tensors, signature_of
 from xlatrain.worker.clock import Clock
@@ -46,7 +47,26 @@ class DeviceChunk:
         self._on_host, self.signature = chunk.parts, signature_of(chunk.parts)
         self._placement, self._is_part = placement, feed.share.cores > 1
         self.steps, self.batch_size = chunk.steps, chunk.batch_size
-        self.ends_epoch = chunk.ends_epoch
+        self.ends_epoch, self.added = chunk.ends_epoch, chunk.added
+        self._padding, self._as_loaded = feed.padding, chunk.parts[0]
+        # The bucket that this core's batches need, if they are ragged and can be padded further.
+        self.bucket: Lengths | None = None
+        # Equal for chunks that can run one program, once they are in one bucket.
+        self.form: Hashable = self.signature
+        if feed.padding and len(chunk.parts) == 1:
+            self.bucket = self._padded_to = feed.padding.lengths(self._as_loaded)
+            self.form = feed.padding.form(self._as_loaded) if self.bucket else self.signature
+
+    def pad_for(self, buckets: list[Lengths]) -> None:
+        """Pad it to the bucket that holds all of the cores' `buckets`, and if need be upload it."""
+        assert self._padding is not None
+        if (lengths := self._padding.holding(buckets)) != self._padded_to:
+            self._on_host, self._padded_to = (
+                [self._padding.padded(self._as_loaded, lengths)],
+                lengths,
+            )
+            self.signature, self.parts = signature_of(self._on_host), self.upload_parts()
+            vars(self).pop("batch_signatures", None)
 
     @property
     def rows(self) -> int:

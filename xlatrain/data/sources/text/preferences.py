@@ -1,9 +1,11 @@
 """Preference pairs: a prompt with the answer that was chosen, and one that was rejected."""
 
 from dataclasses import replace
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
+import numpy as np
 import torch
 
 from xlatrain.data.sources.text.cache import Columns
@@ -77,6 +79,12 @@ class Pairs(Bucketed):
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         chosen, rejected = (self._examples[2 * self._rows[index] + side] for side in (0, 1))
         return {name: torch.stack([chosen[name], rejected[name]]) for name in chosen}
+
+    @cached_property
+    def bucket_numbers(self) -> np.ndarray | None:
+        if (numbers := self._examples.bucket_numbers) is None:
+            return None
+        return numbers.reshape(-1, 2).max(1)[np.asarray(self._rows, np.int64)]
 
     def padded(self, indices: torch.Tensor, among: torch.Tensor) -> dict[str, torch.Tensor]:
         batch = self._examples.padded(self._sides(indices), self._sides(among))

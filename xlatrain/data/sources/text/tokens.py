@@ -1,8 +1,11 @@
 """Tokenised examples, kept at their own lengths and padded a batch at a time."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 
+from xlatrain.data.loading.buckets import first_fit
 from xlatrain.data.sources.text.cache import Corpus
 from xlatrain.data.splits import Bucketed
 
@@ -39,6 +42,9 @@ class Selected:
         elif self._classes:
             example["labels"] = np.array(self._classes[example["labels"][0]])
         return example
+
+    def lengths(self, name: str) -> np.ndarray:
+        return np.diff(self._corpus[name].offsets)[np.asarray(self._rows, np.int64)]
 
 
 class Packed:
@@ -84,16 +90,21 @@ class Tokens(Bucketed):
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         return {name: rows[0] for name, rows in self._batch([index], self._buckets[-1]).items()}
 
-    def padded(self, indices: torch.Tensor, among: torch.Tensor) -> dict[str, torch.Tensor]:
-        fits = (self._first_fit(self._examples[index]) for index in among.flatten().tolist())
-        return self._batch(indices.tolist(), self._buckets[max(fits) if self._buckets[1:] else 0])
+    @cached_property
+    def bucket_numbers(self) -> np.ndarray | None:
+        if len(self._buckets) == 1:
+            return None
+        needed = np.stack([self._lengths(name) for name in self._buckets[0]], 1)
+        return first_fit([tuple(bucket.values()) for bucket in self._buckets], needed)
 
-    def _first_fit(self, example: Example) -> int:
-        return next(
-            number
-            for number, bucket in enumerate(self._buckets)
-            if all(len(example[name]) <= length for name, length in bucket.items())
-        )
+    def padded(self, indices: torch.Tensor, among: torch.Tensor) -> dict[str, torch.Tensor]:
+        number = 0 if self.bucket_numbers is None else self.bucket_numbers[among.numpy()].max()
+        return self._batch(indices.tolist(), self._buckets[number])
+
+    def _lengths(self, name: str) -> np.ndarray:
+        if isinstance(self._examples, Selected):  # It knows them without reading an example.
+            return self._examples.lengths(name)
+        return np.array([len(self._examples[index][name]) for index in range(len(self))])
 
     def _batch(self, indices: list[int], bucket: Bucket) -> dict[str, torch.Tensor]:
         examples = [self._examples[index] for index in indices]

@@ -64,6 +64,11 @@ def host_model(cpu_model: nn.Module, runs: list[list[str]]) -> nn.Module:
     model = copy_model(cpu_model, copies)
     for run in runs:
         _repeat_first([model.get_submodule(name) for name in run])
+    return model
+
+
+def with_rows_apart(model: nn.Module) -> nn.Module:
+    """Has each BatchNorm of a host model normalize each example by itself."""
     for module in model.modules():
         if isinstance(module, _BatchNorm) and module.training:
             module.forward = partial(_normalize_each, module)  # type: ignore[method-assign]
@@ -134,7 +139,7 @@ def _on_host(value: Any) -> Any:
 
 
 @contextmanager
-def on_host(draws: DrawsAlike) -> Iterator[None]:
-    """Run users' code on the CPU and on this thread, with the same random draws for all rows."""
+def on_host(draws: TorchDispatchMode) -> Iterator[None]:
+    """Run users' code on the CPU and on this thread, with `draws` deciding its random numbers."""
     with torch.autograd.set_multithreading_enabled(False), _OnHost(), draws:
         yield

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from xlatrain.compiled.capture.python_state import PythonState
 from xlatrain.compiled.capture.snapshot import Snapshot
@@ -22,7 +23,7 @@ from xlatrain.training.objectives.reductions import DenominatorWatcher
 from xlatrain.training.state import own_copy
 from xlatrain.training.step.batches import Batch
 from xlatrain.training.step.update import IdleOptimizer, Update
-from xlatrain.training.step.whole_batch.host import HOST, DrawsAlike, host_model, on_host
+from xlatrain.training.step.whole_batch.host import HOST, on_host
 from xlatrain.training.step.whole_batch.slicing import named_modules
 from xlatrain.training.step.whole_batch.structure import Node, nodes_of
 from xlatrain.trees import Tensors, map_tensors
@@ -81,14 +82,19 @@ class _StepWatcher(DenominatorWatcher):
 class PlainLoss:
     """Gives a batch's `Result`, and leaves all as it found it: the user's globals too.
 
-    With `update` it runs as in training, and with None as in validation.
+    With `update` it runs as in training, and with None as in validation. `model` is a `host_model`.
     """
 
     def __init__(
-        self, recipe: Recipe, inputs: Inputs, update: Update | None, runs: list[list[str]]
+        self,
+        recipe: Recipe,
+        inputs: Inputs,
+        update: Update | None,
+        model: nn.Module,
+        draws: TorchDispatchMode,
     ) -> None:
         self._update, is_training = update, update is not None
-        self.model, self.draws = host_model(inputs.cpu_model, runs), DrawsAlike()
+        self.model, self._draws = model, draws
         size = inputs.train_examples
         # Mixing takes an example's partner from its own batch, on purpose.
         unmixed = recipe.data.model_copy(update={"mixup": 0, "cutmix": 0})
@@ -112,7 +118,7 @@ class PlainLoss:
         result = Result(len(batch["indices"]))
         context = {"indices": batch["indices"], "step": torch.tensor(_STEP)}
         try:
-            with seeded(0), step_context(None), on_host(self.draws), around or nullcontext():
+            with seeded(0), step_context(None), on_host(self._draws), around or nullcontext():
                 examples = map_tensors(lambda tensor: upcast(tensor).clone(), batch["examples"])
                 for transform in self._transforms:
                     examples = transform(examples, self._is_training)

@@ -22,7 +22,12 @@ from xlatrain.training.objectives.reductions import UNTRIED, Reduction, RowwiseC
 from xlatrain.training.step.batches import Batch
 from xlatrain.training.step.update import Update
 from xlatrain.training.step.whole_batch.examples import Examples
-from xlatrain.training.step.whole_batch.host import like_layers
+from xlatrain.training.step.whole_batch.host import (
+    DrawsAlike,
+    host_model,
+    like_layers,
+    with_rows_apart,
+)
 from xlatrain.training.step.whole_batch.plain import PlainLoss, Result
 from xlatrain.training.step.whole_batch.slicing import LeakFinder, Modules, RowwiseFinder
 from xlatrain.training.step.whole_batch.structure import Structure
@@ -34,12 +39,12 @@ from xlatrain.worker.job import Job
 # needs many, and `squeeze()` two. They are primes, so that no other axis is taken for the rows.
 _ROWS, _FEW_ROWS = (13, 53, 211), (3, 7, 13)
 # Past either, the model or an example counts as large, and the trial is kept small.
-_MANY_PARAMETERS, _MANY_VALUES = 30_000_000, 50_000
+MANY_PARAMETERS, _MANY_VALUES = 30_000_000, 50_000
 # Shares of the value and of the gradient. In a large net, rounding flips a few ReLUs.
 _VALUE_GAP, _GRADIENT_GAP, _LARGE_GRADIENT_GAP = 3e-5, 1e-3, 2e-2
 _MOST_SCORED_BYTES = 2**31
 # A loss that fails with layers skipped is tried with all, up to so many parameters.
-_MOST_PARAMETERS_RUN = 1_000_000_000
+MOST_PARAMETERS_RUN = 1_000_000_000
 _MOST_DEPTHS_TRIED = 4
 
 _WHOLE = "The loss does not add up over batches, so it is computed on each step's whole batch."
@@ -71,18 +76,18 @@ def _decide(worker: Worker, recipe: Recipe, inputs: Inputs, update: Update | Non
     dataset, epoch = (data.train, 0) if update else (data.val, EVALUATION_EPOCH)
     examples = Examples(Fetcher(dataset, data.collate, recipe.seed), epoch)
     parameters = sum(weight.numel() for weight in inputs.cpu_model.parameters())
-    is_deep = parameters > _MANY_PARAMETERS
+    is_deep = parameters > MANY_PARAMETERS
     runs = like_layers(inputs.cpu_model) if is_deep else []
     with GENERATORS, keeping_generators(), worker.backend.without_collectives() as collectives:
         found = _Trial(recipe, inputs, update, examples, is_deep, runs).decide()
         # Like layers may each halve their input, or each leave a term for the loss.
-        if found.kind == "unknown" and runs and parameters <= _MOST_PARAMETERS_RUN:
+        if found.kind == "unknown" and runs and parameters <= MOST_PARAMETERS_RUN:
             found = _Trial(recipe, inputs, update, examples, is_deep, []).decide()
     # One that runs collectives has its own idea of the whole batch.
     return UNTRIED if collectives else found
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     line = users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
     return f"{type(error).__name__}: {error}" + (f"\n  at {line}" if line else "")
 
@@ -103,7 +108,8 @@ class _Trial:
         self._of_step = update is not None and recipe.step is not None
         first = tensors_in(list(examples.read(1).values()))
         self.is_large = is_deep or sum(tensor.numel() for tensor in first) > _MANY_VALUES
-        self._loss = PlainLoss(recipe, inputs, update, runs)
+        model, self._draws = with_rows_apart(host_model(inputs.cpu_model, runs)), DrawsAlike()
+        self._loss = PlainLoss(recipe, inputs, update, model, self._draws)
 
     def decide(self) -> Reduction:
         found, failure = None, ""
@@ -115,7 +121,7 @@ class _Trial:
                 if is_final:
                     break
             except Exception as error:  # If it is a fault of the loss, the run raises it again.
-                failure = failure or _describe(error)
+                failure = failure or describe(error)
         return found or Reduction("unknown", failure=failure)
 
     def _decide_on(self, batch: Batch, parts: list[Batch]) -> tuple[Reduction, bool]:
@@ -125,7 +131,7 @@ class _Trial:
         if _is_weighed(whole):
             return UNTRIED, True
         # Only two sizes show along which axis random numbers have their rows.
-        results = self._try(parts) if self._loss.draws.changes else results + self._try(parts[1:])
+        results = self._try(parts) if self._draws.changes else results + self._try(parts[1:])
         structure, found = Structure(), None
         if len(results) == len(parts):
             structure = Structure.of(results[-1].graphs, whole.graphs, results[-1].rows, whole.rows)

@@ -1,0 +1,148 @@
+"""All that a batch gives in plain PyTorch on the host, for comparing it with its padded copy."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xlatrain.recipe.schema import Recipe
+from xlatrain.seeding import seeded
+from xlatrain.training.build import Inputs
+from xlatrain.training.objectives.metrics import Scores, weigh
+from xlatrain.training.objectives.outputs import recording_outputs
+from xlatrain.training.state import HALVES
+from xlatrain.training.step.batches import Batch
+from xlatrain.training.step.update import Update
+from xlatrain.training.step.whole_batch.cores import is_draw
+from xlatrain.training.step.whole_batch.host import host_model
+from xlatrain.training.step.whole_batch.plain import PlainLoss, Result
+from xlatrain.trees import Named, Tensors, Tree, map_tensors
+
+# Runs the objective, and gives its scores and the output of each of its calls of the model.
+Score = Callable[[], tuple[Scores, list[Tree]]]
+# Gives what a pass takes back from the device for a batch, by the field of its `BatchResult`.
+Keep = Callable[[nn.Module, Score, Batch], Tree]
+
+# The gradient of a larger weight, such as a vocabulary's, shows nothing that the others' do not.
+_MOST_DIFFERENTIATED = 2**24
+_SPREAD_OF_ZEROS = 0.02
+
+
+@dataclass
+class Findings:
+    """What one batch gave."""
+
+    # The loss, the metrics and what they are means over, by how a message names them.
+    numbers: Named = field(default_factory=dict)
+    gradients: Tensors = field(default_factory=list)
+    buffers: Named = field(default_factory=dict)
+    kept: Tree = None
+
+
+class HostRun(PlainLoss):
+    """Gives a batch's `Findings`. Of each of `runs` of layers, only the first is computed."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        inputs: Inputs,
+        update: Update | None,
+        runs: list[list[str]],
+        keep: Keep | None,
+    ) -> None:
+        model = host_model(inputs.cpu_model, runs)
+        _prepare_weights(model)
+        super().__init__(recipe, inputs, update, model, _SameDraws())
+        self._keep, self._found = keep, Findings()
+        # A skipped layer's weights are views of one number.
+        self.parameters = sum(w.numel() for w in model.parameters() if all(w.stride()))
+
+    def findings(self, batch: Batch, with_gradients: bool = True) -> Findings:
+        self._found = found = Findings()
+
+        @contextmanager
+        def noting_buffers() -> Iterator[None]:
+            with torch.set_grad_enabled(self._is_training and (with_gradients or bool(self._step))):
+                yield
+            if self._is_training:
+                found.buffers = {name: b.detach().clone() for name, b in self.model.named_buffers()}
+
+        result = self(batch, noting_buffers())
+        if scores := getattr(result, "scores", None):
+            for name, (total, normalizer) in weigh(scores, result.rows)[1].items():
+                if name != "tokens":  # It only gives the speed.
+                    named = "the loss" if name == "loss" else f"the metric {name}"
+                    found.numbers[named] = total / normalizer if normalizer else total
+                    found.numbers[f"what {named} is a mean over"] = normalizer
+        for number, denominators in enumerate(result.denominators):
+            found.numbers[f"the count that divides loss {number + 1}"] = denominators.last.count
+        found.gradients = result.gradients if with_gradients else []
+        return found
+
+    def _run_objective(self, result: Result, examples: Any, context: dict[str, Any]) -> None:
+        def score() -> tuple[Scores, list[Tree]]:
+            assert self._objective is not None
+            recording: Any = recording_outputs(self.model) if self._keep else nullcontext([])
+            with recording as outputs:
+                result.scores = scores = self._objective(self.model, examples, **context)
+            result.denominators += [scores.denominators] if scores.denominators else []
+            return scores, outputs
+
+        if self._keep:
+            kept = self._keep(
+                self.model, score, Batch(indices=context["indices"], examples=examples)
+            )
+            self._found.kept = map_tensors(lambda tensor: tensor.detach().clone(), kept)
+        elif (loss := weigh(score()[0], result.rows)[0]).requires_grad:
+            loss.backward()
+            result.note_gradients(list(self.model.parameters()))
+
+
+def _prepare_weights(model: nn.Module) -> None:
+    """Moves weights off 0, where they would hide what padding does once training has moved them."""
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    smallest = min((weight.numel() for weight in trained), default=0)
+    with seeded(0), torch.no_grad():
+        for weight in trained:
+            if weight.numel() > max(_MOST_DIFFERENTIATED, smallest):
+                weight.requires_grad = False
+            elif not weight.any():
+                weight.normal_(std=_SPREAD_OF_ZEROS)
+
+
+class _SameDraws(TorchDispatchMode):
+    """Gives the positions that two runs share the same random numbers, and keeps all in fp32.
+
+    Each draw starts with the numbers of the same draw in the run before, as far as they go.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._earlier: dict[Hashable, Tensors] = {}
+        self._drawn: dict[Hashable, Tensors] = defaultdict(list)
+
+    def __enter__(self) -> Any:
+        self._earlier, self._drawn = self._drawn, defaultdict(list)
+        return super().__enter__()
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("dtype") in HALVES:  # Their rounding would hide a small change.
+            kwargs = kwargs | {"dtype": torch.float32}
+        result = operation(*args, **kwargs)
+        if not (is_draw(operation) and isinstance(result, torch.Tensor)):
+            return result
+        if operation is torch.ops.aten.bernoulli_.float:  # Dropout's mask, which may be flattened.
+            return result.fill_(1)
+        # By its bounds too: a position that is drawn below the length may fall on padding.
+        key = operation, result.ndim, *(a for a in args if isinstance(a, int | float))
+        for earlier in self._earlier.get(key, [])[len(self._drawn[key]) :][:1]:
+            shared = tuple(map(slice, map(min, earlier.shape, result.shape)))
+            result[shared] = earlier[shared]
+        self._drawn[key].append(result.clone())
+        return result
