@@ -9,6 +9,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from statistics import mode
 from typing import Any, NamedTuple
@@ -41,29 +42,33 @@ class Sample(NamedTuple):
 
 
 def sample_of(fetcher: Fetcher, epoch: int, batch_size: int) -> Sample:
-    """Batches of examples from all over a data set, or from a stream's start. None if alike."""
+    """Batches of examples from all over a data set, or a stream's start. Empty if all are alike."""
     examples: list[tuple[int, Any]] = []
 
     def collated(chosen: list[tuple[int, Any]]) -> FlatBatch:
         return fetcher.batch(epoch, [index for index, _ in chosen], [row for _, row in chosen])
 
-    def pairs() -> Iterator[FlatBatch]:
+    def smallest() -> Iterator[FlatBatch]:
         size, forms = min(batch_size, 2), set()
         for chosen in groups(itertools.islice(_examples(fetcher.dataset), _MOST_EXAMPLES), size):
             if len(chosen) < size or (len(examples) >= _FEW_EXAMPLES and len(forms) == 1):
                 return
             examples.extend(chosen)
-            yield (pair := collated(chosen))
-            forms.add(pair.form)
+            yield (batch := collated(chosen))
+            forms.add(batch.form)
 
     with seeded(fetcher.seed):
-        small = _while_small(pairs())
+        small = _while_small(smallest())
     if len(set(map(signature_of, small))) < 2:
         return Sample([], [])
+    if batch_size == 1:
+        with suppress(Exception):  # Only a pair shows its filler, but it need not take one.
+            return Sample(small, _while_small(map(collated, groups(examples[:_FEW_EXAMPLES], 2))))
+        return Sample(small, [])
     count = min(max(2 * _MOST_EXAMPLES // batch_size, _FEWEST_BATCHES), _MOST_BATCHES)
     draws = random.Random(fetcher.seed)
     batches = (collated(draws.choices(examples, k=batch_size)) for _ in range(count))
-    return Sample(small if batch_size <= 2 else _while_small(batches), small)
+    return Sample(small if batch_size == 2 else _while_small(batches), small)
 
 
 def _examples(dataset: Any) -> Iterator[tuple[int, Any]]:
@@ -83,28 +88,31 @@ def _while_small(batches: Iterator[FlatBatch]) -> list[Tree]:
     return kept
 
 
-def paddings_of(batches: list[Tree]) -> list[Padding]:
-    """The ways to pad these batches that are worth a trial, best first. None if they are alike.
+def paddings_of(sample: Sample) -> list[Padding]:
+    """The ways to pad the batches that are worth a trial, best first. Empty if they are alike.
 
     They have no buckets yet, and each axis's limit is the longest length that was seen.
     """
 
     def kind(batch: Tree) -> tuple[Any, ...]:
         skeleton, tensors = flatten(batch)
-        return skeleton.text, len(batch["indices"]), *(tensor.ndim for tensor in tensors)
+        return len(batch["indices"]), skeleton.text, *(tensor.ndim for tensor in tensors)
 
-    if not batches:
+    def columns(batches: list[Tree]) -> list[Tensors]:
+        return [list(column) for column in zip(*map(tensors_in, batches), strict=True)]
+
+    if not sample.batches:
         return []
-    usual = mode(map(kind, batches))
-    batches = [batch for batch in batches if kind(batch) == usual]
-    columns = [list(column) for column in zip(*map(tensors_in, batches), strict=True)]
-    plain = _ragged_axes(columns)
-    seen = [_as_collated(ragged, columns) for ragged in plain]
+    usual = mode(map(kind, sample.batches))
+    batches = [batch for batch in sample.batches if kind(batch) == usual]
+    pairs = [pair for pair in sample.pairs if kind(pair)[1:] == usual[1:]]
+    plain = _ragged_axes(columns(batches))
+    seen = [_as_collated(ragged, columns(batches + pairs)) for ragged in plain]
     # At the end comes first, as padding there moves no position.
     at_end = [replace(ragged, at_start=False) for ragged in seen]
     labels = _labels(batches[0])
     ways = (at_end, seen, *([_ignoring(a, labels) for a in axes] for axes in (at_end, plain)))
-    return [Padding(usual[0], axes) for axes in dict.fromkeys(map(tuple, ways)) if axes]
+    return [Padding(usual[1], axes) for axes in dict.fromkeys(map(tuple, ways)) if axes]
 
 
 def _ragged_axes(columns: list[Tensors]) -> list[RaggedAxis]:
@@ -140,7 +148,7 @@ def _as_collated(ragged: RaggedAxis, columns: list[Tensors]) -> RaggedAxis:
         return [(e[..., :1] == e[..., 1:]).any(2).all(1) for e in ends(varied, at_start)]
 
     def filled(place: Place) -> Place:
-        pairs = zip(ends(place, at_start), padded_rows(at_start), strict=True)
+        pairs = zip(ends(place, at_start), padded, strict=True)
         found = (
             e[rows, :1, -1].flatten() for e, rows in pairs if len(e) == len(rows) and rows.any()
         )
@@ -148,6 +156,7 @@ def _as_collated(ragged: RaggedAxis, columns: list[Tensors]) -> RaggedAxis:
 
     varied = max(ragged.places, key=lambda place: len(columns[place.tensor][0].unique()))
     at_start = max((False, True), key=lambda side: int(torch.cat(padded_rows(side)).sum()))
+    padded = padded_rows(at_start)
     return replace(ragged, places=tuple(map(filled, ragged.places)), at_start=at_start)
 
 

@@ -63,11 +63,11 @@ def padding_for(
         return None
     with worker.long_phase("loading"):
         worker.all_gather(None)  # Cores on other threads now leave the user's globals alone.
-        found, use = None, "Training's" if update else "Evaluation's and prediction's"
+        found, use = None, "Training" if update else "Evaluation"
         try:
             if worker.is_master:
                 with GENERATORS, keeping_generators(), worker.backend.without_collectives():
-                    found = _decide(recipe, inputs, update, sample(), batches_in_step, keep)
+                    found = find_padding(recipe, inputs, update, sample(), batches_in_step, keep)
         except Refused as why:
             worker.notice(
                 f"{use} batches differ in shape, and each new shape is compiled. They are not "
@@ -83,15 +83,16 @@ def padding_for(
         return worker.all_gather(found)[0]
 
 
-def _decide(
+def find_padding(
     recipe: Recipe,
     inputs: Inputs,
     update: Update | None,
     sample: Sample,
     batches_in_step: int,
-    keep: Keep | None,
+    keep: Keep | None = None,
 ) -> Padding | None:
-    if not (paddings := paddings_of(sample.batches)):
+    """The first way to pad that passes the trial, or None if none is needed. Raises Refused."""
+    if not (paddings := paddings_of(sample)):
         return None
     if update and recipe.data.cutmix:
         raise Refused("data.cutmix would place its boxes on the padding.")

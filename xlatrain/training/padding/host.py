@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ from xlatrain.training.step.update import Update
 from xlatrain.training.step.whole_batch.cores import is_draw
 from xlatrain.training.step.whole_batch.host import host_model
 from xlatrain.training.step.whole_batch.plain import PlainLoss, Result
-from xlatrain.trees import Named, Tensors, Tree, map_tensors
+from xlatrain.trees import Named, Tensors, Tree, map_tensors, tensors_in
 
 # Runs the objective, and gives its scores and the output of each of its calls of the model.
 Score = Callable[[], tuple[Scores, list[Tree]]]
@@ -31,6 +31,19 @@ Keep = Callable[[nn.Module, Score, Batch], Tree]
 # The gradient of a larger weight, such as a vocabulary's, shows nothing that the others' do not.
 _MOST_DIFFERENTIATED = 2**24
 _SPREAD_OF_ZEROS = 0.02
+_LARGEST = ("amax", "max", "topk", "max_pool2d_with_indices", "adaptive_max_pool2d")
+_SMALLEST = ("amin", "min")
+# A value so far from being chosen counts as masked.
+_MASKED = -99
+
+
+class Choice(NamedTuple):
+    """A call that picks some of its input's values, such as max pooling."""
+
+    name: str
+    result_shape: torch.Size
+    # How many of the values are not masked. Padding that loses in a trial may win later.
+    candidates: int
 
 
 @dataclass
@@ -41,6 +54,7 @@ class Findings:
     numbers: Named = field(default_factory=dict)
     gradients: Tensors = field(default_factory=list)
     buffers: Named = field(default_factory=dict)
+    choices: list[Choice] = field(default_factory=list)
     kept: Tree = None
 
 
@@ -66,13 +80,14 @@ class HostRun(PlainLoss):
         self._found = found = Findings()
 
         @contextmanager
-        def noting_buffers() -> Iterator[None]:
-            with torch.set_grad_enabled(self._is_training and (with_gradients or bool(self._step))):
+        def watching() -> Iterator[None]:
+            needs_gradients = self._is_training and (with_gradients or bool(self._step))
+            with torch.set_grad_enabled(needs_gradients), _NotingChoices(found.choices):
                 yield
             if self._is_training:
                 found.buffers = {name: b.detach().clone() for name, b in self.model.named_buffers()}
 
-        result = self(batch, noting_buffers())
+        result = self(batch, watching())
         if scores := getattr(result, "scores", None):
             for name, (total, normalizer) in weigh(scores, result.rows)[1].items():
                 if name != "tokens":  # It only gives the speed.
@@ -113,6 +128,22 @@ def _prepare_weights(model: nn.Module) -> None:
                 weight.requires_grad = False
             elif not weight.any():
                 weight.normal_(std=_SPREAD_OF_ZEROS)
+
+
+class _NotingChoices(TorchDispatchMode):
+    def __init__(self, choices: list[Choice]) -> None:
+        super().__init__()
+        self._choices = choices
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = operation(*args, **(kwargs or {})), operation.overloadpacket.__name__
+        if name in _LARGEST + _SMALLEST and args[0].is_floating_point():
+            is_flipped = name in _SMALLEST or (name == "topk" and args[3:4] == (False,))
+            values = -args[0] if is_flipped else args[0]
+            # Among values that are never negative, as after a ReLU, 0 is a mask too.
+            count = int((values > (0 if (values >= 0).all() else _MASKED)).sum())
+            self._choices.append(Choice(name, tensors_in(result)[0].shape, count))
+        return result
 
 
 class _SameDraws(TorchDispatchMode):

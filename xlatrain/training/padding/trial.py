@@ -205,6 +205,10 @@ def _changes(before: Findings, after: Findings) -> Iterator[str]:
     for name, old in before.buffers.items():
         if not _is_close(old, after.buffers.get(name), _GAP):
             yield f"the buffer {name}"
+    for one, other in zip(before.choices, after.choices, strict=False):
+        # Rounding may move a few values across 0. Padding adds a good share more.
+        if one[:2] == other[:2] and other.candidates > (1 + _GAP) * one.candidates:
+            yield f"the values that {one.name} chooses among"
     outputs = _by_path(after.kept)
     if not all(_is_close(t, outputs.get(path), _GAP) for path, t in _by_path(before.kept).items()):
         yield "the model's outputs"
