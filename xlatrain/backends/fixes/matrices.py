@@ -114,3 +114,16 @@ def cell_with_biases(
     if not biases or biases[0] is None:
         biases = (gates.new_zeros(gates.shape[1]),) * 2
     return kernel(gates, hidden_gates, state, *biases)
+
+
+def scaled_addmm(
+    kernel: Kernel, x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    """XLA's takes no factors, and Muon gives it both."""
+    if (alpha == 1 and beta == 1) or not x.is_floating_point():
+        return kernel(x, left, right, beta=beta, alpha=alpha)
+    wide = torch.promote_types(x.dtype, torch.float32)  # Or the factors would be rounded to bf16.
+    product = alpha * (left @ right).to(wide)
+    # With a factor of 0, PyTorch ignores NaN in `x`.
+    added = beta * x.to(wide) if beta else x.masked_fill(torch.ones_like(x, dtype=torch.bool), 0)
+    return (product + added).to(x.dtype)

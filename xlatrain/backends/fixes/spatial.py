@@ -90,3 +90,41 @@ def average_pool(
     if divisor_override is not None:
         return means * (math.prod(size) / divisor_override)
     return means / pooled(F.pad(x.new_ones(1, *x.shape[-axes:]), around, value=count_include_pad))
+
+
+def is_uneven(x: Tensor, size: list[int]) -> bool:
+    """Whether adaptive pooling to `size` has windows that overlap, or differ in length."""
+    pairs = zip(x.shape[-len(size) :], size, strict=True)
+    return x.numel() > 0 and all(size) and any(old % new for old, new in pairs)
+
+
+def adaptive_average_pool(_: Kernel, x: Tensor, size: list[int]) -> Tensor:
+    for axis, count in enumerate(size, x.ndim - len(size)):
+        places, is_inside = _windows(x.shape[axis], count)
+        windows = _take(x.movedim(axis, -1), places).masked_fill((~is_inside).to(x.device), 0)
+        x = (windows.sum(-1) / is_inside.sum(-1).to(x.device, x.dtype)).movedim(-1, axis)
+    return x
+
+
+def adaptive_max_pool(_: Kernel, x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
+    pooled = x.shape[-len(size) :]
+    indices = torch.arange(pooled.numel(), device=x.device).view(pooled).expand(x.shape)
+    # From the last axis to the first, so that of equal values the first one wins.
+    for axis, count in reversed(list(enumerate(size, x.ndim - len(size)))):
+        places = _windows(x.shape[axis], count)[0]
+        x, indices = (_take(tensor.movedim(axis, -1), places) for tensor in (x, indices))
+        best = x.argmax(-1, keepdim=True)
+        x, indices = (t.gather(-1, best).squeeze(-1).movedim(-1, axis) for t in (x, indices))
+    return x, indices
+
+
+def _windows(length: int, count: int) -> tuple[Tensor, Tensor]:
+    """A row of places for each window, filled up with its last, and which of them are its own."""
+    numbers = torch.arange(count)[:, None]
+    starts, ends = numbers * length // count, ((numbers + 1) * length + count - 1) // count
+    places = starts + torch.arange(int((ends - starts).max()))
+    return places.minimum(ends - 1), places < ends
+
+
+def _take(x: Tensor, places: Tensor) -> Tensor:
+    return x.index_select(-1, places.flatten().to(x.device)).unflatten(-1, places.shape)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from xlatrain.backends.fixes import matrices
@@ -13,4 +14,14 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 if _fused := getattr(F, "linear_cross_entropy", None):  # Only in recent releases of PyTorch.
     FUNCTIONS[_fused] = partial(matrices.autocast_by_hand, _fused)
 
-FIXES = OpFixes("cpu", FUNCTIONS)
+
+def _lstm(*args: Any, **kwargs: Any) -> Any:
+    """oneDNN's keeps what its backward pass needs only if gradients are on, as in no replay."""
+    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    try:
+        return torch.lstm(*args, **kwargs)
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
+FIXES = OpFixes("cpu", FUNCTIONS | {torch.lstm: _lstm})

@@ -20,6 +20,7 @@ from xlatrain.backends.fixes.arithmetic import is_whole
 from xlatrain.backends.fixes.complex_numbers import any_complex
 from xlatrain.backends.fixes.kernels import OpFixes, Table, decomposed, on_host, when
 from xlatrain.backends.fixes.shapes import any_empty, crops, is_scalar
+from xlatrain.backends.fixes.spatial import is_uneven
 from xlatrain.backends.fx.op_fixes import FUNCTIONS
 from xlatrain.backends.torch_tpu.attention import scaled_dot_product_attention
 
@@ -73,6 +74,8 @@ _KERNELS: Table = [
     (decomposed, "ldexp.Tensor"),
     # These would fall back to the CPU.
     (decomposed, "smooth_l1_loss huber_loss upsample_linear1d upsample_trilinear3d"),
+    (when(is_uneven, spatial.adaptive_max_pool), "adaptive_max_pool2d"),
+    (spatial.adaptive_max_pool, "adaptive_max_pool3d"),
     (matrices.cell_with_biases, "_thnn_fused_lstm_cell _thnn_fused_gru_cell"),
     # The gradient of a grid has the wrong sign where it is reflected.
     (decomposed, "grid_sampler_2d"),

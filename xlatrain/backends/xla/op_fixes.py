@@ -33,6 +33,7 @@ from xlatrain.backends.fixes.kernels import (
     when,
 )
 from xlatrain.backends.fixes.shapes import any_empty, crops, is_scalar
+from xlatrain.backends.fixes.spatial import is_uneven
 from xlatrain.backends.xla import device_fixes
 from xlatrain.backends.xla.attention import may_use_splash, scaled_dot_product_attention
 
@@ -151,6 +152,10 @@ _KERNELS: Table = [
         upsample_nearest3d upsample_linear1d upsample_bicubic2d upsample_trilinear3d
         _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d""",
     ),
+    (when(is_uneven, spatial.adaptive_average_pool), "_adaptive_avg_pool2d _adaptive_avg_pool3d"),
+    (when(is_uneven, spatial.adaptive_max_pool), "adaptive_max_pool2d"),
+    (spatial.adaptive_max_pool, "adaptive_max_pool3d"),
+    (matrices.scaled_addmm, "addmm.default"),
     (reductions.distances, "_cdist_forward"),
     (normalization.weight_norm, "_weight_norm"),
     (matrices.vdot, "vdot"),
