@@ -55,7 +55,7 @@ def test_a_killed_core_ends_the_one_that_waits_in_the_all_reduce():
     assert newest_checkpoint().step >= 4
 
 
-def test_checkpointing_around_dropout_is_not_replayed_with_other_masks(capsys):
+def test_checkpointing_around_dropout_keeps_its_masks():
     def gradient(wrap):
         weight = nn.Parameter(torch.ones(64))
 
@@ -66,9 +66,8 @@ def test_checkpointing_around_dropout_is_not_replayed_with_other_masks(capsys):
 
         return wrap(step)(), weight.grad
 
-    kept, found = gradient(partial(compile_step, backend="torch"))
+    kept, found = gradient(partial(compile_step, backend="torch", capture=True))
     assert found.equal(2 * kept)
-    assert "it sets the random generator's state" in capsys.readouterr().out
 
 
 @needs_torch_tpu

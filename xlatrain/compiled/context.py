@@ -13,7 +13,7 @@ fixed instead by a kernel in the back end's `op_fixes.py`, which stays registere
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,19 +23,23 @@ from torch.overrides import TorchFunctionMode
 
 from xlatrain.backends import loaded_op_fixes
 from xlatrain.backends.protocols import Compiler
-from xlatrain.compiled.ops import corrections, devices
+from xlatrain.compiled.ops import corrections, cpu_tensors, devices, grad_scaler, selections
 from xlatrain.compiled.ops.flags import tracing_flags
 from xlatrain.compiled.rewrite import Call, Handler, Rewrite, Step, current_step
+from xlatrain.compiled.transforms import checkpointing
 from xlatrain.compiled.transforms.attention.choosing import Attention, attending
 from xlatrain.compiled.transforms.attention.tracking import RULES
 from xlatrain.compiled.transforms.chunked_loss.tracking import ChunkedLoss
 
 # A call passes through these from the top down, and its result comes back up.
 REWRITES = [
-    Rewrite("checkpoint_error", around=lambda _: corrections.explaining_checkpoint_error()),
+    Rewrite("checkpoint", around=checkpointing.as_remat),
     Rewrite("tracing_flags", around=lambda _: tracing_flags()),
     Rewrite("attention", around=lambda step: attending(step.attention, step.asserts)),
     Rewrite("device_checks", devices.check_devices),
+    Rewrite("masked_reduction", selections.masked_reduction, {torch.Tensor.__getitem__}),
+    Rewrite("cpu_tensors", cpu_tensors.CpuTensors, around=cpu_tensors.noting_the_generator),
+    Rewrite("grad_scaler", grad_scaler.in_plain_operations, grad_scaler.KERNELS),
     Rewrite("parameter_data", corrections.parameter_data, corrections.DATA_ACCESSORS),
     Rewrite("value_checks", corrections.check_values),
     Rewrite("dense_embedding", corrections.dense_embedding, {F.embedding}),
@@ -92,6 +96,9 @@ class _Interceptor(TorchFunctionMode):
             if r.on_call
         ]
         self._chains: dict[Callable[..., Any], list[Handler]] = {}
+
+    def for_second_run(self) -> AbstractContextManager[Step]:
+        return self._step.reenter()
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None

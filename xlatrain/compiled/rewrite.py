@@ -28,6 +28,8 @@ class Step:
 
 
 current_step: ContextVar[Step] = ContextVar("current_step")
+# Set while `xlatrain check` compares a step with plain PyTorch, call by call and in fp32.
+is_compared: ContextVar[bool] = ContextVar("is_compared", default=False)
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """The objective of a Hugging Face model: its own loss, weighed by the labels that it covers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +69,10 @@ class _ModelWatcher(TorchFunctionMode):
         self.drops_no_layer = rates == {0}
         self.smoothing = smoothing
         self.scores: dict[str, Any] = {}
+
+    def for_second_run(self) -> Self:
+        """`remat` enters it again, or a recomputed loss would not be smoothed."""
+        return self
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

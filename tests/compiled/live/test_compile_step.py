@@ -27,24 +27,6 @@ from xlatrain.backends import load_backend
 X, Y = blobs(128)
 
 
-@pytest.fixture
-def both_ways(backend):
-    """Runs `scenario(device, wrap)` plainly and compiled. Requires one result, and gives it."""
-
-    def compiled(scenario):
-        wrap = partial(xlatrain.compile_step, backend=backend)
-        found = scenario(load_backend(backend).device(), wrap)
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), found)
-
-    def compare(scenario, **tolerances):
-        ours = on_device(compiled, scenario)
-        plain = scenario(torch.device("cpu"), lambda step, **_: step)
-        torch.testing.assert_close(ours, plain, **{"atol": 2e-5, "rtol": 1e-4} | tolerances)
-        return ours
-
-    return compare
-
-
 def batches(device, steps, size=16):
     for step in range(steps):
         rows = torch.arange(step * size, (step + 1) * size) % len(X)
@@ -163,7 +145,10 @@ def test_a_grad_scaler_skips_and_scales_as_in_pytorch(case, both_ways):
     def scenario(device, wrap):
         model, scales = small_net().to(device), []
         is_fused = case == "fused" and device.type == "cpu"
-        optimizer = optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=is_fused)
+        sgd = partial(optim.SGD, momentum=0.9, dampening=0.3)
+        optimizer = (optim.Adam if case == "fused" else sgd)(
+            model.parameters(), 0.1, fused=is_fused
+        )
         scaler = torch.amp.GradScaler(device.type, growth_interval=2)
 
         def step(x, y, factor):
@@ -175,13 +160,13 @@ def test_a_grad_scaler_skips_and_scales_as_in_pytorch(case, both_ways):
             scaler.step(optimizer)
             scaler.update()
 
-        step = wrap(step, modules=[model], optimizers=[optimizer])
-        for number, (x, y) in enumerate(batches(device, 5)):
-            step(x, y, torch.tensor(torch.inf if number == 2 else 1.0).to(device))
+        step = wrap(step, modules=[model], optimizers=[optimizer], capture=True)
+        for number, (x, y) in enumerate(batches(device, 7)):
+            step(x, y, torch.tensor(torch.inf if number in (0, 1, 4) else 1.0).to(device))
             scales.append(scaler.get_scale())
         return scales, model.state_dict()
 
-    assert both_ways(scenario)[0] == [2.0**n for n in (16, 17, 16, 16, 17)]
+    assert both_ways(scenario)[0] == [2.0**n for n in (15, 14, 14, 15, 14, 14, 15)]
 
 
 def test_a_disabled_grad_scaler_is_replayed(both_ways):

@@ -35,14 +35,15 @@ def test_examples_of_different_shapes():
     assert "example 5 is ([7], 'int')" in message
 
 
-def test_a_cpu_tensor_made_inside_forward():
+def test_a_parameter_that_the_model_leaves_on_the_cpu():
     class Net(nn.Linear):
         def forward(self, x):
-            return super().forward(x) + torch.ones(3)
+            return super().forward(x) + unregistered
 
+    unregistered = nn.Parameter(torch.ones(3))
     message = refusal(model=Net(6, 3))
-    assert "device=x.device" in message
-    assert "return super().forward(x) + torch.ones(3)" in message
+    assert "Keep it in the model" in message
+    assert "return super().forward(x) + unregistered" in message
 
 
 @pytest.mark.parametrize(("device", "cause"), [("cuda", "no CUDA"), ("xla", "too early")])

@@ -24,6 +24,7 @@ from xlatrain.compiled.live.arguments import Arguments
 from xlatrain.compiled.live.graph import Inputs, LiveGraph, are_sharded
 from xlatrain.compiled.live.objects import LiveObjects
 from xlatrain.compiled.ops.flags import is_tracing
+from xlatrain.compiled.ops.grad_scaler import NotYet, live_scalers
 from xlatrain.compiled.transforms.attention.choosing import Attention, retracing
 from xlatrain.compiled.transforms.optimizer_settings import LiveSettings
 from xlatrain.errors import InputError
@@ -197,7 +198,11 @@ class _LiveStep(Wrapper, Generic[P, R]):
     def _run(self, arguments: Arguments, seed: int | None) -> tuple[R, Asserts]:
         backend = self._backend
         on_device = None if seed is None else backend.upload(torch.tensor(seed))
-        if not self._cache.is_retraced and (found := self._find(arguments, on_device)):
+        try:
+            found = None if self._cache.is_retraced else self._find(arguments, on_device)
+        except NotYet:
+            found = None
+        if found:
             (traced, program), live, inputs = found
             threads = backend.threaded_cores if traced.graph.has_collective else None
             if threads is None or threads.agree_on(program):
@@ -279,6 +284,7 @@ class _LiveStep(Wrapper, Generic[P, R]):
             _outside_inference_mode(arguments.given) as (args, kwargs),
             threads.uncompiled_collectives() if threads else nullcontext(),
             retracing(),
+            live_scalers(),
             step_context(backend, self._attention, without=without) as step,
         ):
             result = self._function(*args, **kwargs)

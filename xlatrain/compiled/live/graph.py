@@ -16,6 +16,7 @@ from xlatrain.compiled.context import step_context
 from xlatrain.compiled.live import donation
 from xlatrain.compiled.live.arguments import Arguments
 from xlatrain.compiled.live.objects import Effects, LiveObjects, Places
+from xlatrain.compiled.ops.grad_scaler import live_scalers
 from xlatrain.compiled.transforms.attention.choosing import Attention
 from xlatrain.compiled.transforms.optimizer_settings import LiveSettings
 from xlatrain.seeding import keeping_generators
@@ -149,7 +150,7 @@ class LiveGraph:
                 self._settings.bound(live.optimizers, inputs.settings),
             ):
                 before = state.look()
-                with step_context(backend, self._attention) as step:
+                with live_scalers(), step_context(backend, self._attention) as step:
                     result = self._function(*arguments.given[0], **arguments.given[1])
                 effects = live.take_effects(inputs.live, inputs.with_gradient, inputs.gradients)
                 changed = [(slot, slot.get()) for slot in changes(before, state.look())]

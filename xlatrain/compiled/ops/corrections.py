@@ -1,7 +1,5 @@
 """The small rewrites of `step_context` that make a traced step give PyTorch's answer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +10,6 @@ from xlatrain.compiled.ops import value_checks
 from xlatrain.compiled.rewrite import Call
 from xlatrain.compiled.transforms.attention.choosing import may_meet_kernel
 from xlatrain.compiled.transforms.attention.tracking import track
-from xlatrain.errors import InputError
 
 DATA_ACCESSORS = (torch.Tensor.data.__get__, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 
@@ -62,20 +59,6 @@ def fix_function(call: Call) -> Any:
     if fixes := loaded_op_fixes().get(_device_type(call.args, call.kwargs)):
         call.function = fixes.functions.get(call.function, call.function)
     return call.proceed()
-
-
-@contextmanager
-def explaining_checkpoint_error() -> Iterator[None]:
-    """Turn the AttributeError of torch.utils.checkpoint on XLA into advice."""
-    try:
-        yield
-    except AttributeError as error:
-        if "'torch' has no attribute 'xla'" not in str(error):
-            raise
-        raise InputError(
-            "torch.utils.checkpoint does not work on XLA. Turn gradient checkpointing off, and "
-            "name the modules to recompute in the recipe's `remat`."
-        ) from None
 
 
 def _device_type(args: Any, kwargs: dict[str, Any]) -> str:

@@ -20,31 +20,12 @@ EARLY_MOVE = (
     "This is moved to the device too early. Remove the move: leave the model and the data on "
     "the CPU, and xlatrain puts a copy on each core."
 )
-CPU_TENSOR = (
-    "A CPU tensor meets the device's tensors inside the step. Make it with device=x.device, or "
-    "keep it in the model with register_buffer."
-)
-
-# These take tensors of two devices in PyTorch too.
-_CROSSING = {
-    getattr(torch.Tensor, name)
-    for name in (
-        *("__getitem__", "__setitem__", "index_put", "index_put_", "copy_", "to", "type_as"),
-        *("new_tensor", "expand_as", "view_as", "reshape_as", "tensor_split"),
-    )
-} | {
-    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu, torch.tensor_split),
-    *(torch._pack_padded_sequence, torch._pad_packed_sequence, torch.nn.functional.ctc_loss),
-}
 
 
 def check_devices(call: Call) -> Any:
-    """Inside a step: refuse a move to CUDA, and a call on both CPU and device tensors."""
+    """Inside a step: refuse a move to CUDA."""
     if _target_device(call.function, call.args, call.kwargs) == "cuda":
-        raise _at_users_line(CUDA)
-    # torch_xla lets some of these pass and fails on others, naming neither tensor nor line.
-    if call.function not in _CROSSING and _are_mixed(*call.args, *call.kwargs.values()):
-        raise _at_users_line(CPU_TENSOR)
+        raise at_users_line(CUDA)
     return call.proceed()
 
 
@@ -57,17 +38,11 @@ class DeviceGuard(TorchFunctionMode):
         kwargs = kwargs or {}
         target = _target_device(function, args, kwargs)
         if target in ("cuda", "xla", "tpu"):
-            raise _at_users_line(CUDA if target == "cuda" else EARLY_MOVE)
+            raise at_users_line(CUDA if target == "cuda" else EARLY_MOVE)
         return self.call(function, *args, **kwargs)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
-
-
-def _are_mixed(*values: Any) -> bool:
-    items = (item for v in values for item in (v if isinstance(v, list | tuple) else (v,)))
-    places = {t.is_cpu for t in items if isinstance(t, torch.Tensor) and (t.ndim or not t.is_cpu)}
-    return len(places) == 2
 
 
 def _target_device(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> str | None:
@@ -79,7 +54,7 @@ def _target_device(function: Callable[..., Any], args: Any, kwargs: dict[str, An
     return torch.device(device).type if isinstance(device, str | torch.device) else None
 
 
-def _at_users_line(message: str) -> InputError:
+def at_users_line(message: str) -> InputError:
     line = users_line(traceback.walk_stack(None))
     return InputError(f"{message}\n  at {line}" if line else message)
 

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.nn.modules import transformer
 
 from xlatrain.backends import loaded_op_fixes
 from xlatrain.backends.fixes.kernels import Flag
+from xlatrain.compiled.ops import autocast, grad_scaler
 from xlatrain.compiled.transforms.attention import huggingface
 from xlatrain.compiled.transforms.attention.choosing import may_meet_kernel
 
@@ -57,6 +58,11 @@ def _flags() -> Iterator[Flag]:
         # So does this. It would also drop a mask that happens to be all ones, for every replay.
         yield torch.compiler, "_is_compiling_flag", True
         yield from huggingface.tracing_flags(may_meet_kernel)
+    if dpo := sys.modules.get("trl.trainer.dpo_trainer"):
+        # It adds a hook to the model at each call, only to avoid a warning under `no_grad`.
+        yield dpo, "disable_gradient_checkpointing", lambda *_: nullcontext()
+    yield from autocast.tracing_flags()
+    yield from grad_scaler.tracing_flags()
     yield torch._C, "_InferenceMode", _inference_mode
     for fixes in loaded_op_fixes().values():
         yield from fixes.tracing_flags(is_tracing)

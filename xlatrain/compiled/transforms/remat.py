@@ -4,10 +4,11 @@ torch.utils.checkpoint does the bookkeeping. Alone it would save nothing, as XLA
 computations, and it cannot rewind the device's random numbers.
 """
 
+import inspect
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -15,17 +16,22 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from xlatrain.backends.attention.masks import copy_with_note, noted
 from xlatrain.backends.products import product_keeper
+from xlatrain.backends.protocols import Compiler, is_on_device
 from xlatrain.compiled.capture.rewinding import Moment
 from xlatrain.compiled.rewrite import current_step
 from xlatrain.compiled.transforms.layers import runs_of_layers, wrapping_forward
 from xlatrain.errors import InputError
 from xlatrain.patterns import matching
 from xlatrain.trees import Tensors, Tree, flatten, shapes, tensors_in
+
+# Without the wrapper through which `checkpointing.py` takes over the public function.
+TORCH_CHECKPOINT = inspect.unwrap(checkpoint)
 
 _aten = torch.ops.aten
 _PRODUCTS = (_aten.mm, _aten.addmm, _aten.convolution, _aten.convolution_overrideable)
@@ -53,7 +59,7 @@ def current_run() -> Run | None:
 def in_both_runs(is_possible: bool) -> bool:
     """For a rewrite that changes what autograd saves: a second run chooses as the first did.
 
-    Left to itself it might not, as the modes that an objective enters watch only the first.
+    Left to itself it might not, as most modes that an objective enters watch only the first.
     """
     if (run := _run.get()) is None:
         return is_possible
@@ -64,7 +70,7 @@ def in_both_runs(is_possible: bool) -> bool:
 
 
 def has_foreign_hooks() -> bool:
-    """Whether saved tensors go to hooks other than `remat`'s, such as a user's own checkpoint's."""
+    """Whether saved tensors go to hooks other than `remat`'s, such as those of `save_on_cpu`."""
     run = _run.get()
     return _saved_tensor_hooks() not in (None, run and run.hooks)
 
@@ -101,24 +107,30 @@ def recomputing(modules: list[nn.Module], keeps_products: bool = False) -> Itera
     """Inside `step_context`: run `modules` again in the backward pass, under the same rewrites."""
 
     def wrap(module: nn.Module, forward: Callable[..., Tree]) -> Callable[..., Tree]:
-        return partial(_forward, module, forward, keeps_products)
+        return lambda *args, **kwargs: recomputed(module, forward, (args, kwargs), keeps_products)
 
     with wrapping_forward(modules, wrap):
         yield
 
 
-def _forward(
+def recomputed(
     module: nn.Module,
     forward: Callable[..., Tree],
-    keeps_products: bool,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    arguments: Tree,
+    keeps_products: bool = False,
+    copies_buffers: bool = True,
 ) -> Tree:
+    """Call `forward`, which runs `module`, on `(args, kwargs)`, and again in the backward pass.
+
+    With `copies_buffers`, BatchNorm's statistics move once. PyTorch's checkpoint moves them twice.
+    """
     if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    call = _Call(module, forward, keeps_products, (args, kwargs))
-    skeleton, outputs = flatten(checkpoint(call, use_reentrant=False, preserve_rng_state=False))
+        return forward(*arguments[0], **arguments[1])
+    call = _Call(module, forward, arguments, keeps_products, copies_buffers)
+    # Stopping early could cut a runtime's BatchNorm short of moving its statistics.
+    with nullcontext() if copies_buffers else set_checkpoint_early_stop(False):
+        result = TORCH_CHECKPOINT(call, use_reentrant=False, preserve_rng_state=False)
+    skeleton, outputs = flatten(result)
     live = [output for output in outputs if output.requires_grad]
     gated = iter(_Gate.apply(call, *live) if live else ())
     return skeleton.fill([next(gated) if output.requires_grad else output for output in outputs])
@@ -128,17 +140,26 @@ class _Call:
     """One call of a module. Its second run gets copies of the first's inputs and weights."""
 
     def __init__(
-        self, module: nn.Module, forward: Callable[..., Tree], keeps_products: bool, arguments: Tree
+        self,
+        module: nn.Module,
+        forward: Callable[..., Tree],
+        arguments: Tree,
+        keeps_products: bool,
+        copies_buffers: bool,
     ) -> None:
         step = current_step.get()
         assert step.backend is not None
-        self._forward, self._context, self._arguments = forward, step.reenter, arguments
-        self._barrier, kind = step.backend.barrier, step.backend.device().type
+        self._forward, self._arguments = forward, arguments
+        # No mode is active in a backward pass. One that changes results must ask to be entered.
+        self._modes = [
+            m for m in _get_current_function_mode_stack() if hasattr(m, "for_second_run")
+        ]
+        self._barrier, kind = partial(_barrier, step.backend), step.backend.device().type
         self._skeleton, inputs = flatten(arguments)
         self._places = [
             (holder, key)
             for part in module.modules()
-            for holder in (part._parameters, part._buffers)
+            for holder in (part._parameters, *[part._buffers] * copies_buffers)
             for key, tensor in holder.items()
             if tensor is not None
         ]
@@ -177,12 +198,19 @@ class _Call:
         args, kwargs = self._skeleton.fill(copies[len(self._places) :])
         current = [holder[key] for holder, key in self._places]
         try:
-            self._put(copies)  # So BatchNorm's statistics are not moved twice.
+            self._put(copies)
             autocast, running = torch.autocast(*self._autocast), self._running(is_first=False)
-            with self._start.again(), self._context(), autocast, self._draws.again(), running:
+            with self._start.again(), self._in_modes(), autocast, self._draws.again(), running:
                 return self._forward(*args, **kwargs)
         finally:
             self._put(current)
+
+    @contextmanager
+    def _in_modes(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for mode in self._modes:
+                stack.enter_context(mode.for_second_run())
+            yield
 
     @contextmanager
     def _running(self, is_first: bool) -> Iterator[None]:
@@ -197,6 +225,13 @@ class _Call:
     def _put(self, tensors: list[Any]) -> None:
         for (holder, key), tensor in zip(self._places, tensors, strict=False):
             holder[key] = tensor
+
+
+def _barrier(backend: Compiler, tensors: Tensors) -> Tensors:
+    """The back end's barrier, which tensors on the CPU go around."""
+    on_device = [tensor for tensor in tensors if is_on_device(tensor, backend)]
+    tied = iter(backend.barrier(on_device) if on_device else ())
+    return [next(tied) if is_on_device(t, backend) else t.detach().clone() for t in tensors]
 
 
 def _fresh(tensor: torch.Tensor, needs_gradient: bool) -> torch.Tensor:

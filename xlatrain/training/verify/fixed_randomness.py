@@ -1,12 +1,15 @@
 """Makes a step deterministic, so that two devices with different generators can be compared."""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from xlatrain.compiled.rewrite import is_compared
+from xlatrain.compiled.transforms.checkpointing import not_recomputing
 from xlatrain.trees import map_tensors
 
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
@@ -27,6 +30,17 @@ class FixedRandomness(TorchFunctionMode):
         super().__init__()
         self._on_host = on_host
         self._generator = torch.Generator().manual_seed(0)
+        self._contexts = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._contexts.callback(is_compared.reset, is_compared.set(True))
+        self._contexts.enter_context(not_recomputing())  # A second run would be outside this mode.
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._contexts.close()
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None

@@ -146,6 +146,10 @@ def retracing() -> Iterator[None]:
         _is_retraced.reset(token)
 
 
+def is_retracing() -> bool:
+    return _is_retraced.get()
+
+
 def may_meet_kernel(tensor: Tensor) -> bool:
     """Whether `tensor` belongs to a step whose attention kernel needs its masks' structure."""
     step, fixes = in_step.get(), loaded_op_fixes().get(tensor.device.type)

@@ -179,7 +179,7 @@ def _can_fuse(logits: _Logits, scores: Tensor, labels: Tensor, **given: Any) -> 
         and 0 <= given["label_smoothing"] <= 1
         and not torch._C._are_functorch_transforms_active()
         # A second run must save the same tensors. That of `remat` knows only the heads that it
-        # computes itself, and that of torch.utils.checkpoint has no rewrites.
+        # computes itself, and other hooks may run code again with no rewrites.
         and logits.head.run is current_run()
         and not has_foreign_hooks()
     )
