@@ -25,10 +25,20 @@ def initial_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Prime
     None if no such state exists.
     """
     if is_builtin(section.name) and not section.args:
-        on_meta = {name: torch.empty_like(w, device="meta") for name, w in weights.items()}
-        return _zeroed(_Trial(section, weights, on_meta).step(None).state())
+        return _built_in_state(section, weights)
     is_large = sum(weight.numel() for weight in weights.values()) > _MOST_TRIED_WHOLE
     return (is_large and _constant_state(section, weights)) or _tried(section, weights)
+
+
+def _built_in_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Primed:
+    """Zeros, shaped by a step on the meta device. That is slow, so it takes one weight of a kind."""
+    kinds = {name: (w.shape, w.dtype, w.requires_grad) for name, w in weights.items()}
+    samples = {kind: name for name, kind in kinds.items()}
+    on_meta = {name: torch.empty_like(w, device="meta") for name, w in weights.items()}
+    trial = _Trial(section, weights, on_meta)
+    trial.weights = {name: trial.weights[name] for name in samples.values()}
+    state = trial.step(None).state()
+    return _zeroed({name: state[samples[kind]] for name, kind in kinds.items()})
 
 
 def _constant_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Primed | None:
