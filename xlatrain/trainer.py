@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -102,17 +103,13 @@ class Trainer:
 
         After Ctrl-C the run saves, and this raises KeyboardInterrupt; after SIGTERM, SystemExit.
         """
-        from xlatrain.compiled.ops.devices import refuse_moved
-        from xlatrain.models.building import refuse_gradient_hooks
-
         if self._name is None:
             raise InputError(
                 "A loaded run can predict and evaluate. To train on, give its output_dir or "
                 "init_from to a new Trainer."
             )
         recipe = self._recipe
-        refuse_moved({"model": recipe.model.name, "data": recipe.data.name})
-        refuse_gradient_hooks(recipe.model.name)
+        _refuse_what_cannot_be_copied(recipe)
         with _signals_as_python_raises_them():
             trained = jobs.train(
                 recipe, self._name, lambda where: f"To resume, fit again with output_dir={where!r}."
@@ -198,6 +195,16 @@ class Trainer:
         if self._saved is None:
             raise InputError(f"{use} needs a trained model. Call fit first, or use Trainer.load.")
         return self._saved
+
+
+def _refuse_what_cannot_be_copied(recipe: Recipe) -> None:
+    if "torch" not in sys.modules:  # No tensor exists, and the import would delay the first step.
+        return
+    from xlatrain.compiled.ops.devices import refuse_moved
+    from xlatrain.models.building import refuse_gradient_hooks
+
+    refuse_moved({"model": recipe.model.name, "data": recipe.data.name})
+    refuse_gradient_hooks(recipe.model.name)
 
 
 def _final_model(recipe: Recipe, facts: dict[str, Any], weights: Found) -> "nn.Module":
