@@ -131,6 +131,53 @@ def test_layers_that_only_look_alike_match_plain_pytorch(case):
     reference.assert_same_weights(result.model, expected)
 
 
+def spread(outputs, targets):
+    """A loss that does not add up over batches."""
+    return nn.functional.cross_entropy(outputs - outputs.mean(0), targets)
+
+
+def tower(layers, layer=lambda: nn.Linear(8, 8)):
+    torch.manual_seed(0)
+    middle = [nn.Sequential(layer(), nn.Tanh()) for _ in range(layers)]
+    return nn.Sequential(
+        nn.Linear(6, 8), nn.Unflatten(1, (1, 8)), *middle, nn.Flatten(), nn.Linear(8, 3)
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "is_scanned"),
+    [
+        (tower(8), {}, True),
+        (tower(7), {}, False),
+        pytest.param(tower(8), {"cores": 2, "loss": spread}, True, marks=slow),
+        pytest.param(tower(8), {"accumulate": 2, "loss": spread}, True, marks=slow),
+        pytest.param(tower(8), {"cores": 2, "parallel": "fsdp"}, False, marks=slow),
+        pytest.param(tower(8, lambda: nn.Conv1d(1, 1, 3, padding=1)), {}, False, marks=slow),
+    ],
+    ids=["deep", "shallow", "whole batch", "whole batch in rounds", "fsdp", "convolutions"],
+)
+def test_by_default_layers_are_scanned_where_it_pays(model, keys, is_scanned, monkeypatch, capfd):
+    monkeypatch.setenv("XLA_FLAGS", f"--xla_dump_to={Path.cwd()}/hlo")
+    data, loss = reference.blobs(64), keys.get("loss", nn.functional.cross_entropy)
+    result = Trainer(
+        model=model, data=data, optimizer=SGD, max_steps=3, global_batch_size=16, **keys
+    ).fit()
+    expected, _ = reference.train(
+        model,
+        data,
+        3,
+        16,
+        lambda p: torch.optim.SGD(p, 0.1, 0.9),
+        objective=lambda model, batch: loss(model(batch[0]), batch[1]),
+    )
+    reference.assert_same_weights(result.model, expected)
+    programs = "".join(file.read_text() for file in Path("hlo").glob("*before_optimizations.txt"))
+    stack = ",".join(map(str, [len(model) - 4, *model[2][0].weight.shape]))
+    assert "ENTRY" in programs
+    assert (f"f32[{stack}]" in programs) == is_scanned
+    assert "scan_layers" not in "".join(capfd.readouterr())
+
+
 @slow
 def test_norms_stay_each_layers_own():
     model = transformer(layers=4)

@@ -136,7 +136,7 @@ class CompiledFunction(GraphCache[Graph]):
         is_stack = [bool(self._stacks.names_in(str(getattr(n, "key", "")))) for n in names]
         roll = self._backend.roll
         graph, share = roll(graph, is_stack) if roll else (graph, 0.0)
-        if share < _LEAST_ROLLED:
+        if share < _LEAST_ROLLED and not self._stacks.is_automatic:
             self._monitor.notice(
                 f"{self.name} gains little from scan_layers: {share:.0%} of it is in loops."
             )

@@ -31,7 +31,7 @@ def initial_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Prime
 
 
 def _built_in_state(section: Optimizer, weights: dict[str, torch.Tensor]) -> Primed:
-    """Zeros, shaped by a step on the meta device. That is slow, so it takes one weight of a kind."""
+    """Zeros, shaped by a step on the meta device. That is slow, so one weight of a kind steps."""
     kinds = {name: (w.shape, w.dtype, w.requires_grad) for name, w in weights.items()}
     samples = {kind: name for name, kind in kinds.items()}
     on_meta = {name: torch.empty_like(w, device="meta") for name, w in weights.items()}

@@ -418,7 +418,7 @@ class Recipe(Section):
     attention: Annotated[Literal["auto", "splash", "lean", "plain"], CHOICE] = key(
         "auto", "The form of attention on either TPU runtime; auto chooses for each call."
     )
-    scan_layers: Flag = key(False, "Compile layers that are alike once, as a loop.")
+    scan_layers: AutoFlag = key("auto", "Compile like layers once, as a loop; auto: where it pays.")
     log_every: Count = key(20, "Steps between records of the metrics.")
     log_grad_norm: AutoFlag = key("auto", "Log the gradients' norm; auto: if they are clipped.")
     eval: Eval = key(Eval(), "When and how to validate.")

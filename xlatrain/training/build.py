@@ -130,7 +130,7 @@ def build(
         mesh = None
         if worker.shares_replica:
             mesh = Mesh.of(recipe.mesh, source.cores_by_host(), worker.ordinal)
-        placement = _place(worker, recipe, cpu_model, mesh)
+        placement = _place(worker, job, cpu_model, mesh)
         model = DeviceModel(cpu_model, placement, recipe.precision == "bf16")
         set_device(model.module, worker.backend.device())
         batch_size = job.batch_size * worker.hardware.cores * recipe.accumulate
@@ -152,14 +152,29 @@ def build(
     return job, inputs, forward, update, compiler
 
 
-def _place(worker: Worker, recipe: Recipe, cpu_model: nn.Module, mesh: Mesh | None) -> Placement:
+def _place(worker: Worker, job: Job, cpu_model: nn.Module, mesh: Mesh | None) -> Placement:
+    recipe = job.recipe
     is_fsdp, can_scan = recipe.parallel == "fsdp", worker.hardware.backend == "torch_xla"
-    scans = recipe.scan_layers and can_scan
+    scans = recipe.scan_layers if can_scan else False
+    if scans == "auto" and not _scanning_can_pay(worker, job):
+        scans = False
     placement = Placement(worker.backend, cpu_model, mesh, recipe.sharding, is_fsdp, scans)
-    if recipe.scan_layers and not placement.stacks:
+    if recipe.scan_layers is True and not placement.stacks:
         why = "no list holds three layers that are alike" if can_scan else "it needs PyTorch/XLA"
         worker.notice(f"scan_layers changes nothing: {why}.")
     return placement
+
+
+def _scanning_can_pay(worker: Worker, job: Job) -> bool:
+    """Whether this is the kind of job in which `scan_layers` was measured to cost nothing.
+
+    The TPU compiler has not seen its loops, and fsdp would hold whole stacks on the host. A step
+    that is retraced, and each generated token, would copy every layer out of the stacks.
+    """
+    recipe = job.recipe
+    is_replayed_training = job.task == "train" and recipe.capture is not False
+    is_on_cpu_replicas = worker.hardware.device == "cpu" and recipe.parallel == "replicas"
+    return is_replayed_training and is_on_cpu_replicas
 
 
 def _warn_of_untrained_parameters(forward: Forward, notice: Callable[[str], None]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -34,13 +34,14 @@ class Placement:
         mesh: Mesh | None,
         rules: Rules,
         is_fsdp: bool,
-        stacks_layers: bool = False,
+        scan_layers: bool | Literal["auto"] = False,
     ) -> None:
         self.backend, self.mesh = backend, mesh
         self._shapes = {name: weight.shape for name, weight in cpu_model.named_parameters()}
         self._specs = {} if mesh is None else _specs(cpu_model, mesh, rules, is_fsdp)
         self._is_fsdp = mesh is not None and is_fsdp
-        self.stacks = Stacks.of(cpu_model, self._specs) if stacks_layers else Stacks({})
+        is_automatic = scan_layers == "auto"
+        self.stacks = Stacks.of(cpu_model, self._specs, is_automatic) if scan_layers else Stacks({})
         for name, (first, *others) in self.stacks.rows.items():
             self._shapes[name] = torch.Size([1 + len(others), *self._shapes[first]])
             if first in self._specs:

@@ -13,6 +13,8 @@ from xlatrain.sharding.shards import MOST_DIMENSIONS, Shards
 from xlatrain.trees import Named
 
 _FEWEST_LAYERS = 3
+# With fewer, finding the loops takes about as long as the compiler then saves.
+_FEWEST_LAYERS_THAT_PAY = 8
 
 
 class Stacks:
@@ -22,14 +24,20 @@ class Stacks:
     the same name, and its optimizer state adds "/key".
     """
 
-    def __init__(self, rows: dict[str, list[str]]) -> None:
+    def __init__(self, rows: dict[str, list[str]], is_automatic: bool = False) -> None:
         # The parameters in each stack.
-        self.rows = rows
+        self.rows, self.is_automatic = rows, is_automatic
         self._stack_of = {name: stack for stack, names in rows.items() for name in names}
 
     @classmethod
-    def of(cls, model: nn.Module, shardings: Mapping[str, Hashable]) -> "Stacks":
-        """Stack the layers that are alike in class, in parameters and in sharding."""
+    def of(
+        cls, model: nn.Module, shardings: Mapping[str, Hashable], is_automatic: bool
+    ) -> "Stacks":
+        """Stack the layers that are alike in class, in parameters and in sharding.
+
+        With `is_automatic`, only long runs of layers whose parameters are vectors and matrices.
+        XLA:CPU's convolutions are several times slower in a loop.
+        """
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
 
         def own(layer: nn.Module) -> Named:
@@ -42,13 +50,17 @@ class Stacks:
                 for name, w in own(layer).items()
             )
 
-        return cls(
-            {
-                f"{run[0]}..{run[-1]}.{name}": [f"{layer}.{name}" for layer in run]
-                for run in runs_of_layers(model, kind, _FEWEST_LAYERS)
-                for name in own(model.get_submodule(run[0]))
-            }
-        )
+        def pays(run: list[str]) -> bool:
+            weights = model.get_submodule(run[0]).parameters()
+            return len(run) >= _FEWEST_LAYERS_THAT_PAY and all(w.ndim <= 2 for w in weights)
+
+        rows = {
+            f"{run[0]}..{run[-1]}.{name}": [f"{layer}.{name}" for layer in run]
+            for run in runs_of_layers(model, kind, _FEWEST_LAYERS)
+            if not is_automatic or pays(run)
+            for name in own(model.get_submodule(run[0]))
+        }
+        return cls(rows, is_automatic)
 
     def __bool__(self) -> bool:
         return bool(self.rows)
