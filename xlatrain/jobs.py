@@ -1,9 +1,9 @@
-"""The caller's side of training, scoring and predicting, for the commands and `Trainer` alike."""
+"""The caller's side of training and of using a model, for the commands and `Trainer` alike."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from xlatrain.errors import InputError, RunError
 from xlatrain.launching.hardware import batch_size_per_core, choose_hardware
 from xlatrain.launching.supervisor import Handler, Interrupted, supervise
 from xlatrain.recipe.lookup import extend_import_path, is_builtin
-from xlatrain.recipe.python_objects import refuse_lost
-from xlatrain.recipe.schema import Loss, Recipe
+from xlatrain.recipe.python_objects import Lost, refuse_lost
+from xlatrain.recipe.schema import Eval, Generate, Loss, Recipe
 from xlatrain.recipe.writing import to_plain, to_yaml
 from xlatrain.reporting.console import Console
 from xlatrain.reporting.run_state import RunState
@@ -24,7 +24,16 @@ from xlatrain.runs.compile_cache import CompileCache
 from xlatrain.runs.folder import RECIPE, RunFolder
 from xlatrain.runs.reopening import SavedModel
 from xlatrain.tpu.chips import find_chips
-from xlatrain.worker.events import Evaluated, Event, Notice, Predicted, Started, Stepped, TakeFolder
+from xlatrain.worker.events import (
+    Evaluated,
+    Event,
+    Generated,
+    Notice,
+    Predicted,
+    Started,
+    Stepped,
+    TakeFolder,
+)
 from xlatrain.worker.job import Hardware, Job, Task
 
 
@@ -35,6 +44,14 @@ class Trained:
     folder: RunFolder
     summary: dict[str, Any]
     records: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What `generate` gives: a list of text or a tensor of tokens, and the text of any prompts."""
+
+    answers: Any
+    prompts: list[str]
 
 
 def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Trained:
@@ -160,6 +177,60 @@ def predict(model: SavedModel, inputs: Any, passes: int = 1) -> Any:
     return predictions.mean()
 
 
+def generate(model: SavedModel, inputs: Any, settings: Generate, each: int = 1) -> Answers:
+    """The model's answers in order: `each` in a row for a list of `Record`s, or one an example."""
+    import torch
+
+    from xlatrain.data.sources.text.textfiles import Record
+
+    if not isinstance(each, int) or each < 1:
+        raise InputError(f"num_return_sequences must be a whole number from 1, not {each!r}.")
+    are_text = isinstance(inputs, list) and all(isinstance(item, Record) for item in inputs)
+    if each > 1 and settings.do_sample is None:  # Greedy answers would all be the same.
+        settings = settings.model_copy(update={"do_sample": True})
+    if are_text:
+        model = _for_prompts(model)
+    elif each > 1:
+        raise InputError("num_return_sequences is for text. A tokenised example gets one answer.")
+    keys = {"loss": None, "objective": None, "step": None, "eval": Eval(generate=settings)}
+    with closing(Console()) as console:
+        console.print(f"Generating with {model.weights.description}.")
+        console.count(len(inputs) * each if isinstance(inputs, Sequence) else None, "answers")
+        done = 0
+
+        def on_event(event: Event) -> None:
+            nonlocal done
+            if isinstance(event, Generated):
+                console.advance(done := done + event.count)
+            console(event)
+
+        recipe = model.recipe.model_copy(update=keys)
+        found = _use("generate", model, recipe, on_event, inputs, passes=each)
+        if settings.return_tensors:
+            return Answers(torch.from_numpy(found["answers"]), found["prompts"])
+        if found["cut"]:
+            console.print(
+                f"Note: {found['cut']:,} of {len(found['answers']):,} answers were cut short, at "
+                "max_new_tokens or at the model's last position."
+            )
+    return Answers(found["answers"], found["prompts"])
+
+
+def _for_prompts(model: SavedModel) -> SavedModel:
+    """Text needs nothing of the training data but its format, if the run has recorded that."""
+    data, stored = model.recipe.data, model.summary.get("data_facts", {})
+    # Only data that came tokenised has no facts.
+    facts: Any = {"examples": 1, "parts": 1, "prompt_format": None} if stored is None else stored
+    if "prompt_format" not in facts:
+        return replace(model, summary=model.summary | {"data_facts": None})
+    if (form := facts["prompt_format"]) and data.fields[:1] not in ([], form["fields"][:1]):
+        # An override names the prompt's field.
+        facts = facts | {"prompt_format": form | {"fields": [data.fields[0], *form["fields"][1:]]}}
+    data = data.model_copy(update={"collate_fn": None, "device_transform": None})
+    recipe = model.recipe.model_copy(update={"data": data})
+    return replace(model, recipe=recipe, summary=model.summary | {"data_facts": facts})
+
+
 def _describe_weights(recipe: Recipe, folder: RunFolder, outcome: dict[str, Any]) -> str:
     """Which step the final model is, and if another was better, how to get each."""
     last, best, metric = outcome["steps"], outcome["best_step"], recipe.eval.metric
@@ -182,12 +253,14 @@ def _describe_weights(recipe: Recipe, folder: RunFolder, outcome: dict[str, Any]
 def _use(
     task: Task, model: SavedModel, recipe: Recipe, on_event: Handler, inputs: Any, **more: Any
 ) -> dict[str, Any]:
-    """Evaluate or predict with a trained model, without its training data where possible."""
+    """Run a task with a trained model, without its training data where possible."""
     summary, data = model.summary, recipe.data.model_copy(update={"sample_weights": None})
     is_plain = data.transform is None and data.collate_fn is None
     facts = summary.get("data_facts") if inputs is not None and is_plain else None
     if facts and not is_builtin(data.name):
         data = data.model_copy(update={"name": [], "args": {}, "tokenizer": None})
+    if recipe.eval.generate and task != "predict":
+        data = data.model_copy(update={"tokenizer": _tokenizer_of(model)})
     refuse_lost(data)
     recipe = recipe.model_copy(update={"data": data})
     hardware = choose_hardware(recipe, find_chips())
@@ -203,6 +276,13 @@ def _use(
         **more,
     )
     return supervise(job, hardware, on_event).outcome
+
+
+def _tokenizer_of(model: SavedModel) -> Any:
+    """The recipe's, or if that was a Python object, the copy beside the run's final model."""
+    tokenizer, folder = model.recipe.data.tokenizer, model.folder
+    is_saved = isinstance(tokenizer, Lost) and folder.exists("tokenizer_config.json")
+    return folder.location if is_saved and folder.is_local else tokenizer
 
 
 def _job(task: Task, recipe: Recipe, hardware: Hardware, **more: Any) -> Job:

@@ -17,7 +17,7 @@ from xlatrain.errors import InputError
 from xlatrain.launching.supervisor import Interrupted
 from xlatrain.recipe.loading import load_recipe, make_recipe
 from xlatrain.recipe.lookup import is_builtin
-from xlatrain.recipe.schema import Recipe
+from xlatrain.recipe.schema import Generate, Recipe
 from xlatrain.runs.reopening import Found, SavedModel, find_weights, reopen
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Trainer:
     def load(
         cls, run_dir: str | os.PathLike[str], /, checkpoint: str | int = "best", **keys: Any
     ) -> "Trainer":
-        """Open a run to `predict` and `evaluate`, at "best", "last" or a step that it kept.
+        """Open a run to predict, generate or evaluate, at "best", "last" or a step that it kept.
 
         The keyword arguments override its recipe. Pass `model` if that was a Python object.
         """
@@ -157,6 +157,38 @@ class Trainer:
             )
         with _signals_as_python_raises_them():
             return jobs.predict(saved, inputs, passes)
+
+    def generate(
+        self,
+        prompts: Any,
+        *,
+        checkpoint: str | int | None = None,
+        num_return_sequences: int = 1,
+        **settings: Any,
+    ) -> Any:
+        """The trained language model's answers, generated on all cores, in order.
+
+        `prompts` are strings, chats, or dicts like the training data's, or a tokenised data set.
+        One string or chat gets one string. With several `num_return_sequences`, each gets a list.
+
+        `settings` are those of `xlatrain.generate`, a `batch_size` for each core, and
+        `return_tensors`, which gives token ids. `checkpoint` is as for `predict`.
+        """
+        from xlatrain.data.sources.text.prompts import is_one_prompt, read_given
+
+        saved, section = self._weights_for("generate", checkpoint), Generate.of(settings)
+        is_one, each = is_one_prompt(prompts), num_return_sequences
+        is_collated = section.return_tensors or saved.recipe.data.collate_fn is not None
+        inputs = read_given([prompts] if is_one else prompts, is_collated)
+        if isinstance(inputs, list) and not inputs:
+            return []
+        with _signals_as_python_raises_them():
+            answers = jobs.generate(saved, inputs, section, each).answers
+        if section.return_tensors:
+            return answers
+        if each > 1:
+            answers = [answers[start : start + each] for start in range(0, len(answers), each)]
+        return answers[0] if is_one else answers
 
     def evaluate(
         self, data: Any = None, *, checkpoint: str | int | None = None

@@ -120,6 +120,7 @@ def test_an_objective_of_ones_own_keeps_packed_chats_apart_too():
     [
         ({"model": "mlp", "data": "digits"}, "eval.prompts is for Hugging Face's causal"),
         ({"eval": {"prompts": ["a", [{"content": "b"}]]}}, "eval.prompts, item 2: .* has no role"),
+        ({"eval": {"prompts": "a" * 3000}}, "eval.prompts, item 1: the prompt has 3,0.. tokens"),
         ({"objective": lambda model, b: model(b["input_ids"]).logits.mean()}, "position_ids"),
     ],
 )
@@ -171,15 +172,6 @@ def test_a_seq2seq_model_answers_too():
         output_dir="run",
     ).fit()
     assert [each["answer"] for each in summary("run")["answers"][-1]["answers"]] == ["w5 w6", "w7"]
-
-
-@pytest.mark.slow
-def test_a_prompt_that_is_too_long_costs_a_note_and_not_the_run():
-    chat_cases.save_model("base")
-    Trainer(**packed_recipe(eval={"prompts": "a" * 3000})).fit()
-    found = summary("run")
-    assert (found["status"], found.get("answers")) == ("finished", None)
-    assert any("could not be answered: a prompt has 3" in note for note in found["notes"])
 
 
 def dpo_loss(model, reference, pairs, beta=0.1):

@@ -4,11 +4,12 @@ import chat_cases
 import hf_cases
 import pytest
 import tokenizers
-from chat_cases import chat, load, shown, sides, write_lines
+from chat_cases import chat, load, prompt_ids, shown, sides, write_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xlatrain.data.sources.text.loading import encode_prompts, load_texts
+from xlatrain.data.sources.text.loading import load_texts
+from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
 
 FAMILIES = ["chatml", "gemma", "mistral"]
@@ -43,9 +44,9 @@ def test_a_formatted_chat_has_the_tokens_of_its_messages(family):
 def test_a_formatted_prompt_is_answered_as_it_stands(family):
     tokenizer, prompt = chat_cases.tokenizer(with_start(family)), formatted(family, chat("a"), True)
     expected = [tokenizer.apply_chat_template(chat("a"), add_generation_prompt=True).input_ids]
-    assert encode_prompts(tokenizer, "hf_causal_lm", [prompt]) == expected
+    assert prompt_ids(Splits([], tokenizer=tokenizer), [prompt]) == expected
     for line in ({"text": "a"}, {"messages": chat("a", "b")}):
-        assert load([line], with_start(family)).encode_prompts([prompt]) == expected
+        assert prompt_ids(load([line], with_start(family)), [prompt]) == expected
 
 
 @settings(derandomize=True, deadline=None, max_examples=10)
@@ -74,7 +75,7 @@ def test_an_answer_that_ends_its_own_turn_is_ended_once():
 def test_a_start_token_alone_does_not_make_a_prompt_a_chat():
     splits = load([{"prompt": "<s>a", "completion": "b"}], "mistral", chat=True)
     assert shown(splits.train[0]) == "<s>[INST]a[/INST]«b</s>»"
-    assert splits.encode_prompts(["<s>a"]) == splits.encode_prompts(["a"])
+    assert prompt_ids(splits, ["<s>a"]) == prompt_ids(splits, ["a"])
 
 
 def test_a_formatted_message_is_not_formatted_again():

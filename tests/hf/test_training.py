@@ -66,6 +66,7 @@ def t5(where, tmp_path_factory):
             "data.max_target_length": 6,
             "data.group_by_length": False,
             "schedule": "null",
+            "eval": "null",
             "global_batch_size": 16,
             "epochs": 2,
             "output_dir": folder / "run",

@@ -9,6 +9,7 @@ import tokenizers
 import transformers
 
 from xlatrain.data.sources.load import load_data
+from xlatrain.data.sources.text.prompts import PromptEncoder, as_records
 from xlatrain.recipe.loading import make_recipe
 
 
@@ -108,6 +109,14 @@ def load(lines, family="chatml", notices=None, **keys):
     recipe = recipe_for(root, family, **keys)
     notice = [].append if notices is None else notices.append
     return load_data(recipe.data, 0, notice=notice, model=recipe.model)
+
+
+def encoder_of(splits, most_tokens=100):
+    return PromptEncoder(splits.tokenizer, "hf_causal_lm", splits.prompt_format, most_tokens)
+
+
+def prompt_ids(splits, prompts):
+    return [encoder_of(splits).prompt(record).ids for record in as_records("Prompts", prompts)]
 
 
 def shown(example):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xlatrain.commands._arguments import Commands, add_checkpoint, add_overrides
+from xlatrain.commands._files import output_file, records_with_ids
 from xlatrain.errors import InputError
 
 
@@ -45,18 +46,17 @@ def _predict(arguments: Namespace) -> None:
     ]
     for model in models:
         require_same_classes(first.summary.get("classes"), model.summary.get("classes"))
-    source, output = Path(arguments.input).expanduser(), Path(arguments.output).expanduser()
-    if output.is_dir() or not output.parent.is_dir() or output.resolve() == source.resolve():
-        raise InputError(f"--output: {output} must be a file of its own, in a folder that exists.")
+    source = Path(arguments.input).expanduser()
+    output = output_file(arguments.output, source)
     if first.recipe.data.name == "text":
-        ids, inputs = _texts(source, first.recipe.data.fields or ["text"])
+        ids, inputs = records_with_ids(source, first.recipe.data.fields or ["text"])
     else:
         ids, inputs = _pictures(source, arguments.keep_extension)
     columns = first.summary.get("label_columns")
     labelling = Labelling(first.recipe.label_type(), first.summary.get("classes"), columns)
     values = [labelling.values(jobs.predict(m, inputs, arguments.passes)) for m in models]
     mean: Any = sum(values) / len(values)
-    write_table(output, labelling.table(ids, mean, arguments.probabilities), print)
+    write_table(output, labelling.table([*map(str, ids)], mean, arguments.probabilities), print)
     sources = " and ".join(model.weights.description for model in models)
     print(f"Wrote {len(ids):,} predictions to {output}, from {sources}.")
 
@@ -75,15 +75,3 @@ def _pictures(source: Path, keep_extension: bool) -> tuple[list[str], list[Any]]
         if count == 1:
             return ids, [folder.absolute() / name for name in names]
     raise InputError(f"{source} has {count} images named {commonest}. Add --keep-extension.")
-
-
-def _texts(source: Path, fields: list[str]) -> tuple[list[str], list[Any]]:
-    """Each row's id and record. An id is its `id` column, or else its number from 0."""
-    from xlatrain.data.sources.text.textfiles import read_records
-
-    if not source.is_file():
-        raise InputError(f"{source} is not a file. This run predicts for a file of text.")
-    records = list(read_records(source))
-    column = next((n for n in records[0].fields if n.lower() == "id" and n not in fields), None)
-    ids = [str(r.fields.get(column, "") if column else row) for row, r in enumerate(records)]
-    return ids, records

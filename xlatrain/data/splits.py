@@ -67,6 +67,17 @@ class Collate:
 
 
 @dataclass(frozen=True)
+class PromptFormat:
+    """How training read its text, so that a prompt is read alike. A run's summary stores it."""
+
+    # Those that hold the prompt, then the answer's. A chat or a lone text has only one.
+    fields: list[str]
+    is_chat: bool
+    # The length to which a seq2seq model's validation inputs are cut.
+    cut_to: int | None = None
+
+
+@dataclass(frozen=True)
 class Splits:
     """The training and validation data, and what is known about their examples."""
 
@@ -96,8 +107,10 @@ class Splits:
     tokenizer: Any = None
     # If the text has tokens that were added to it: the size that the embeddings must grow to.
     vocab_size: int | None = None
-    # For built-in text: tokenises `eval.prompts` as the examples' own prompts were.
-    encode_prompts: Callable[[list[Any]], list[list[int]]] | None = None
+    # For text that xlatrain has tokenised.
+    prompt_format: PromptFormat | None = None
+    # If that text has answers: the number of validation records, and a reader of some by number.
+    val_records: tuple[int, Callable[[list[int]], list[Any]]] | None = None
 
 
 def validation_name(names: Collection[str], usual: Sequence[str], section: Data) -> str | None:

@@ -2,6 +2,9 @@
 
 import copy
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from torch import nn
 from xlatrain.errors import InputError
 from xlatrain.hf.library import is_hf_model, transformers
 
+_is_guarded = ContextVar("is_guarded", default=True)
 _WORDS = 32
 _WIDTHS = (
     *("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"),
@@ -43,9 +47,19 @@ def guard_calls(model: nn.Module) -> None:
             module.register_forward_pre_hook(_without_cache, with_kwargs=True)
 
 
+@contextmanager
+def unpacked() -> Iterator[None]:
+    """Suspend those hooks in this thread, for rows that hold one text each."""
+    token = _is_guarded.set(False)
+    try:
+        yield
+    finally:
+        _is_guarded.reset(token)
+
+
 def _without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-    if given.get("past_key_values") is not None:  # It is generating.
+    if not _is_guarded.get() or given.get("past_key_values") is not None:  # It is generating.
         return None
     mask = given.get("attention_mask")
     if given.get("position_ids") is None or getattr(mask, "ndim", None) == 2:

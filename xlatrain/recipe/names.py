@@ -28,9 +28,12 @@ DATA = (*IMAGES, "text")
 LOSSES = ("cross_entropy", "nll", "mse", "l1", "huber", "bce_with_logits")
 OPTIMIZERS = ("sgd", "adam", "adamw", "rmsprop", "adafactor")
 SCHEDULES = ("constant", "cosine", "linear", "step", "one_cycle", "plateau")
+# These score generated answers.
+TEXT_METRICS = ("exact_match", "rouge", "bleu", "wer")
 METRICS = (
     *("accuracy", "balanced_accuracy", "top5", "precision", "recall", "f1", "kappa", "qwk"),
     *("auc", "average_precision", "dice", "iou", "rmse", "mae", "r2"),
+    *TEXT_METRICS,
 )
 
 

@@ -9,7 +9,7 @@ from xlatrain.recipe.lookup import is_builtin, suggest
 from xlatrain.recipe.values import shown
 
 if TYPE_CHECKING:
-    from xlatrain.recipe.schema import Data, Model, Recipe
+    from xlatrain.recipe.schema import Data, Eval, Model, Recipe
 
 # Each bucket is a program to compile.
 MAX_BUCKETS = 8
@@ -148,6 +148,7 @@ def check(recipe: "Recipe") -> None:
     _check_source(recipe.model)
     _check_text(recipe.data)
     _check_chat(recipe)
+    _check_generation(recipe.eval)
     _check_labels_and_folds(recipe.data)
     _check_batch(recipe)
     _check_parallel(recipe)
@@ -280,7 +281,24 @@ def _check_chat(recipe: "Recipe") -> None:
         message = "name the prompt's field, the chosen answer's and the rejected one's."
         raise Conflict(message, "data.fields", "data.preferences")
     if recipe.eval.max_new_tokens and not recipe.eval.prompts:
-        raise Conflict("this needs eval.prompts.", "eval.max_new_tokens", "eval.prompts")
+        hint = " For the validation set, set eval.generate.max_new_tokens."
+        message = "this needs eval.prompts." + hint * bool(recipe.eval.generate)
+        raise Conflict(message, "eval.max_new_tokens", "eval.prompts")
+
+
+def _check_generation(section: "Eval") -> None:
+    generate = section.generate
+    for metric in section.metrics.values():
+        if is_builtin(metric) and metric in names.TEXT_METRICS:
+            if generate is None:
+                message = f"{metric} scores generated answers. Set eval.generate: true."
+                raise Conflict(message, "eval.metrics", "eval.generate")
+            if generate.return_tensors:
+                message = f"{metric} scores text. Remove eval.generate.return_tensors."
+                raise Conflict(message, "eval.metrics", "eval.generate.return_tensors")
+    if generate and generate.args.get("num_return_sequences", 1) != 1:
+        message = "each example gets one answer. Remove num_return_sequences."
+        raise Conflict(message, "eval.generate.args")
 
 
 def _check_labels_and_folds(data: "Data") -> None:

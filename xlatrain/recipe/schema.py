@@ -3,10 +3,20 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic.fields import FieldInfo
 
+from xlatrain.errors import InputError
 from xlatrain.recipe import names
+from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.reading import is_null
 from xlatrain.recipe.rules import check
 from xlatrain.recipe.values import (
@@ -316,11 +326,44 @@ class NamedOptimizer(Optimizer):
     schedule: Schedule | None = key(None, "Its own schedule; null is the recipe's.")
 
 
+class Generate(Section):
+    max_new_tokens: Count | None = key(None, "The longest answer; null is the model's, or 256.")
+    do_sample: Flag | None = key(None, "Sample; null does if one of the next four keys is set.")
+    temperature: NonNegative | None = key(None, "Divides the logits; 0 is greedy.")
+    top_k: Whole | None = key(None, "Sample from this many of the likeliest tokens; 0 is all.")
+    top_p: Fraction | None = key(None, "Sample from the likeliest tokens that add up to this.")
+    min_p: Fraction | None = key(None, "The least probability, over that of the likeliest token.")
+    repetition_penalty: Positive | None = key(None, "Above 1, it discourages earlier tokens.")
+    args: dict[str, Any] = key({}, "Other settings of `xlatrain.generate`, such as `language`.")
+    batch_size: Count | None = key(None, "Prompts per core at once; null is the recipe's.")
+    return_tensors: Flag = key(False, "Give your own metrics token ids, as `Seq2SeqTrainer` does.")
+
+    @classmethod
+    def of(cls, settings: dict[str, Any]) -> Self:
+        """From `generate`'s keyword arguments. Raises InputError for a bad value."""
+        own = {name: value for name, value in settings.items() if name in cls.model_fields}
+        args = {name: value for name, value in settings.items() if name not in own}
+        try:
+            return cls.model_validate({"args": args} | own)
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = first["msg"].removeprefix("Value error, ")
+            raise InputError(f"{first['loc'][0]}: {problem}") from None
+
+    def settings(self) -> dict[str, Any]:
+        """The keyword arguments that it sets for `xlatrain.generate`."""
+        others = {"args", "batch_size", "return_tensors"}
+        return self.args | self.model_dump(exclude=others, exclude_none=True)
+
+
 class Eval(Section):
     every_steps: Count | None = key(None, "Steps between validations; null is after each epoch.")
     max_examples: Count | None = key(None, "Validate on at most this many examples.")
     metrics: Annotated[dict[str, Reference], BY_NAME] = key(
         {}, "Built-in metrics or `fn(outputs, targets)`, over the whole validation set."
+    )
+    generate: Annotated[Generate | None, SWITCH] = key(
+        None, "Answer the validation set; your own metrics then get `(predictions, references)`."
     )
     keep_outputs: Flag = key(False, "Write the best evaluation's outputs to `val_outputs.npz`.")
     prompts: Annotated[list[Prompt], ONE_OR_MANY] = key(
@@ -338,6 +381,14 @@ class Eval(Section):
         return {
             name: names.canonical(metric, names.METRICS) if isinstance(metric, str) else metric
             for name, metric in metrics.items()
+        }
+
+    def answer_metrics(self) -> dict[str, Any]:
+        """Those of `metrics` that score generated answers, and not the model's outputs."""
+        return {
+            name: metric
+            for name, metric in self.metrics.items()
+            if self.generate and (not is_builtin(metric) or metric in names.TEXT_METRICS)
         }
 
 

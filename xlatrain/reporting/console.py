@@ -11,7 +11,7 @@ from xlatrain.reporting.notebook import Panel, in_notebook
 from xlatrain.reporting.run_state import RunState
 from xlatrain.worker.events import Event, Line, Loading, Notice, Output, Phase, Started, Stepped
 
-_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps, {remaining} left{postfix}"
+_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit}, {remaining} left{postfix}"
 
 
 class Console:
@@ -20,6 +20,7 @@ class Console:
     def __init__(self) -> None:
         self._bar: Any = None
         self._total: int | None = None
+        self._unit = "steps"
         self._noticed: set[str] = set()
         self._is_counting = False
         self._is_live = sys.stderr.isatty() or in_notebook()
@@ -29,6 +30,10 @@ class Console:
         """In a notebook, show this run's progress and curves in place of the bar."""
         if in_notebook():
             self._panel, self._is_live = Panel(run), False
+
+    def count(self, total: int | None, unit: str) -> None:
+        """Have the bar count `total` of these, in place of a run's steps."""
+        self._total, self._unit = total, unit
 
     def __call__(self, event: Event) -> None:
         if self._panel:
@@ -51,7 +56,7 @@ class Console:
                 self._total = facts["total_steps"]
                 self._close_bar()
             case Stepped(step):
-                self._advance(step)
+                self.advance(step)
 
     def print(self, text: str) -> None:
         encoding = sys.stdout.encoding or "utf-8"  # A model may answer in any script.
@@ -84,13 +89,15 @@ class Console:
             self._bar = self._new_bar(bar_format="{desc}")
         self._bar.set_description_str(text)
 
-    def _advance(self, step: int) -> None:
+    def advance(self, step: int) -> None:
         """The bar starts after the first steps, so that compiling is no part of the time left."""
         if not self._is_counting:
             self._close_bar()
             self._is_counting = True
-            layout = _BAR if self._total else "{n_fmt} steps{postfix}"
-            self._bar = self._new_bar(total=self._total, initial=step, bar_format=layout)
+            layout = _BAR if self._total else "{n_fmt} {unit}{postfix}"
+            self._bar = self._new_bar(
+                total=self._total, initial=step, unit=self._unit, bar_format=layout
+            )
         self._bar.update(step - self._bar.n)
 
     def _new_bar(self, **options: Any) -> Any:

@@ -1,11 +1,13 @@
 """A model's predictions: averaged over passes, and written as a table of ids and labels."""
 
 import csv
+import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import torch
@@ -106,8 +108,13 @@ class Labelling:
         return one, lambda row: [separator.join(names[i] for i in np.flatnonzero(row > 0.5))]
 
 
-def write_table(path: Path, rows: Iterator[list[Any]], notice: Callable[[str], None]) -> None:
-    """Write a CSV, whole or not at all, in which no text can be run as a formula."""
+def write_table(
+    path: Path, rows: Iterator[list[Any]], notice: Callable[[str], None], quote_all: bool = False
+) -> None:
+    """Write a CSV, whole or not at all, in which no text can be run as a formula.
+
+    Free text needs `quote_all`: a spreadsheet may split it at a semicolon or a carriage return.
+    """
     guarded = []
 
     def cell(value: Any) -> str:
@@ -116,16 +123,30 @@ def write_table(path: Path, rows: Iterator[list[Any]], notice: Callable[[str], N
             return f"'{value}"
         return str(value)
 
-    try:
-        with (
-            durable.replacing(path) as draft,
-            draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-        ):
-            csv.writer(file, lineterminator="\n").writerows(map(cell, row) for row in rows)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+    with _writing(path) as file:
+        quoting: Any = csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
+        writer = csv.writer(file, lineterminator="\n", quoting=quoting)
+        writer.writerows(map(cell, row) for row in rows)
     if guarded:
         notice(
             f"{len(guarded):,} cell(s) such as {guarded[0]!r} now start with an apostrophe, or a "
             "spreadsheet would run them as formulas."
         )
+
+
+def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Write a line of JSON for each row, whole or not at all."""
+    with _writing(path) as file:
+        file.writelines(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[TextIO]:
+    try:
+        with (
+            durable.replacing(path) as draft,
+            draft.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+        ):
+            yield file
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -26,6 +26,7 @@ FREE_KEYS = frozenset(
         "data.url",
         "data.val_split",  # the data's fingerprint is compared
         "device",
+        "eval.generate.batch_size",
         "eval.max_new_tokens",
         "eval.prompts",
         "import_paths",

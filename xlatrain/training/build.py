@@ -77,7 +77,7 @@ class Source:
 
     def synchronize(self, inputs: "Inputs", task: Task) -> None:
         """Check that all workers have the same data, and give them the master's weights."""
-        if task != "predict":  # It reads only the inputs that it is given.
+        if task not in ("predict", "generate"):  # They read only the inputs that they are given.
             require_same_data(self.worker, inputs.data, self.recipe.seed, self.is_new)
         take_masters_weights(self.worker, inputs.cpu_model)
 

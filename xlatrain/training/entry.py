@@ -28,6 +28,7 @@ _TASKS: dict[Task, Callable[[Worker, Job], dict[str, Any]]] = {
     "train": loop.map_fn,
     "evaluate": inference.evaluate,
     "predict": inference.predict,
+    "generate": inference.generate,
     "check": check,
 }
 _this_thread = threading.local()

@@ -7,19 +7,20 @@ from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
-from xlatrain.compiled.state import PackedState, Packing
+from xlatrain.compiled.state import PackedState
 from xlatrain.training.agreement import Proposal, Request, agree
 from xlatrain.training.build import Inputs, Source, build
 from xlatrain.training.checkpoint.checkpointing import Checkpoints, find_checkpoint
 from xlatrain.training.checkpoint.final_model import ModelWriter
 from xlatrain.training.checkpoint.timer import SaveTimer
+from xlatrain.training.evaluation.answering.answerer import Answerer
 from xlatrain.training.evaluation.evaluator import Evaluator
 from xlatrain.training.evaluation.merging import Merger
 from xlatrain.training.evaluation.passes import Stopped
 from xlatrain.training.evaluation.steering import Steering
 from xlatrain.training.feeds import Feeds
 from xlatrain.training.history import Diverged, UnreadResult
-from xlatrain.training.hooks.answers import Answerer
+from xlatrain.training.hooks.answers import SampleAnswers, settings_of
 from xlatrain.training.hooks.banner import announce
 from xlatrain.training.hooks.gauges import Gauges
 from xlatrain.training.hooks.hook import Evaluation, Hook
@@ -29,6 +30,8 @@ from xlatrain.training.hooks.profiler import Profiler
 from xlatrain.training.padding.finding import pad_if_ragged
 from xlatrain.training.progress import steps_until, too_few_examples
 from xlatrain.training.step.batches import DeviceChunk, to_device
+from xlatrain.training.step.compiler import StepCompiler
+from xlatrain.training.step.forward import Forward
 from xlatrain.training.step.own_step import step_type
 from xlatrain.training.step.programs import Execution
 from xlatrain.training.step.whole_batch.trial import find_reduction
@@ -50,7 +53,13 @@ def map_fn(worker: Worker, job: Job) -> dict[str, Any]:
 
 
 def make_hooks(
-    worker: Worker, job: Job, inputs: Inputs, packing: Packing, log: Log, details: dict[str, Any]
+    worker: Worker,
+    job: Job,
+    inputs: Inputs,
+    forward: Forward,
+    compiler: StepCompiler,
+    log: Log,
+    details: dict[str, Any] | None,
 ) -> list[Hook]:
     """The hooks that the recipe asks for. `details` are what a resumed run's hooks had kept."""
     assert job.folder is not None
@@ -58,7 +67,12 @@ def make_hooks(
     if recipe.profile:
         hooks.append(Profiler(worker, job.folder))
     if recipe.eval.prompts:
-        hooks.append(Answerer(worker, recipe, inputs, packing, details.get("answers", [])))
+        settings, rounds = (
+            settings_of(recipe),
+            None if details is None else details.get("answers", []),
+        )
+        answerer = Answerer("eval.prompts", worker, job, inputs, forward, compiler, settings)
+        hooks.append(SampleAnswers(worker, recipe, answerer, rounds))
     if recipe.eval.keep_outputs:
         hooks.append(OutputWriter(worker, job.folder))
     return hooks
@@ -123,7 +137,8 @@ class Loop:
         self._steering.explain(worker)
         self._steering.replay_plateaus(at)
         self._log = Log(worker, job, update, feed.share, history, gauges)
-        self._hooks = make_hooks(worker, job, inputs, packing, self._log, start.details)
+        kept = start.details if stored else None
+        self._hooks = make_hooks(worker, job, inputs, forward, compiler, self._log, kept)
         saves = recipe.checkpoint
         self._timer = SaveTimer(saves.every_steps, saves.every_minutes, at.step)
         # The model of the last evaluation, until the next step.
@@ -153,11 +168,13 @@ class Loop:
         self._checkpoints.wait()
 
     def resume(self) -> None:
-        """Do what the earlier process may have left due, such as an evaluation."""
+        """Do what the earlier process may have left due, or in a new run try generating."""
         if self._at.step:
             self.evaluate_and_save()
             if self._is_finished():
                 self._worker.print(self._schedule.describe_end(self._at))
+        else:
+            self._evaluator.try_out(self._state)
 
     def epochs(self) -> Iterator[Iterator[DeviceChunk]]:
         """Yield each epoch's chunks on the device, from where the run stands."""

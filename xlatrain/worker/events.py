@@ -118,6 +118,13 @@ class Predicted(Event):
 
 
 @dataclass(frozen=True)
+class Generated(Event):
+    """A core has answered this many more prompts."""
+
+    count: int
+
+
+@dataclass(frozen=True)
 class Done(Event):
     """All cores have finished the job, with this outcome."""
 

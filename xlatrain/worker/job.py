@@ -10,7 +10,7 @@ from xlatrain.runs.folder import RunFolder
 from xlatrain.tpu.environment import worker_environment
 from xlatrain.tpu.runtimes import BackendName
 
-Task = Literal["train", "evaluate", "predict", "check", "plan"]
+Task = Literal["train", "evaluate", "predict", "generate", "check", "plan"]
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Job:
     model_facts: dict[str, Any] | None = None
     trained_steps: int = 0
     trained_classes: list[str] | None = None
-    # The examples to predict for or to score, and how many times to predict.
+    # The examples to predict for, answer or score, and how many times to go through them.
     inputs: Any = None
     passes: int = 1
     # All that reading `inputs` takes from the training data, which is then not loaded.
@@ -87,7 +87,7 @@ class Job:
 
     @property
     def takes_steps(self) -> bool:
-        return self.task not in ("evaluate", "predict")
+        return self.task not in ("evaluate", "predict", "generate")
 
 
 @dataclass(frozen=True)

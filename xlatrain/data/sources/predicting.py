@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from xlatrain.data.sources.vision.loading import (
 )
 from xlatrain.data.sources.vision.pictures import has_target, is_bytes, is_picture, without_target
 from xlatrain.data.sources.vision.transformed import Transformed
-from xlatrain.data.splits import Arrays, Splits
+from xlatrain.data.splits import Arrays, PromptFormat, Splits
 from xlatrain.errors import InputError
 from xlatrain.recipe.lookup import is_builtin
 from xlatrain.recipe.schema import Data, Model
@@ -37,7 +37,9 @@ def data_facts(splits: Splits, section: Data) -> dict[str, Any] | None:
         return None
     with GENERATORS, keeping_generators():
         first = train[0]
-    facts = {"examples": len(train), "parts": len(first) if isinstance(first, tuple | list) else 1}
+    parts = len(first) if isinstance(first, tuple | list) else 1
+    facts: dict[str, Any] = {"examples": len(train), "parts": parts}
+    facts["prompt_format"] = splits.prompt_format and asdict(splits.prompt_format)
     if splits.read_pictures:
         channels, side, _ = first[0].shape
         # Only pictures that are smaller than `image_size` travel at a size of their own.
@@ -53,6 +55,8 @@ def stand_in(facts: dict[str, Any], section: Data, model: Model) -> Splits:
         side = facts["side"] or section.image_size or DEFAULT_SIZE
         columns[0] = torch.zeros(1, facts["channels"], side, side, dtype=torch.uint8)
     splits = Splits(Subset(Arrays(tuple(columns)), [0] * facts["examples"]))
+    if form := facts.get("prompt_format"):
+        splits = replace(splits, prompt_format=PromptFormat(**form))
     if "side" not in facts:
         return with_explicit_options(splits, section)
     return with_models_statistics(with_image_options(splits, section), section, model)

@@ -13,6 +13,8 @@ from xlatrain.compiled.function import StateFunction
 from xlatrain.compiled.state import PackedState
 from xlatrain.hf.wrappers import is_plain
 from xlatrain.training.build import Inputs
+from xlatrain.training.evaluation.answering.answerer import Answerer
+from xlatrain.training.evaluation.answering.validation import AnswerValidator
 from xlatrain.training.evaluation.passes import DataPass, from_all_replicas
 from xlatrain.training.evaluation.scoring import mistakes
 from xlatrain.training.evaluation.scoring.rows import Convention
@@ -40,7 +42,7 @@ class Validation:
     metrics: Mapping[str, float] = field(default_factory=dict)
     # Rows are the true classes, and columns the predicted ones.
     confusion: list[list[int]] | None = None
-    # On the master alone: the report's `by_class` and `worst`, and `eval.keep_outputs`' arrays.
+    # On the master alone: the report's tables, and `eval.keep_outputs`' arrays.
     details: Mapping[str, Any] = field(default_factory=dict)
     outputs: Mapping[str, Any] = field(default_factory=dict)
 
@@ -60,7 +62,10 @@ class Evaluator:
         self._worker, self._recipe, self._data = worker, job.recipe, inputs.data
         self._scorer = scorer = _scorer(job, inputs)
         self.data_pass: DataPass | None = None
+        self._answers: AnswerValidator | None = None
         if inputs.data.val is None:
+            if job.recipe.eval.generate:
+                worker.notice("eval.generate has no validation set to answer.")
             return
         if forward.objective is None:
             worker.notice("Nothing is validated. Beside `step`, set loss or objective.")
@@ -77,6 +82,15 @@ class Evaluator:
         if job.task != "plan":
             pad_if_ragged(worker, job.recipe, inputs, feed, keep=self._kept)
         self.data_pass = DataPass(worker, compiler, "Evaluation", scores, feed)
+        if (section := job.recipe.eval.generate) and job.task != "plan":
+            answerer = Answerer("eval.generate", worker, job, inputs, forward, compiler, section)
+            self._answers = AnswerValidator(worker, job.recipe.eval, inputs.data, feed, answerer)
+
+    def try_out(self, model: PackedState) -> None:
+        """Before a run's first step: raise whatever would keep it from generating later."""
+        if self._answers:
+            with self._worker.clock.during("evaluating"):
+                self._answers.try_out(model)
 
     def _kept(self, model: nn.Module, score: Score, batch: Batch) -> Tree:
         """For a trial on the host: the `output` and `scored` that `Forward.scores` would give."""
@@ -122,6 +136,11 @@ class Evaluator:
         whole = Validation()
         if self._scorer and sum(counts):
             whole = self._over_whole_set(self._scorer, gathered)
+        if self._answers and sum(counts):
+            scores, details, outputs = self._answers.validate(model)
+            whole = Validation(
+                {**whole.metrics, **scores}, None, {**whole.details, **details}, outputs
+            )
         confusion = sum(confusions)
         return replace(
             whole,
@@ -141,18 +160,21 @@ class Evaluator:
                 gathered = reduce(Gathered.merge, parts)
                 metrics, by_class = scorer.score(gathered)
                 worst = [mistakes.described(m, data.val, data.val_ids) for m in gathered.worst]
-                outputs = (
-                    as_arrays(gathered, data.val_ids) if self._recipe.eval.keep_outputs else {}
-                )
+                is_kept = self._recipe.eval.keep_outputs and not self._answers
+                outputs = as_arrays(gathered, data.val_ids) if is_kept else {}
                 found = Validation(metrics, None, {"by_class": by_class, "worst": worst}, outputs)
             return replace(found, metrics=worker.all_gather(found.metrics)[0])
 
 
 def _scorer(job: Job, inputs: Inputs) -> Scorer | None:
     recipe, data = job.recipe, inputs.data
-    if not (recipe.eval.metrics or recipe.eval.keep_outputs):
+    section, of_answers = recipe.eval, recipe.eval.answer_metrics()
+    if section.generate:  # The answers are what is kept.
+        metrics = {name: m for name, m in section.metrics.items() if name not in of_answers}
+        section = section.model_copy(update={"metrics": metrics, "keep_outputs": False})
+    if not (section.metrics or section.keep_outputs):
         return None
     is_text = isinstance(recipe.data.name, str) and recipe.data.name == "text"
     convention = Convention.of(recipe.loss, classes_last=is_text or is_plain(inputs.cpu_model))
     has_pictures = data.read_pictures is not None and not isinstance(data.val, IterableDataset)
-    return Scorer(recipe.eval, convention, has_pictures and job.task != "evaluate")
+    return Scorer(section, convention, has_pictures and job.task != "evaluate")

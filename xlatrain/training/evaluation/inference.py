@@ -1,4 +1,4 @@
-"""Jobs that use a trained model: scoring it, and predicting with it."""
+"""Jobs that use a trained model: scoring it, predicting and generating."""
 
 from dataclasses import replace
 from functools import partial
@@ -13,16 +13,19 @@ from xlatrain.compiled.function import StateFunction
 from xlatrain.compiled.state import PackedState
 from xlatrain.data.sources.predicting import augmented, load_inputs, require_targets, stand_in
 from xlatrain.data.sources.streams.huggingface import drop_unused_columns
+from xlatrain.data.sources.text.textfiles import Record
 from xlatrain.data.sources.vision.pictures import is_picture
 from xlatrain.data.sources.vision.transformed import Transformed
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
 from xlatrain.models.building import for_saved_weights
 from xlatrain.models.files import restore_attributes
-from xlatrain.recipe.schema import WHOLE
+from xlatrain.recipe.schema import WHOLE, Generate
 from xlatrain.runs.resuming import require_same_classes
 from xlatrain.seeding import Purpose, derive, seeded
 from xlatrain.training.build import Inputs, Source, build
+from xlatrain.training.evaluation.answering.answerer import Answerer
+from xlatrain.training.evaluation.answering.batches import examples_of
 from xlatrain.training.evaluation.augmented import augmented_outputs
 from xlatrain.training.evaluation.evaluator import Evaluator
 from xlatrain.training.evaluation.passes import DataPass
@@ -45,9 +48,8 @@ def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
     data = inputs.data
     if job.inputs is not None:
         given = _given(worker, job, inputs, needs_targets=True)
-        data = replace(
-            data, val=given.train, val_ids=None, collate=given.collate, classes=given.classes
-        )
+        data = replace(data, val=given.train, val_ids=None, collate=given.collate)
+        data = replace(data, classes=given.classes, prompt_format=None)
     require_same_classes(job.trained_classes, data.classes)
     if data.val is None:
         raise InputError(
@@ -69,7 +71,8 @@ def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
     if job.inputs is None and data.test_split:
         worker.notice(f"The val_ metrics score {data.test_split}.")
     feeds = Feeds(worker, job, data, forward.model.placement.mesh)
-    evaluator = Evaluator(worker, job, replace(inputs, data=data), forward, compiler, feeds)
+    with worker.long_phase("loading"):
+        evaluator = Evaluator(worker, job, replace(inputs, data=data), forward, compiler, feeds)
     return {"metrics": evaluator.validate(model, job.trained_steps).metrics}
 
 
@@ -109,6 +112,38 @@ def predict(worker: Worker, job: Job) -> dict[str, Any]:
             _send_outputs(worker, again, model, seed)
     worker.link.ask(Heartbeat())  # Or other processes' outputs could arrive after `Done`.
     return {}
+
+
+def generate(worker: Worker, job: Job) -> dict[str, Any]:
+    """Answer the job's inputs, under its recipe's `eval.generate`. Text is answered `passes` times.
+
+    Gives the `answers`, the text of the `prompts`, and how many answers were `cut` short.
+    """
+    job, inputs, forward, compiler, model = _load(worker, job)
+    section = job.recipe.eval.generate or Generate()
+    answerer = Answerer("generate", worker, job, inputs, forward, compiler, section)
+    texts = None
+    if isinstance(job.inputs, list) and isinstance(job.inputs[0], Record):
+        with worker.long_phase("loading"):
+            prompts = worker.once(lambda: list(map(answerer.encoder.prompt, job.inputs)))
+        texts, ids = [p.text for p in prompts], [p.ids for p in prompts for _ in range(job.passes)]
+        answered = list(zip(ids, answerer.to_prompts(model, ids), strict=True))
+    else:
+        given, feeds = (
+            _given(worker, job, inputs),
+            Feeds(worker, job, inputs.data, forward.model.placement.mesh),
+        )
+        feed = feeds.of(given.train, collate=given.collate)
+        examples = examples_of(feed, given.train, None, answerer.model)
+        answered = answerer.to_examples(
+            model, examples, lambda each: (each.whole(answerer.model), each.padded_ids())
+        )
+    if not answered:
+        raise InputError("generate was given no prompts.")
+    cut = sum(not answer.has_ended for _, answer in answered)
+    if section.return_tensors:
+        return {"answers": answerer.sequences(answered).numpy(), "prompts": texts, "cut": cut}
+    return {"answers": [answerer.text(a) for _, a in answered], "prompts": texts, "cut": cut}
 
 
 def _send_outputs(worker: Worker, outputs_of: DataPass, model: PackedState, seed: int) -> None:

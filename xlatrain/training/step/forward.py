@@ -17,6 +17,7 @@ from xlatrain.compiled.transforms.remat import modules_to_recompute, recomputing
 from xlatrain.data.loading.table import Table, take
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
+from xlatrain.hf.packing import unpacked
 from xlatrain.hf.wrappers import without_caches
 from xlatrain.models.modes import modes_of, restore_modes
 from xlatrain.recipe.lookup import resolve
@@ -148,7 +149,7 @@ class Forward:
         observe: Observer | None = None,
     ) -> tuple[NamedState, BatchResult]:
         """With `observe`, the result's `output` is what that makes of the outputs and targets."""
-        with self._evaluating(state, batch) as asserts:
+        with self._evaluating(state, len(batch["indices"])) as asserts:
             examples = self.examples(batch, table)
             _, result = self._score(
                 examples, batch["indices"], step, asserts, reduction, observe=observe
@@ -167,7 +168,7 @@ class Forward:
         augment: Augment | None = None,
     ) -> tuple[NamedState, BatchResult]:
         """Call the model on the first `arguments` parts of each example."""
-        with self._evaluating(state, batch) as asserts:
+        with self._evaluating(state, len(batch["indices"])) as asserts:
             examples = self.examples(batch, table, augment)
             with self.autocast():
                 output = call_model(self.model.module, examples, arguments)
@@ -196,9 +197,15 @@ class Forward:
     def training(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
         """Have the model hold `state`, in training mode. Yields its device-side asserts."""
         with (
-            self._holding(state, batch) as asserts,
+            self._holding(state, len(batch["indices"])) as asserts,
             self.recomputing(self._recomputed, self._keeps_products),
         ):
+            yield asserts
+
+    @contextmanager
+    def generating(self, state: NamedState, rows: int) -> Iterator[Asserts]:
+        """Have the model hold `state` as in evaluation, to decode so many rows at once."""
+        with self._evaluating(state, rows) as asserts, self.autocast(), unpacked():
             yield asserts
 
     @contextmanager
@@ -247,18 +254,18 @@ class Forward:
         )
 
     @contextmanager
-    def _evaluating(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
+    def _evaluating(self, state: NamedState, rows: int) -> Iterator[Asserts]:
         # The mode changes while the weights are bound, as a module may merge some in `eval()`.
-        with self._holding(state, batch) as asserts, torch.no_grad():
+        with self._holding(state, rows) as asserts, torch.no_grad():
             for module in self.modules:
                 module.eval()
             with self.refusing_changed_weights():
                 yield asserts
 
     @contextmanager
-    def _holding(self, state: NamedState, batch: Batch) -> Iterator[Asserts]:
+    def _holding(self, state: NamedState, rows: int) -> Iterator[Asserts]:
         model = self.model
-        splitting = self._placement.splitting_activations(model.module, len(batch["indices"]))
+        splitting = self._placement.splitting_activations(model.module, rows)
         context = step_context(self._backend, self.attention, self._placement.batch_shards)
         with model.bound(state), splitting, context as step:
             try:

@@ -22,7 +22,6 @@ from xlatrain.data.sources.text.messages import (
     Chat,
     Message,
     read_chat,
-    read_messages,
 )
 from xlatrain.data.sources.text.omissions import omitted_key, omitted_tool
 from xlatrain.data.sources.text.special_tokens import SpecialTokens
@@ -80,16 +79,20 @@ class ChatEncoder:
         ids, labels = zip(*rows, strict=True)
         return {"input_ids": list(ids), "labels": list(labels)}
 
-    def prompt(self, record: Record) -> list[int]:
-        """The ids that the model is to go on from, to answer the record's `prompt`."""
-        messages = read_messages(record, "prompt", "user")
-        if len(messages) == 1 and self._special.is_chat(text := messages[0]["content"]):
+    def prompt(self, chat: Chat) -> list[int]:
+        """The ids that the model is to go on from, to answer the chat."""
+        if len(chat.messages) == 1 and self._special.is_chat(text := chat.messages[0]["content"]):
             return self._tokenize(text)["input_ids"]
         try:
-            messages = list(map(self._for_template, messages))
-            return self._tokenize(self._render(messages, is_prompt=True))["input_ids"]
+            messages = list(map(self._for_template, chat.messages))
+            return self._tokenize(self._render(messages, chat.tools, is_prompt=True))["input_ids"]
         except Exception as error:
-            record.refuse(f"the chat template does not take this: {error}")
+            chat.record.refuse(f"the chat template does not take this: {error}")
+
+    def answer(self, chat: Chat) -> str:
+        """The chat's last answer as the model is trained to write it, with any calls of tools."""
+        text, spans = self._written(chat)
+        return text[slice(*spans[-1])]
 
     def _tokenize(self, text: Any, **options: Any) -> Any:
         # The template has written the special tokens.

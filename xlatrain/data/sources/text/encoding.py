@@ -35,11 +35,10 @@ class Encoder:
         self._of_targets = SpecialTokens(self._tokenizer, is_target=task == SEQ2SEQ)
         self.cut = 0
 
-    def prompt(self, record: Record) -> list[int]:
-        """The ids that the model is given, to answer the record's `prompt`."""
-        is_causal = self._task == CAUSAL_LM
-        text = record.text("prompt") + "\n\n" * (is_causal and len(self._fields) == 3)
-        return self._inputs([text], None)[0]
+    def prompt(self, text: str, most: int | None) -> list[int]:
+        """The ids that the model is given, to answer `text`. They are cut to `most`."""
+        is_instruction = self._task == CAUSAL_LM and len(self._fields) == 3
+        return self._inputs([text + "\n\n" * is_instruction], most)[0]
 
     def __call__(self, records: list[Record]) -> Columns:
         """The records' token ids. A classifier's labels are left to the caller."""

@@ -10,9 +10,9 @@ from typing import Any
 LINES_NEEDED = 60
 _MOST_ABOVE = 20
 _MOST_SNIFFED = 1000
-_LONE_NAMES = ("text", "messages", "conversations")
+_LONE_NAMES = ("text", "prompt", "messages", "conversations")
 _USUAL_NAMES = {
-    *(*_LONE_NAMES, "target", "prompt", "completion", "instruction", "input", "output", "chosen"),
+    *(*_LONE_NAMES, "target", "completion", "instruction", "input", "output", "chosen"),
     *("rejected", "question", "answer", "tokens", "tags", "id", "image", "file", "filename"),
     *("label", "labels", "class"),
 }

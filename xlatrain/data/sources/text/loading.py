@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,6 @@ from xlatrain.data.io import stores
 from xlatrain.data.io.files import Report
 from xlatrain.data.sources.text import corruption, samples
 from xlatrain.data.sources.text.cache import Corpus, cached
-from xlatrain.data.sources.text.chat import ChatEncoder
 from xlatrain.data.sources.text.corruption import Corrupted, Masking, SpanCorruption, SpanSizes
 from xlatrain.data.sources.text.encoding import Encoder, tokenizer_digest
 from xlatrain.data.sources.text.fields import (
@@ -31,9 +30,8 @@ from xlatrain.data.sources.text.in_memory import Table, holds_text, tables
 from xlatrain.data.sources.text.packing import PackedApart
 from xlatrain.data.sources.text.preferences import Pairs
 from xlatrain.data.sources.text.special_tokens import SpecialTokens
-from xlatrain.data.sources.text.tagging import TagEncoder
 from xlatrain.data.sources.text.textfiles import Record, find_files, is_plain
-from xlatrain.data.sources.text.tokenising import AnyEncoder, Form, Source, records_in, tokenise
+from xlatrain.data.sources.text.tokenising import Form, Source, examples_in, records_in, tokenise
 from xlatrain.data.sources.text.tokens import Bucket, Packed, Rows, Selected, Tokens
 from xlatrain.data.splits import Arrays, Splits
 from xlatrain.errors import InputError, StrictWarning
@@ -125,6 +123,11 @@ def load_text(
     train, *val = map(dataset, rows)
     count = numbers and (len(classes) if classes else max(numbers) + 1)
     are_records = not (pack or corrupt or facts["left_out"])
+    val_records = None
+    if val and form.has_answers and not form.are_pairs:
+        # A validation file is read without going through the training data.
+        first_row = sum(facts["counts"][:-1])
+        val_records = len(rows[1]), partial(_val_records, sources[-1:], form, rows[1], first_row)
     return Splits(
         train,
         val[0] if val else None,
@@ -134,7 +137,8 @@ def load_text(
         val_ids=np.flatnonzero(is_held) if is_held is not None and are_records else None,
         tokenizer=tokenizer,
         vocab_size=vocab_size,
-        encode_prompts=partial(_encode_prompts, partial(form.encoder, tokenizer)),
+        prompt_format=form.prompt_format(),
+        val_records=val_records,
     )
 
 
@@ -151,20 +155,13 @@ def text_among(splits: list[Any], section: Data, model: Model) -> list[Table] | 
     return tables(splits) if is_ours and is_text_model and task_of(module) == CAUSAL_LM else None
 
 
-def encode_prompts(tokenizer: Any, task: str, prompts: list[Any]) -> list[list[int]]:
-    """For a data set of the user's own: by the chat template, if the tokenizer has one."""
-    if task == CAUSAL_LM and tokenizer.chat_template:
-        return _encode_prompts(partial(ChatEncoder, tokenizer, [], {}), prompts)
-    return _encode_prompts(partial(Encoder, task, tokenizer, [], {}), prompts)
-
-
 def load_texts(texts: Sequence[Any], section: Data, model: Model) -> Tokens:
     """New examples for a classifier: records, strings, or pairs of strings."""
     task, config = _task_and_config(model)
     if task != CLASSIFIER:
         raise InputError(
-            "predict reads text only for a classifier of whole texts. To generate or to tag, load "
-            "the run's folder with transformers' from_pretrained."
+            "predict reads text only for a classifier of whole texts. To write text, use generate. "
+            "To tag, load the run's folder with transformers' from_pretrained."
         )
     first = texts[0] if isinstance(texts[0], Record) else Record("The inputs", 0, {})
     fields = fields_of(section, task, first)
@@ -233,11 +230,11 @@ def _has_prompts_on_disk(section: Data, task: str) -> bool:
     return len(fields) > 1 or holds_chats(section, fields, first)
 
 
-def _encode_prompts(encoder: Callable[[], AnyEncoder], prompts: list[Any]) -> list[list[int]]:
-    records = (Record("eval.prompts", n, {"prompt": p}, "item") for n, p in enumerate(prompts, 1))
-    encode = encoder()
-    assert not isinstance(encode, TagEncoder)
-    return list(map(encode.prompt, records))
+def _val_records(
+    sources: list[list[Source]], form: Form, rows: Rows, first_row: int, indices: list[int]
+) -> list[Record]:
+    """`sources` start at `first_row` of the corpus, of which `rows` are the validation set."""
+    return examples_in(sources, form, [int(rows[index]) - first_row for index in indices])
 
 
 def _rows(

@@ -73,13 +73,15 @@ def read_chat(record: Record, fields: list[str]) -> Chat:
     record = replace(record, fields=as_before_arrow(record.fields))
     if len(fields) == 1:
         return _answered(record, [], read_messages(record, fields[0]))
-    if len(fields) == 2:
-        prompt = read_messages(record, fields[0], "user")
-    else:
-        parts = record.text(fields[0]), record.optional_text(fields[1])
-        prompt = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
     answer = read_messages(record, fields[-1], ASSISTANT)
-    return _answered(record, _earlier_turns(record, fields) + prompt, answer)
+    return _answered(record, _up_to_the_answer(record, fields[:-1], fields), answer)
+
+
+def read_prompt(record: Record, fields: list[str]) -> Chat:
+    """A chat that may have no answer: from messages or a prompt, or an instruction and input."""
+    record = replace(record, fields=as_before_arrow(record.fields))
+    messages = _up_to_the_answer(record, fields, fields)
+    return Chat(record, _system_message(record, messages) + messages)
 
 
 def history_of(record: Record, fields: list[str]) -> Any:
@@ -118,6 +120,15 @@ def read_messages(record: Record, field: str, role: str | None = None) -> list[M
     ]
 
 
+def _up_to_the_answer(record: Record, prompt: list[str], fields: list[str]) -> list[Message]:
+    """The history and the prompt. `prompt` names those of `fields` that hold it."""
+    if len(prompt) == 1:
+        return _earlier_turns(record, fields) + read_messages(record, prompt[0], "user")
+    parts = record.text(prompt[0]), record.optional_text(prompt[1])
+    question = {"role": "user", "content": "\n\n".join(filter(None, parts))}
+    return [*_earlier_turns(record, fields), question]
+
+
 def _earlier_turns(record: Record, fields: list[str]) -> list[Message]:
     pairs = history_of(record, fields) or []
     if not (isinstance(pairs, list) and all(isinstance(p, list) and len(p) == 2 for p in pairs)):
@@ -131,10 +142,15 @@ def _earlier_turns(record: Record, fields: list[str]) -> list[Message]:
     ]
 
 
-def _answered(record: Record, prompt: list[Message], rest: list[Message]) -> Chat:
+def _system_message(record: Record, messages: list[Message]) -> list[Message]:
+    """The one in the record's `system` field, unless the messages start with their own."""
     system = record.optional_text(record.spelled("system"))
-    if system and (prompt + rest)[0]["role"] != "system":
-        prompt = [{"role": "system", "content": system}, *prompt]
+    is_needed = system and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}] if is_needed else []
+
+
+def _answered(record: Record, prompt: list[Message], rest: list[Message]) -> Chat:
+    prompt = _system_message(record, prompt + rest) + prompt
     if not any(message["role"] == ASSISTANT for message in rest):
         record.refuse("there is no message of the assistant's to train on. Add one.")
     return Chat(record, prompt + rest, len(prompt))

@@ -45,9 +45,6 @@ class PairEncoder:
                 labels[at] = labels[at + 1] = [IGNORED] * min(len(ids[at]), most)
         return {name: [row[:most] for row in rows] for name, rows in columns.items()}
 
-    def prompt(self, record: Record) -> list[int]:
-        return (self._chats or self._plain).prompt(record)
-
     def _encode_plain(self, records: list[Record]) -> Columns:
         field, *sides = self._fields
         examples = []

@@ -31,6 +31,11 @@ class SpecialTokens:
         opening, middle, closing = _around_a_chat(tokenizer)
         self._openers, self._dividers = tokens_in(opening), tokens_in(middle) or middle.split()
         self._enders = self._spelled(self._end) + tokens_in(closing)
+        self._turn_end = list(tokens_in(closing)[:1])
+
+    def end_tokens(self, of_turns: bool) -> list[int]:
+        """The token that ends a text and, with `of_turns`, the one that ends a chat's answer."""
+        return self._end + self._tokenizer.convert_tokens_to_ids(self._turn_end) * of_turns
 
     def is_started(self, text: str) -> bool:
         """Whether the text holds the token that the tokenizer would put before it."""

@@ -13,11 +13,13 @@ from xlatrain.data.sources.text.encoding import Encoder
 from xlatrain.data.sources.text.fields import is_formatted, passed_over
 from xlatrain.data.sources.text.in_memory import Table
 from xlatrain.data.sources.text.marks import is_left_out
+from xlatrain.data.sources.text.messages import read_chat
 from xlatrain.data.sources.text.preferences import PairEncoder
 from xlatrain.data.sources.text.special_tokens import SpecialTokens
 from xlatrain.data.sources.text.tagging import TagEncoder
 from xlatrain.data.sources.text.textfiles import Record, read_records
 from xlatrain.data.sources.text.tokens import IGNORED, Bucket
+from xlatrain.data.splits import PromptFormat
 from xlatrain.hf.models import CAUSAL_LM, CLASSIFIER, SEQ2SEQ, TOKEN_CLASSIFIER
 
 _RECORDS_AT_ONCE = 2000
@@ -44,6 +46,11 @@ class Form:
     def has_answers(self) -> bool:
         return self.task in (CAUSAL_LM, SEQ2SEQ) and (self.is_chat or len(self.fields) > 1)
 
+    def prompt_format(self) -> PromptFormat:
+        fields = self.fields[:2] if self.are_pairs else self.fields
+        cut_to = self.longest.get("input_ids") if self.task == SEQ2SEQ else None
+        return PromptFormat(fields, self.is_chat, cut_to)
+
     def encoder(self, tokenizer: Any) -> AnyEncoder:
         if self.are_pairs:
             return PairEncoder(tokenizer, self.fields, self.longest, self.is_chat)
@@ -56,6 +63,19 @@ class Form:
 
 def records_in(source: Source) -> Iterator[Record]:
     return source.records() if isinstance(source, Table) else read_records(source)
+
+
+def examples_in(splits: Sequence[Sequence[Source]], form: Form, rows: list[int]) -> list[Record]:
+    """The records that became these rows of the tokens, if the form has answers. `rows` ascend."""
+
+    def is_example(record: Record) -> bool:
+        if is_left_out(record, form.fields):
+            return False
+        return not form.is_chat or bool(read_chat(record, form.fields).answers)
+
+    records = itertools.chain.from_iterable(map(records_in, itertools.chain(*splits)))
+    examples, wanted = itertools.islice(filter(is_example, records), rows[-1] + 1), set(rows)
+    return [record for row, record in enumerate(examples) if row in wanted]
 
 
 def tokenise(

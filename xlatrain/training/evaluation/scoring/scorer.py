@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -86,7 +87,12 @@ class Scorer:
     def score(self, gathered: Gathered) -> tuple[dict[str, float], dict[str, list[float | None]]]:
         """The `val_` metrics, and the report's columns with a value for each class."""
         counts = from_counts.Counts.of(gathered.counts, self._convention) if self._counts else None
-        values = {name: self._value(name, counts, gathered) for name in self._metrics}
+        values: dict[str, Any] = {}
+        for name, metric in self._metrics.items():
+            if isinstance(metric, str):
+                values[name] = self._built_in(metric, counts, gathered)
+            else:  # It gets its own copy, which it may change.
+                values |= own_scores(name, metric(*gathered.joined()[1:]))
         columns = values
         if counts is not None:
             usual = {
@@ -103,17 +109,23 @@ class Scorer:
         with warnings.catch_warnings(action="ignore"):  # A mean of no class is NaN.
             return {f"val_{name}": float(np.nanmean(v)) for name, v in values.items()}, by_class
 
-    def _value(self, name: str, counts: Any, gathered: Gathered) -> Any:
-        metric = self._metrics[name]
-        if not isinstance(metric, str):
-            # It gets its own copy, which it may change.
-            return _as_number(metric(*gathered.joined()[1:]), f"eval.metrics.{name}")
+    def _built_in(self, metric: str, counts: Any, gathered: Gathered) -> Any:
         with warnings.catch_warnings(action="ignore"):
             if metric in from_counts.METRICS:
                 return from_counts.METRICS[metric](counts)
             parts = (self._convention.rows(*batch[1:]) for batch in gathered.in_order())
             rows = Rows(*map(torch.cat, zip(*parts, strict=True)))
             return from_outputs.METRICS[metric](rows, self._convention.ignored)
+
+
+def own_scores(name: str, result: Any) -> dict[str, float]:
+    """What a user's metric gave: one number, or a dict of several by name."""
+    source = f"eval.metrics.{name}"
+    if not isinstance(result, Mapping):
+        return {name: _as_number(result, source)}
+    if taken := sorted({"loss", "examples"} & set(result)):
+        raise InputError(f"{source}: val_{taken[0]} is taken. Give that score another name.")
+    return {key: _as_number(value, f"{source}, for {key!r},") for key, value in result.items()}
 
 
 def _as_number(value: Any, source: str) -> float:

@@ -1,0 +1,1 @@
+"""Generating with a run's model: for `eval.generate`, `eval.prompts` and `Trainer.generate`."""
