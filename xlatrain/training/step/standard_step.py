@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from xlatrain.backends.protocols import Graph
-from xlatrain.compiled.function import CompiledFunction
+from xlatrain.compiled.function import CompiledFunction, StateFunction
 from xlatrain.compiled.state import PackedState
 from xlatrain.training.step.batches import DeviceChunk
 from xlatrain.training.step.programs import NOT_PRIMED, CompiledStep, TracedStep
@@ -25,17 +25,21 @@ class StandardStep(CompiledStep):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        forward, update, compiled = self.forward, self.update, self.compiler.function
-        gradients = partial(forward.gradients, reduction=self.reduction)
-        self.main = compiled("The training step", gradients, taints=forward.python_state)
-        self.optimizer = compiled("The optimizer", update, update.python_state)
+        update, model, dtype = self.update, self.forward.model, self.recipe.reduce_dtype
+        self.main, from_host = self.gradient_functions()
+        self.optimizer = self.compiler.function("The optimizer", update, update.python_state)
         if not update.is_primed and not self.optimizer.is_retraced:
             self.optimizer.give_up(NOT_PRIMED)
-        self._split = self.split_parts(self.main)
+        self._split = SplitParts(self.worker, model, dtype, from_host, self.optimizer, self.table)
 
-    def split_parts(self, gradients: CompiledFunction) -> SplitParts:
-        model, dtype = self.forward.model, self.recipe.reduce_dtype
-        return SplitParts(self.worker, model, dtype, gradients, self.optimizer, self.table)
+    def gradient_functions(self) -> tuple[CompiledFunction, CompiledFunction]:
+        """What computes the gradients in a fused step, and in a split one."""
+        both = self.compiled(partial(self.forward.gradients, reduction=self.reduction))
+        return both, both
+
+    def compiled(self, gradients: StateFunction) -> CompiledFunction:
+        taints = self.forward.python_state
+        return self.compiler.function("The training step", gradients, taints=taints)
 
     @property
     def is_retraced(self) -> bool:

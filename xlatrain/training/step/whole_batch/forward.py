@@ -1,6 +1,6 @@
 """The model's half of a step, for a loss that needs the whole batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,6 +16,7 @@ from xlatrain.training.step.batches import Batch
 from xlatrain.training.step.forward import BatchResult, Forward
 from xlatrain.training.step.whole_batch.cores import Cores, Rounds
 from xlatrain.training.step.whole_batch.slicing import SlicedCalls, named_modules
+from xlatrain.trees import Tensors, Tree
 from xlatrain.worker.identity import Worker
 
 RAGGED = (
@@ -23,6 +24,19 @@ RAGGED = (
     "must have one shape, and each of their tensors a row for each example. Pad them to a fixed "
     "length. Or, to take the mean of the batches' own losses, set whole_batch_loss: false."
 )
+
+
+def join_rows(join: Callable[[Tensors], torch.Tensor], trees: list[Tree], rows: torch.Size) -> Tree:
+    """Join the trees' tensors leaf by leaf. Each must have `rows`, one for each example."""
+
+    def one(*leaves: Any) -> Any:
+        if not isinstance(leaves[0], torch.Tensor):
+            return leaves[0]
+        if any(leaf.shape[:1] != rows for leaf in leaves):
+            raise InputError(RAGGED)
+        return join(list(leaves))
+
+    return tree_map(one, *trees)
 
 
 @dataclass(frozen=True)
@@ -70,15 +84,8 @@ class WholeBatchForward:
     def joined(self, batches: list[Batch], table: Table | None) -> Iterator[tuple[Any, Any]]:
         """Yield the examples and the indices of the whole batch, given this core's batches."""
         forward, calls, rows = self.forward, self._calls(), batches[0]["indices"].shape
-
-        def join(*leaves: Any) -> Any:
-            if not isinstance(leaves[0], torch.Tensor):
-                return leaves[0]
-            if any(leaf.shape[:1] != rows for leaf in leaves):
-                raise InputError(RAGGED)
-            return self.slicer.gather(torch.cat(leaves))
-
-        whole = tree_map(join, *((forward.examples(b, table), b["indices"]) for b in batches))
+        parts = [(forward.examples(batch, table), batch["indices"]) for batch in batches]
+        whole = join_rows(lambda tensors: self.slicer.gather(torch.cat(tensors)), parts, rows)
         twice = list(calls.modules.values()) if self.slicer.rounds > 1 else []
         together = self.slicer.synchronized(
             self.forward.model.weights.values(), lambda: calls.is_in_a_slice

@@ -5,19 +5,18 @@ the objective runs once on that. Only the model's row-wise calls run on a core's
 accumulation they run twice, the second time for their gradients, so memory holds one round's.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
+from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.state import PackedState
 from xlatrain.errors import InputError
 from xlatrain.training.step.batches import Batch, DeviceChunk, StepScalars
 from xlatrain.training.step.programs import TracedStep
 from xlatrain.training.step.standard_step import StandardStep
 from xlatrain.training.step.train_step import HostInputs, StepResult, train_step
-from xlatrain.training.step.whole_batch.forward import RAGGED, WholeBatchForward
+from xlatrain.training.step.whole_batch.forward import RAGGED, WholeBatchForward, join_rows
 from xlatrain.trees import map_tensors
 
 _EACH_CORE_ALONE = (
@@ -29,19 +28,15 @@ _EACH_CORE_ALONE = (
 class WholeBatchStep(StandardStep):
     """`train_step`, with one round whose batch is the list of the step's batches."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        forward, reduction, replicas = self.forward, self.reduction, self.worker.replicas
-        compiled = partial(self.compiler.function, "The training step", taints=forward.python_state)
-        shared = WholeBatchForward.on_each_core(
-            forward, reduction, self.worker, self.recipe.accumulate
-        )
-        self.main = compiled(shared.gradients)
-        self.main.allows_collectives = replicas > 1
+    def gradient_functions(self) -> tuple[CompiledFunction, CompiledFunction]:
+        forward, reduction, worker = self.forward, self.reduction, self.worker
+        shared = WholeBatchForward.on_each_core(forward, reduction, worker, self.recipe.accumulate)
+        fused = self.compiled(shared.gradients)
+        if worker.replicas == 1:
+            return fused, fused
+        fused.allows_collectives = True
         # A step that the host drives may run no collective, which another core might never join.
-        alone = WholeBatchForward.alone(forward, reduction)
-        driven = compiled(alone.gradients) if replicas > 1 else self.main
-        self._split = self.split_parts(driven)
+        return fused, self.compiled(WholeBatchForward.alone(forward, reduction).gradients)
 
     def first_batch(self, chunk: DeviceChunk) -> Any:
         return chunk.batches(0)
@@ -78,11 +73,5 @@ class WholeBatchStep(StandardStep):
 
 def _interleave_cores(by_core: list[list[Batch]]) -> list[Batch]:
     """For each round, all cores' rows in the order of the sampler's global batch."""
-
-    def interleaved(*copies: Any) -> Any:
-        if isinstance(copies[0], torch.Tensor) and copies[0].shape[:1] != rows:
-            raise InputError(RAGGED)
-        return torch.stack(copies, 1).flatten(0, 1) if torch.is_tensor(copies[0]) else copies[0]
-
     rows = by_core[0][0]["indices"].shape
-    return tree_map(interleaved, *by_core)
+    return join_rows(lambda copies: torch.stack(copies, 1).flatten(0, 1), by_core, rows)
