@@ -52,9 +52,21 @@ def peak_bytes_of_children() -> int:
     peaks = [0]
     for child in psutil.Process().children(recursive=True):
         with suppress(OSError):
-            status = Path(f"/proc/{child.pid}/status").read_text()
-            peaks += [1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+) kB", status)]
+            peaks.append(_peak_bytes(child.pid))
     return max(peaks)
+
+
+def added_peak_bytes(run: Callable[[], object]) -> int:
+    """How far this process's resident size rises while `run` runs."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = _peak_bytes(os.getpid())
+    run()
+    return _peak_bytes(os.getpid()) - before
+
+
+def _peak_bytes(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return sum(1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+) kB", status))
 
 
 class Cost(NamedTuple):

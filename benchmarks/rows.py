@@ -45,6 +45,7 @@ def all_rows(folder: Path, quick: bool) -> dict[str, Row]:
     return {
         "mlp": _mlp(mlp, sized(300), sized(2000)),
         "host": _host_time(sized(4)),
+        "donate": _copies_of_the_state(512 if quick else 3072),
         "feed": _feed(sized(30), 100 if quick else 400),
         "cnn": _speed("Small CNN", cnn, sized(40), needs_fashion_mnist=True),
         "resnet18": _speed("ResNet-18, 32 px", workloads.resnet(18, 32), sized(4)),
@@ -105,6 +106,7 @@ def _host_time(lazy_steps: int) -> Row:
         f"xlatrain K={k}": _our_host_time(workload, 16, steps_per_execution=k) for k in (1, 16)
     }
     ours["compile_step"] = Laps("compile_step", workload, 16, host_seconds)
+    ours["compile_step, donating"] = replace(ours["compile_step"], keys={"donate": True})
     return Row(
         "ResNet-50, host time",
         "ms/step",
@@ -112,10 +114,22 @@ def _host_time(lazy_steps: int) -> Row:
         [
             Bar("lazy loop", ("xlatrain K=1",), 10),
             Bar("lazy loop", ("xlatrain K=16",), 100),
-            Bar("lazy loop", ("compile_step",), 8),
+            Bar("lazy loop", ("compile_step",), 15),
+            Bar("lazy loop", ("compile_step, donating",), 15),
         ],
         lambda seconds: 1000 * seconds,
     )
+
+
+def _copies_of_the_state(width: int) -> Row:
+    entries: dict[str, Entry] = {
+        f"donate={donate}": Calls(
+            "compile_step", "copies_of_the_state", {"width": width, "donate": donate}
+        )
+        for donate in (False, True)
+    }
+    bar = Bar("donate=True", ("donate=False",), 0.7, is_ceiling=True)
+    return Row("compile_step's peak memory, AdamW", "copies of the state", entries, [bar])
 
 
 def _mlp_on_torch_tpu(workload: Workload, eager_steps: int, steps: int) -> Row:

@@ -122,7 +122,7 @@ def test_a_buffer_is_used_up_only_if_it_is_donated(donate, backend):
         before = weight.cpu().clone()
         with torch._C._InferenceMode(True):  # A copy that xlatrain cannot see.
             held = weight.clone() if backend == "torch_tpu" else weight.to(device, copy=True)
-        step(*second)
+        step(*second).cpu()  # Waits for it.
         return torch.equal(held.cpu(), before)
 
     if donate and backend != "torch":

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from xlatrain.backends import load_backend
+from xlatrain.backends import load_backend, loaded_runtime
 from xlatrain.backends.protocols import Backend, Device, Program, is_on_device
 from xlatrain.compiled.asserts import Asserts, raise_if_failed
 from xlatrain.compiled.cache import GraphCache
@@ -73,7 +73,7 @@ def compile_step(
         "modules": _listed("modules", modules, nn.Module),
         "optimizers": _listed("optimizers", optimizers, Optimizer),
     }
-    runtime = load_backend(_loaded_runtime() if backend == "auto" else backend)
+    runtime = load_backend(loaded_runtime() if backend == "auto" else backend)
     for module in roots["modules"]:
         if isinstance(module, nn.parallel.DistributedDataParallel):
             raise InputError(
@@ -84,12 +84,6 @@ def compile_step(
             if not is_on_device(weight, runtime):
                 raise InputError(f"{name} is on the CPU. Move the model to the device first.")
     return _LiveStep(function, roots, capture, runtime, donate)
-
-
-def _loaded_runtime() -> str:
-    if "torch_xla" in sys.modules:
-        return "torch_xla"
-    return "torch_tpu" if hasattr(torch, "tpu") else "torch"
 
 
 def _listed(name: str, given: Any, kind: type) -> list[Any]:

@@ -20,15 +20,20 @@ _address = torch._C._storage_address  # type: ignore[attr-defined]
 _unshared: set[int] = set()
 
 
+def unshare(tensors: Tensors, backend: Backend) -> None:
+    """Give a new buffer to each tensor that may share its own."""
+    _watch_copies(backend.device().type)
+    for tensor in tensors:
+        if _address(tensor) not in _unshared:  # One at a time: the state is never held twice.
+            copy = _copier(backend, tensor.device, tensor.shape, tensor.dtype)
+            backend.assign([tensor], [copy(tensor.detach())])
+
+
 def prepare(tensors: Tensors, backend: Backend) -> None:
     """Before `tensors` are donated: make sure that nothing else needs their buffers."""
     addresses = list(map(_address, tensors))
     if not _unshared.issuperset(addresses):
-        _watch_copies(backend.device().type)
-        for tensor, address in zip(tensors, addresses, strict=True):
-            if address not in _unshared:  # One at a time, so that the state is never held twice.
-                copy = _copier(backend, tensor.device, tensor.shape, tensor.dtype)
-                backend.assign([tensor], [copy(tensor.detach())])
+        unshare(tensors, backend)
     _unshared.difference_update(addresses)
     if backend.lazy:
         backend.lazy.materialize_all()  # Such as a norm of the weights that is yet to be read.
@@ -40,8 +45,9 @@ def note_replayed(tensors: Tensors) -> None:
 
 
 @cache
-def _copier(backend: Backend, device: torch.device, shape: torch.Size, dtype: Any) -> Program:
-    return backend.compile(torch.clone, torch.empty(shape, dtype=dtype, device=device))
+def _copier(backend: Backend, _: torch.device, shape: torch.Size, dtype: Any) -> Program:
+    """A program that copies a tensor, for each core."""
+    return backend.compile(torch.clone, backend.placeholder(torch.empty(0, dtype=dtype), shape))
 
 
 @cache

@@ -86,8 +86,7 @@ class LiveGraph:
             stack.enter_context(backend.tracing_alone())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(has_gradients))
-            # Copies of a model and small constants share buffers, and a trace would mix them up.
-            examples = backend.upload(backend.download(inputs))
+            examples = self._examples(inputs)
             generators = stack.enter_context(ExitStack())
             generators.enter_context(keeping_generators())
             verdict = capture(backend, step, examples, self._live.python_state(), is_alone=False)
@@ -133,6 +132,15 @@ class LiveGraph:
         for slot, value in self._assignments.values():
             slot.set(value)
         return _without_graph(outputs.result, self._differentiable), outputs.asserts
+
+    def _examples(self, inputs: Inputs) -> Inputs:
+        """Inputs that share no buffer, as a model's copies do. A trace would mix those up."""
+        backend = self._backend
+        if not self._donates:
+            return backend.upload(backend.download(inputs))
+        donation.unshare(inputs.live, backend)
+        others = backend.upload(backend.download(inputs._replace(live=[])))
+        return others._replace(live=[t.detach().clone() for t in inputs.live])  # Takes no memory.
 
     def _operands(self, inputs: Inputs) -> tuple[Any, ...]:
         parts = ([inputs.live[i] for i in part] for part in (self._changed, self._unchanged))
