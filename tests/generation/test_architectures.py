@@ -28,7 +28,8 @@ def _stop_at_different_times(generate, model):
 
 def _each(generate, kinds):
     for kind in kinds:
-        _stop_at_different_times(generate, causal(kind))
+        # transformers cannot generate while a mixture of experts computes its balancing loss.
+        _stop_at_different_times(generate, causal(kind, output_router_logits=False))
 
 
 def test_every_architecture_that_skips_the_trial_is_tested_here():
@@ -146,6 +147,8 @@ def test_other_models_are_decoded_only_if_they_pass_a_trial(backend):
 
 def _variants(generate):
     _stop_at_different_times(generate, causal("falcon", alibi=True))
+    balancing, plain = causal("mixtral"), causal("mixtral", output_router_logits=False)
+    assert generate(balancing, **prompts()).equal(plain.generate(**prompts()))
     factors = {"short_factor": [1.0, 2.0, 3.0, 4.0], "long_factor": [5.0] * 4}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     model = causal("phi3", rope_parameters=rope, original_max_position_embeddings=16)
@@ -155,7 +158,7 @@ def _variants(generate):
 
 
 @pytest.mark.slow
-def test_alibi_and_longrope(backend):
+def test_alibi_longrope_and_a_balancing_loss(backend):
     on_backend(backend, _variants)
 
 
