@@ -157,9 +157,10 @@ def test_learned_positions_end_a_text(backend):
 
 
 @torch.no_grad()
-def _in_bf16(generate):
-    model, inputs = causal("llama").bfloat16(), prompts()
-    with torch.inference_mode():
+def _in_bf16(generate, dtype):
+    model, inputs = causal("llama").to(dtype), prompts()
+    autocast = torch.autocast(generate.runtime.device().type, torch.bfloat16, dtype.itemsize > 2)
+    with torch.inference_mode(), autocast:
         found = generate(model, **inputs, max_new_tokens=12, eos_token_id=None)
     mask = torch.cat([inputs["attention_mask"], torch.ones(4, 12).long()], 1)
     logits = model.float()(found, mask, position_ids=(mask.cumsum(1) - 1) * mask).logits[:, 6:-1]
@@ -169,7 +170,8 @@ def _in_bf16(generate):
 
 @pytest.mark.slow
 def test_in_bf16_each_token_is_the_likeliest_but_for_rounding(backend):
-    on_backend(backend, _in_bf16)
+    for weights in (torch.bfloat16, torch.float32):
+        on_backend(backend, _in_bf16, weights)
 
 
 @examples(max_examples=60, deadline=None, derandomize=True)
@@ -215,6 +217,7 @@ def test_bad_settings_and_inputs_are_refused_by_name():
         "eos_token_id must be a token's id": {"eos_token_id": "</s>"},
         "greedy answers are all the same": {"num_return_sequences": 2},
         "has 7 tokens, and max_length": {"max_length": 7},
+        "must be a GenerationConfig": {"generation_config": {"top_k": 3}},
         "batch_size must be": {"batch_size": 0},
         "input_ids must be a tensor, not list": {"inputs": [[3]]},
         r"of shape \[4, 0\]": {"inputs": ids[:, :0]},

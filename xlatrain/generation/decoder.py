@@ -101,13 +101,13 @@ class Decoder:
         count = len(padded.values)
         if len(seeds) != count or count > (rows := rows or count):
             raise ValueError(f"There are {count} prompts, {len(seeds)} seeds and {rows} rows.")
-        on_host = lay_out(module, padded, settings, seeds, rows, width or 0)
-        length, first_new = on_host[1].text.tokens.shape[1], int(on_host[1].first_new)
+        reading, plan = lay_out(module, padded, settings, seeds, rows, width or 0)
+        length, first_new = plan.text.tokens.shape[1], int(plan.first_new)
         if not is_tested(module) and length not in self._tried_lengths:
-            self._build(partial(self._try, state, length, on_host[0].source))
+            self._build(partial(self._try, state, length, reading.source))
             self._tried_lengths.add(length)
 
-        reading, plan = backend.upload(on_host)
+        reading, plan = backend.upload((reading, plan))
         sizes = length, settings.num_return_sequences
         compile_read = partial(self._compile_read, state, reading, *sizes)
         read = self._program((signature_of(reading), sizes), compile_read)
@@ -134,6 +134,8 @@ class Decoder:
 
         def read(state: Any, reading: Reading) -> tuple[Memory, Asserts]:
             named, seed = self._model.packing.unpack(state), reading.text.tokens[0, 0]
+            # It was uploaded whole, and the compiler would otherwise expect it in shards.
+            reading = self._placement.pin_whole(reading)
             memory, asserts = graph(named, *self._pin_rows(reading), seed=seed)
             # A prompt is read once for all of its answers.
             memory = map_tensors(partial(_repeat_rows, copies), memory)
@@ -150,6 +152,7 @@ class Decoder:
 
         def decode(cache: Tree, state: Any, memory: Memory, plan: Plan) -> tuple[Tree, Tree]:
             named, memory = self._model.packing.unpack(state), memory._replace(cache=cache)
+            plan = self._placement.pin_whole(plan)
             cache, decoded = loop.decode(self._backend, step, named, memory, plan, self._pin_rows)
             # The cache is a result only because a donated buffer must become one.
             return cache, self._placement.pin_whole(decoded)
@@ -169,13 +172,14 @@ class Decoder:
             raise refusal(module, reason) from error
 
         def both_logits(state: Any, case: Tree) -> Tree:
-            logits, _ = graph(self._model.packing.unpack(state), *case, seed=case[1])
+            named, case = self._model.packing.unpack(state), self._placement.pin_whole(case)
+            logits, _ = graph(named, *case, seed=case[1])
             return self._placement.pin_whole(logits)
 
-        program, is_tpu = backend.compile(both_logits, state, cases[0]), backend.place().device
+        program = backend.compile(both_logits, state, cases[0])
         for case in cases:
             ours, theirs = backend.download(program(state, case))
-            if not trial.agree(ours, theirs, multiplies_in_bf16=is_tpu == "tpu"):
+            if not trial.agree(ours, theirs, multiplies_in_bf16=backend.place().device == "tpu"):
                 raise refusal(module, "in a trial, a cache of fixed size changed its logits")
 
     def _capture(

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from xlatrain.backends.protocols import Backend, is_on_device
+from xlatrain.backends.protocols import Backend
 from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.capture.python_state import PythonState, Slot
 from xlatrain.compiled.context import step_context
@@ -52,7 +52,8 @@ def decoder_and_state(model: nn.Module, backend: Backend) -> tuple[Decoder, Tens
         del known[next(iter(known))]
 
     # Nothing tells whether a tensor on the host has been changed, so each call uploads it.
-    moved = backend.upload({n: t for n, t in named.items() if not is_on_device(t, backend)})
+    kind = backend.device().type
+    moved = backend.upload({n: t.cpu() for n, t in named.items() if t.device.type != kind})
     state = [moved.get(name, tensor) for name, tensor in named.items()]
     if backend.lazy:
         backend.lazy.materialize(state)

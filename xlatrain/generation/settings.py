@@ -97,6 +97,10 @@ def read_settings(model: Any, given: Mapping[str, Any]) -> Settings:
     defaults = blank._get_default_generation_params() | _OFF | {"max_length": None}
     stored: dict[str, Any] = {}
     for config in filter(None, (inner.generation_config, given.pop("generation_config", None))):
+        if not isinstance(config, type(blank)):
+            raise InputError(
+                f"generation_config must be a GenerationConfig, not a {type(config).__name__}."
+            )
         stored |= {name: value for name, value in vars(config).items() if value is not None}
     supported, known = {*SUPPORTED}, {name for name in vars(blank) if not name.startswith("_")}
     if is_whisper(model):
