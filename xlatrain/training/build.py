@@ -174,7 +174,7 @@ def _scanning_can_pay(worker: Worker, job: Job) -> bool:
     recipe = job.recipe
     is_replayed_training = job.task == "train" and recipe.capture is not False
     is_on_cpu_replicas = worker.hardware.device == "cpu" and recipe.parallel == "replicas"
-    return is_replayed_training and is_on_cpu_replicas
+    return is_replayed_training and is_on_cpu_replicas and not recipe.eval.generate
 
 
 def _warn_of_untrained_parameters(forward: Forward, notice: Callable[[str], None]) -> None:
