@@ -5,16 +5,18 @@ from typing import TYPE_CHECKING
 
 from xlatrain.errors import InputError, RunError
 
-__all__ = ["InputError", "Result", "RunError", "Trainer", "compile_step", "generate"]
+__all__ = ["InputError", "Result", "RunError", "Trainer", "compile_step", "generate", "preload"]
 
 if TYPE_CHECKING:
     from xlatrain.compiled.live.compile_step import compile_step
     from xlatrain.generation.generate import generate
+    from xlatrain.launching.starting import preload
     from xlatrain.trainer import Result, Trainer
 else:
     _HOMES = {
         "compile_step": "xlatrain.compiled.live.compile_step",
         "generate": "xlatrain.generation.generate",
+        "preload": "xlatrain.launching.starting",
     }
 
     # Imported at first use, so that `xlatrain --help` does not wait for them.

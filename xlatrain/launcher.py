@@ -9,35 +9,42 @@ import multiprocessing
 import os
 import pickle
 import resource
+import select
 import signal
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from functools import partial
+from importlib import import_module, invalidate_caches
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from multiprocessing.connection import Client
 from multiprocessing.process import BaseProcess
 
+from xlatrain.backends import load_backend
 from xlatrain.errors import RunError
+from xlatrain.tpu.environment import settings_to_add
 from xlatrain.worker.events import Died, Event
 from xlatrain.worker.explanations import CALLER_DIED, describe_exception
-from xlatrain.worker.job import Launch
+from xlatrain.worker.job import Launch, Preload
 from xlatrain.worker.link import STOP, STOP_SIGNALS, end_all_processes
 from xlatrain.worker.sharing import SharedValues
 
 
 def main() -> None:
     caller, terminal = map(int, sys.argv[1:])
-    launch: Launch = pickle.load(sys.stdin.buffer)
-    sys.path[:] = launch.import_path
+    # torch's million objects are never garbage, and searching them slows every start and step.
+    gc.disable()
+    order, _ = pickle.load(sys.stdin.buffer)
+    sys.path[:] = order.import_path
+    launch: Launch = _preload_and_wait(order) if isinstance(order, Preload) else order
     _set_what_workers_inherit()
     workers: set[BaseProcess] = set()
     threading.Thread(target=_watch, args=(launch, workers, caller, terminal), daemon=True).start()
     try:
-        # torch's million objects are never garbage, and searching them slows every start and step.
-        gc.disable()
-        from xlatrain.backends import load_backend
         from xlatrain.training.entry import run_core
 
         backend, hardware = load_backend(launch.hardware.backend), launch.hardware
@@ -52,6 +59,46 @@ def main() -> None:
     except BaseException as error:
         _report(launch, describe_exception(error, before_any_core=True))
     threading.Event().wait()
+
+
+def _preload_and_wait(preload: Preload) -> Launch:
+    """Import the libraries, and wait for a job. Start afresh if it would import them otherwise."""
+    started_with, is_loaded = dict(os.environ), False
+    with suppress(Exception):  # After a fresh start, the job reports it.
+        import_module("xlatrain.training.entry")
+        load_backend(preload.backend)
+        has_job = select.select([sys.stdin], [], [], 0)[0]
+        if not has_job and find_spec("transformers"):
+            import_module("transformers.modeling_utils")
+        is_loaded = True
+    try:
+        launch, environment = pickle.load(sys.stdin.buffer)
+    except EOFError:  # The caller has ended.
+        os._exit(0)
+    late = settings_to_add(started_with, os.environ, environment)
+    is_same = is_loaded and launch.hardware.backend == preload.backend
+    if late is None or not is_same or _finds_other_modules(preload.import_path, launch.import_path):
+        with tempfile.TemporaryFile() as file:
+            pickle.dump((launch, None), file)
+            file.seek(0)
+            os.dup2(file.fileno(), 0)
+        os.execve(sys.executable, sys.orig_argv, environment)
+    os.environ.update(late)
+    added_by_imports = [folder for folder in sys.path if folder not in preload.import_path]
+    sys.path[:] = launch.import_path + added_by_imports
+    return launch
+
+
+def _finds_other_modules(old_path: list[str], new_path: list[str]) -> bool:
+    """Whether `new_path` has another file for a module that was imported from `old_path`."""
+
+    def origin(name: str, path: list[str]) -> str | None:
+        spec = PathFinder.find_spec(name, path)
+        return spec.origin if spec else None
+
+    invalidate_caches()
+    names = (name for name in list(sys.modules) if "." not in name)
+    return any(origin(name, old_path) not in (None, origin(name, new_path)) for name in names)
 
 
 def _set_what_workers_inherit() -> None:

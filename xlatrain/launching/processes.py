@@ -1,13 +1,9 @@
 """The run's processes, seen from the caller: starting them, reading their events, ending them."""
 
 import os
-import pickle
 import queue
 import secrets
 import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -15,14 +11,14 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
-from pathlib import Path
 from typing import Any
 
 import psutil
 
+from xlatrain.launching.starting import start_launcher
 from xlatrain.worker.all_gather import free_address
 from xlatrain.worker.events import Event, Output
-from xlatrain.worker.job import Hardware, Launch
+from xlatrain.worker.job import Hardware
 
 # Answers the worker that sent an event. None if it waits for no answer.
 Reply = Callable[[Any], None] | None
@@ -37,12 +33,7 @@ class Processes:
         self._ended = False
         self._address, self._key = str(free_address()), secrets.token_bytes(32)
         self._listener = Listener(self._address, backlog=64, authkey=self._key)
-        with tempfile.TemporaryFile() as file:
-            file.write(job)
-            file.flush()
-            path = [str(Path(entry).absolute()) for entry in sys.path]
-            launch = Launch(hardware, self._address, self._key, path, file.fileno())
-            self._launcher = _start_launcher(launch, environment)
+        self._launcher = start_launcher(job, hardware, environment, self._address, self._key)
         threading.Thread(target=self._accept, daemon=True).start()
         self._printer = threading.Thread(target=self._read_output, daemon=True)
         self._printer.start()
@@ -121,32 +112,6 @@ class Processes:
 def _send(connection: Connection, kind: str, value: Any) -> None:
     with suppress(OSError):  # The launcher reports a worker that has died.
         connection.send((kind, value))
-
-
-def _start_launcher(launch: Launch, environment: dict[str, str]) -> subprocess.Popen[bytes]:
-    terminal = os.dup(2)
-    package_parent = str(Path(__file__).parents[2])
-    # Appended: were it site-packages and first, it could hide the standard library.
-    start = (
-        f"import sys; sys.path.append({package_parent!r}); "
-        "from xlatrain.launcher import main; main()"
-    )
-    try:
-        launcher = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", start, str(os.getpid()), str(terminal)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            pass_fds=(launch.job_descriptor, terminal),
-            start_new_session=True,  # Ctrl-C reaches the caller alone, and one kill reaches all.
-        )
-    finally:
-        os.close(terminal)
-    assert launcher.stdin
-    with suppress(BrokenPipeError), launcher.stdin as pipe:  # Its exit code will say why.
-        pickle.dump(launch, pipe)
-    return launcher
 
 
 def _wait_until_dead(processes: list[psutil.Process]) -> None:

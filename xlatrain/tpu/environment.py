@@ -21,6 +21,11 @@ _OURS_TO_DECIDE = (
     "PJRT_LOCAL_PROCESS_COUNT",
     "TPU_PROCESS_PORT",
 )
+# No import reads these: the device does as it opens, or a library as it works. By their start.
+_READ_AFTER_IMPORTS = (
+    *("CPU_NUM_DEVICES", "XLA_THREAD_POOL_SIZE", "TORCH_TPU_TIER", "TORCH_TPU_INTERNAL_TIER"),
+    *("TOKENIZERS_PARALLELISM", "KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),
+)
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 # By default a maximum drops NaN on XLA's CPU device, as it does neither in PyTorch nor on a TPU.
 KEEP_NAN = "--xla_cpu_enable_fast_min_max=false"
@@ -65,6 +70,24 @@ def worker_environment(
     if flags := with_defaults(environment.get("LIBTPU_INIT_ARGS", ""), ours):
         environment["LIBTPU_INIT_ARGS"] = flags
     return environment
+
+
+def settings_to_add(
+    started: Mapping[str, str], current: Mapping[str, str], wanted: Mapping[str, str]
+) -> dict[str, str] | None:
+    """What makes a process that has done its imports like one that started with `wanted`.
+
+    None if nothing can. `current` is `started` and what those imports set, as the caller's own
+    imports may have in `wanted`.
+    """
+
+    def words(value: str | None) -> list[str] | None:
+        return None if value is None else sorted(value.split())
+
+    changed = {name for name in {*started, *wanted} if started.get(name) != wanted.get(name)}
+    late = {n: wanted[n] for n in changed if n in wanted and n.startswith(_READ_AFTER_IMPORTS)}
+    is_alike = all(words(current.get(n)) == words(wanted.get(n)) for n in changed - late.keys())
+    return late if is_alike else None
 
 
 def _libtpu_release(environment: Mapping[str, str]) -> str | None:

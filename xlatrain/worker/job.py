@@ -100,3 +100,11 @@ class Launch:
     key: bytes
     import_path: list[str]
     job_descriptor: int
+
+
+@dataclass(frozen=True)
+class Preload:
+    """Tells a new process to do its imports, and then to wait for its `Launch`."""
+
+    backend: BackendName
+    import_path: list[str]
