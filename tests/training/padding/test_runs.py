@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from harness import summary
-from hf_cases import BERT, T5, config, sentences, tokenizer
+from hf_cases import BERT, GPT2, T5, config, sentences, tokenizer, write_jsonl
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -158,3 +158,57 @@ def test_a_model_that_sees_the_padding_keeps_its_shapes_and_is_told_why(backend,
     assert f"{KEPT}, since more padding changes the loss (from" in said
     expected = trained_plainly(model, rows, 2, 4, lambda net, some: objective(net, collate(some)))
     reference.assert_same_weights(result.model, expected)
+
+
+@pytest.mark.slow
+def test_a_step_of_your_own_runs_on_cores_whose_batches_differ(where):
+    def loss(model, batch):
+        tokens, tags = batch
+        return F.cross_entropy(model(tokens), tags, reduction="none").sum(1).mean()
+
+    def step(model, optimizers, batch):
+        (value := loss(model, batch)).backward()
+        optimizers["all"].step()
+        return value
+
+    rows, model = tagged(48, 50), Tagger()
+    data, keys = {"name": lambda: rows, "collate_fn": collate}, on_few_cores(where)
+    keys |= {"global_batch_size": 4, "max_steps": 4, "optimizers": {"all": SGD}}
+    result = Trainer(model=model, data=data, step=step, **keys).fit()
+    expected = trained_plainly(model, rows, 4, 4, lambda net, some: loss(net, collate(some)))
+    reference.assert_same_weights(result.model, expected)
+
+
+@pytest.mark.slow
+def test_a_sharded_model_trains_and_is_validated_on_padded_batches(capsys):
+    def loss(model, examples):
+        tokens, tags = collate(examples)
+        return F.cross_entropy(model(tokens), tags)
+
+    rows, val, model = tagged(48, 50), tagged(10, 50, seed=1), Tagger()
+    data = {"name": lambda: (rows, val), "collate_fn": collate}
+    keys = {"parallel": "fsdp", "cores": 2, "global_batch_size": 8, "accumulate": 2, "epochs": 1}
+    result = Trainer(model=model, data=data, optimizer=SGD, **keys).fit()
+
+    assert PADDED in capsys.readouterr().out
+    reference.assert_same_weights(
+        result.model, expected := trained_plainly(model, rows, 6, 8, loss)
+    )
+    assert result.metrics["val_loss"] == pytest.approx(loss(expected, val).item(), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_text_that_is_grouped_by_length_resumes_in_its_order():
+    tokenizer().save_pretrained("words")
+    root = write_jsonl("a.jsonl", text=sentences(48, 14, seed=0))
+
+    def fit(folder, steps, **more):
+        data = {"name": "text", "root": root, "tokenizer": "words", "max_length": [8, 16], **more}
+        model = {"name": "hf_causal_lm", "args": GPT2}
+        keys = {"cores": 1, "batch_size": 4, "optimizer": SGD, "log_every": 1}
+        return Trainer(model=model, data=data, max_steps=steps, output_dir=folder, **keys).fit()
+
+    whole, _ = fit("whole", 6), fit("parts", 2)
+    reference.assert_same_weights(fit("parts", 6).model, whole.model, tolerance=0)
+    shuffled = fit("shuffled", 1, group_by_length=False)
+    assert shuffled.history[0]["train_loss"] != whole.history[0]["train_loss"]
