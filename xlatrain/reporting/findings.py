@@ -6,8 +6,8 @@ from typing import Any
 from xlatrain.reporting.wording import describe_duration
 
 _STARVED_SHARE, _STARVED_SECONDS = 0.25, 2.0
-# A replayed step is one program, or two with `unroll`. A traced one runs in several parts.
-_MOST_PROGRAMS, _MOST_PROGRAMS_IF_TRACED = 3, 8
+# A replayed step is one program for each bucket. A traced one runs in several parts.
+_MOST_PROGRAMS, _MOST_PROGRAMS_IF_TRACED = 4, 8
 
 
 def find(summary: dict[str, Any]) -> list[dict[str, str]]:

@@ -205,7 +205,7 @@ def test_cores_whose_batches_differ_in_shape_still_agree(where):
 
 
 def test_many_shapes_get_one_warning_that_names_the_input(capsys):
-    rows = torch.utils.data.Subset([torch.ones(length) for length in range(1, 7)], range(6))
+    rows = torch.utils.data.Subset([torch.rand(length) for length in range(1, 7)], range(6))
     Trainer(
         model=nn.Linear(1, 1),
         data={"name": rows, "collate_fn": lambda rows: {"text": rows[0][:, None]}},
