@@ -44,7 +44,13 @@ class PassAverage:
         if not self._sums:
             raise InputError("predict was given no examples.")
         batches = (self._sums[batch] for batch in range(len(self._sums)))
-        sums = tree_map(lambda *p: torch.cat(p) if torch.is_tensor(p[0]) else p[0], *batches)
+        try:
+            sums = tree_map(lambda *p: torch.cat(p) if torch.is_tensor(p[0]) else p[0], *batches)
+        except RuntimeError as error:
+            raise InputError(
+                "predict joins the batches' outputs, which differ in shape. Have the collate_fn "
+                f"pad to one length. ({error})"
+            ) from None
         return sums if self._passes == 1 else map_tensors(lambda t: t / self._passes, sums)
 
 

@@ -47,11 +47,13 @@ class Feeds:
             is_kept = belongs_on_device(dataset, recipe.data.on_device, copies)
             table = worker.backend.upload(as_table(dataset, on_tpu)) if is_kept else None
             self._tables[id(dataset)] = table
+        # A plan goes by the first step, which grouped might hold only short examples.
+        is_grouped = for_training and recipe.data.group_by_length and self._job.task != "plan"
         options = LoadingOptions(
             steps_per_execution=ExecutionPolicy(recipe).fixed_steps,
             num_workers=recipe.num_workers,
             cores_on_host=worker.rank.count_on_host,
-            groups_by_length=for_training and recipe.data.group_by_length,
+            groups_by_length=is_grouped,
             in_lockstep=mesh is not None and len(mesh.hosts) > 1,
             all_gather=worker.all_gather,
             tick=worker.tick,

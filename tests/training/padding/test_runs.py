@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from xlatrain import Trainer
+from xlatrain.errors import InputError
 
 SGD = {"name": "sgd", "lr": 0.1, "momentum": 0}
 PADDED, KEPT = "padded to a few lengths (", "not padded to a few lengths"
@@ -122,6 +123,8 @@ def test_outputs_come_back_in_the_collate_fns_shapes(where):
     np.testing.assert_allclose(kept["outputs"], expected, atol=1e-5)
     np.testing.assert_array_equal(kept["targets"], tags)
     torch.testing.assert_close(trainer.predict(val), expected, atol=1e-5, rtol=0)
+    with pytest.raises(InputError, match="outputs, which differ in shape"):
+        trainer.predict(val[:4] + val[1:3])
 
 
 @pytest.mark.slow
