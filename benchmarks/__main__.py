@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import table
+from benchmarks.generating import generation_rows
 from benchmarks.growth import growth_rows
 from benchmarks.rows import Row, all_rows
 from benchmarks.turns import PeerError, Peers
@@ -51,6 +52,7 @@ def _rows(folder: Path, quick: bool) -> dict[str, Row]:
     return {
         **all_rows(folder, quick),
         **growth_rows(quick),
+        **generation_rows(quick),
     }
 
 
