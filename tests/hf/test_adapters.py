@@ -191,14 +191,17 @@ def test_a_second_adapter_is_refused(llama):
         (torch.float32, False, "bf16", "fp32", torch.bfloat16),
     ],
 )
-def test_how_frozen_matrices_are_held(stored, lora, wish, precision, held):
+@pytest.mark.parametrize("device", ["tpu", "cpu"])
+def test_how_frozen_matrices_are_held(stored, lora, wish, precision, held, device):
+    if (device, wish, precision) == ("cpu", "auto", "fp32"):
+        held = torch.float32
     hf_cases.causal_model("llama").to(stored).save_pretrained("base")
     keys = {"pretrained": "base", "lora": lora, "frozen_dtype": wish}
     keys |= {} if lora else {"freeze": "model.layers.0"}
     recipe = make_recipe(model={"name": "hf_causal_lm", **keys}, data="text", precision=precision)
     model = build_model(recipe.model, None, None, deferred=True)
     base = base_of(model)
-    downcast_frozen(model, frozen_names(model, recipe, base), recipe, base)
+    downcast_frozen(model, frozen_names(model, recipe, base), recipe, base, device)
     for name, weight in model.named_parameters():
         is_frozen_matrix = weight.ndim > 1 and not weight.requires_grad
         assert weight.dtype == (held if is_frozen_matrix else torch.float32), name

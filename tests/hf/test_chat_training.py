@@ -243,7 +243,7 @@ def test_dpo_under_fsdp_with_remat():
 @pytest.mark.timeout(3600)
 def test_the_shipped_recipe_teaches_a_real_model_to_answer_as_a_sailor(chat_model):
     keys = "max_steps=16", "global_batch_size=4", "eval.every_steps=8", "eval.max_new_tokens=24"
-    keys += "precision=fp32", "model.frozen_dtype=fp32"  # XLA is slow in bf16 on a CPU.
+    keys += ("precision=fp32",)  # XLA is slow in bf16 on a CPU.
     keys += "capture=true", "output_dir=run"
     xlatrain(RECIPES / "chat_lora.yaml", f"model.pretrained={chat_model}", *keys)
 

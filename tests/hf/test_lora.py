@@ -50,9 +50,9 @@ def examples(count, seed):
 TRAIN, VAL = examples(48, seed=1), examples(16, seed=2)
 
 
-def trainer(base, **keys):
+def trainer(base, held="auto", **keys):
     settings = {
-        "model": {"name": "hf_causal_lm", "pretrained": base, "lora": LORA},
+        "model": {"name": "hf_causal_lm", "pretrained": base, "lora": LORA, "frozen_dtype": held},
         "data": (TRAIN, VAL),
         "optimizer": {"name": "adamw", "lr": 1e-2, "eps": 1e-4},
         "global_batch_size": BATCH,
@@ -93,6 +93,7 @@ def run(where, tmp_path_factory):
     folder = tmp_path_factory.mktemp("lora")
     base = save_base(folder / "base")
     keys = where | {"output_dir": folder / "run", "checkpoint": {"every_steps": 3}}
+    keys["held"] = "bf16"  # As on a TPU.
     result = trainer(base, **keys).fit()
     expected, losses = train_with_peft(adapted_by_peft(base))
     return SimpleNamespace(base=base, keys=keys, result=result, expected=expected, losses=losses)

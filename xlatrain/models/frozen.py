@@ -103,14 +103,16 @@ def frozen_names(model: nn.Module, recipe: Recipe, base: Base | None) -> list[st
 
 
 def downcast_frozen(
-    model: nn.Module, frozen: Iterable[str], recipe: Recipe, base: Base | None
+    model: nn.Module, frozen: Iterable[str], recipe: Recipe, base: Base | None, device: str
 ) -> None:
     """Put frozen matrices in bf16, as `model.frozen_dtype` says. Vectors are too small to gain."""
     wish = recipe.model.frozen_dtype
     if wish == "bf16" or (wish == "auto" and base and recipe.precision == "bf16"):
         chosen = set(frozen)
+    elif wish == "auto" and base and device != "cpu":  # A CPU would make fp32 copies at each step.
+        chosen = set(frozen) & base.fit_bf16
     else:
-        chosen = set(frozen) & base.fit_bf16 if wish == "auto" and base else set()
+        chosen = set()
     for name, weight in model.named_parameters():
         if name in chosen and weight.ndim > 1 and weight.dtype == torch.float32:
             weight.data = weight.data.bfloat16()

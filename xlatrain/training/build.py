@@ -226,7 +226,7 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
     else:
         base = None if source.resumes_whole else base_of(model)
     frozen = frozen_names(model, recipe, base)
-    downcast_frozen(model, frozen, recipe, base)
+    downcast_frozen(model, frozen, recipe, base, source.worker.hardware.device)
     if not is_fsdp:
         load_all(model)
     return Inputs(data, model, facts, modes, frozen, base)
