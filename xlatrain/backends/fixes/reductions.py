@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from xlatrain.backends.fixes.arithmetic import HALVES, is_whole
-from xlatrain.backends.fixes.kernels import Kernel, aten
+from xlatrain.backends.fixes.kernels import Kernel, aten, unfixed
 
 _MAX_MODE = 2  # Of `embedding_bag`.
 
@@ -76,6 +76,14 @@ def extreme(kernel: Kernel, x: Tensor, *args: Any) -> Any:
     dims, *keepdim = args or [None]
     values = torch.where((x == bound).all(None if dims == [] else dims, *keepdim), bound, values)
     return values if isinstance(result, Tensor) else (values, result[1])
+
+
+def finite_amax(x: Tensor) -> Tensor:
+    """The largest along the last axis, which is kept, without the second pass of `extreme`.
+
+    It may be finite where all are -inf.
+    """
+    return unfixed(aten.amax.default)(x, [-1], True)
 
 
 def place_of_extreme(kernel: Kernel, x: Tensor, *args: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -57,7 +56,6 @@ def _in_chosen_form(
     inputs, dtype = [query, key, value], query.dtype
     if not is_ordinary(query, key, value, mask, is_causal, enable_gqa, dtype):
         return None
-    is_lean = choice.form == "lean"
     if choice.form in ("auto", "splash") and any(kernel.enabled_kernels()):
         call = kernel.Call.of(inputs, mask, is_causal, scale)
         if obstacle := choice.obstacle(dropout) or _kernel_obstacle(mask):
@@ -65,8 +63,7 @@ def _in_chosen_form(
                 choice.tell(obstacle, SILENCE)
         elif choice.accepts(call, lambda: kernel.find_fault(call), SILENCE):
             return kernel.kernel_attention(attend, inputs, mask, is_causal, scale)
-        is_lean = dtype == torch.bfloat16
-    if not is_lean:
+    if choice.form == "plain":
         return kernel.plain_attention(inputs, mask, dropout, is_causal, scale)
     if is_causal:
         mask = CAUSAL.dense(query.shape[2], key.shape[2], query.device)

@@ -58,15 +58,15 @@ def _in_chosen_form(
 ) -> Tensor | None:
     """The output, or None to leave the call to PyTorch's plain form."""
     dtype = torch.bfloat16 if torch.is_autocast_enabled("xla") else query.dtype
-    is_plain = choice.form == "auto" and (dtype != torch.bfloat16 or lowers_for_cpu())
-    is_plain |= choice.form == "plain"
+    is_plain = choice.form == "plain"
     if is_plain or not is_ordinary(query, key, value, mask, is_causal, enable_gqa, dtype):
         _count(query, value, mask, is_causal)
         return None
     with torch.autocast("xla", enabled=False):
         query, key, value = (t.to(dtype) for t in (scaled(query, scale), key, value))
         lengths = query.shape[2], key.shape[2]
-        if choice.form == "splash" or (choice.form == "auto" and min(lengths) >= SHORTEST):
+        pays = dtype == torch.bfloat16 and min(lengths) >= SHORTEST
+        if choice.form == "splash" or (may_use_splash(choice.form) and pays):
             unmasked = CAUSAL if is_causal else Structure()
             structure = unmasked if mask is None else structure_of(mask)
             output = _by_splash(choice, query, key, value, structure, dropout)

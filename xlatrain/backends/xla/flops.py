@@ -26,8 +26,8 @@ _LABELS = re.compile(r", metadata=\{.*?\}")
 class Attended:
     """A call of attention that was traced as plain products. The HLO does not show its mask."""
 
-    # Of all examples.
-    heads: int
+    # Of all examples: the queries', and the values', by which grouped heads are multiplied.
+    heads: tuple[int, int]
     # Those of its products, forward and backward: one figure for the keys, one for the values.
     flops: tuple[int, ...]
     is_causal: bool
@@ -52,7 +52,8 @@ def note_attention(query: Sequence[int], value: Sequence[int], is_causal: bool) 
     if (calls := _attended.get()) is not None and min(len(query), len(value)) >= 2:
         scores = math.prod(query[:-1]) * value[-2]
         flops = 2 * scores * query[-1], 2 * scores * value[-1]
-        calls.append(Attended(math.prod(query[:-2]), flops, is_causal))
+        heads = math.prod(query[:-2]), math.prod(value[:-2])
+        calls.append(Attended(heads, flops, is_causal))
 
 
 def count_flops(hlo: str, attended: Sequence[Attended] = ()) -> int:
@@ -141,7 +142,7 @@ class _Counter:
 
     def _unmasked_share(self, heads: int, flops: int) -> float:
         """Attention's products are known by their size. Calls of one size share their mean."""
-        calls = (call for call in self._attended if call.heads == heads and flops in call.flops)
+        calls = (call for call in self._attended if heads in call.heads and flops in call.flops)
         return mean([0.5 if call.is_causal else 1.0 for call in calls] or [1.0])
 
 

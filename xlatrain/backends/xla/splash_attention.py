@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xlatrain.backends.attention.lean import lean_attention, repeat_heads
+from xlatrain.backends.attention.lean import lean_attention
 from xlatrain.backends.attention.masks import Structure
 from xlatrain.backends.products import kept_as_product
 from xlatrain.backends.xla.splash import Loaded
@@ -52,7 +52,7 @@ def splash_attention(
 
     def padded(tensor: Tensor, heads: int, length: int) -> Tensor:
         amounts = 0, 0, 0, length - tensor.shape[2], 0, 0, 0, more_rows
-        tensor = repeat_heads(tensor, heads * splash.parts[1])
+        tensor = _repeat_heads(tensor, heads * splash.parts[1])
         return F.pad(tensor, amounts) if any(amounts) else tensor
 
     query_ids, key_ids = _segment_ids(structure, rows, queries, keys, query.device)
@@ -112,3 +112,9 @@ class _Splash(torch.autograd.Function):
         else:
             found = context.kernel.backward(gradients[0], *saved)
         return None, None, *found, None, None
+
+
+def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
+    """Repeat each of a key's or value's heads, to make `heads`."""
+    times = heads // tensor.shape[1]
+    return tensor if times == 1 else tensor[:, :, None].expand(-1, -1, times, -1, -1).flatten(1, 2)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from xlatrain.backends.attention.choice import in_step
 from xlatrain.backends.attention.masks import CAUSAL, Structure, note
 
 _MASKS, _SDPA = "transformers.masking_utils", "transformers.integrations.sdpa_attention"
@@ -34,7 +35,8 @@ def tracing_flags(is_wanted: Callable[[torch.Tensor], bool]) -> Iterator[tuple[A
 
         def keep_groups(mask: Any, key: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
             """With a mask, it would repeat the keys and values for every head of a group."""
-            return is_wanted(key) or keeps_groups(mask, key, *args, **kwargs)
+            is_ours = in_step.get() is not None and not key.is_cpu
+            return is_ours or keeps_groups(mask, key, *args, **kwargs)
 
         yield sys.modules[_SDPA], "use_gqa_in_sdpa", keep_groups
 

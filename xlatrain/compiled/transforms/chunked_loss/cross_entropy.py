@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from xlatrain.backends.fixes.reductions import finite_amax
 from xlatrain.trees import Named, Tensors, flatten
 
 # Of one chunk's logits on one core. Each further chunk costs a pass over the head's gradient.
@@ -85,7 +86,7 @@ class ChunkedCrossEntropy:
         scales = scales * (labels != self.ignore_index)
         chunks: list[Named] = []
         sums: Named = {}
-        for tokens in self._chunks(labels.shape[1], len(weight)):
+        for tokens in self._chunks(labels.shape[1], *weight.shape):
             # Or the compiler would be free to hold all chunks' logits at once.
             skeleton, tensors = flatten((hidden[:, tokens], chunks[-1:], sums))
             inputs, chunks[-1:], sums = skeleton.fill(self.barrier(tensors))
@@ -108,10 +109,11 @@ class ChunkedCrossEntropy:
         gradients = HeadInputs(*map(found.get, HeadInputs._fields))
         return found["losses"], found["predicted"].long(), gradients
 
-    def _chunks(self, tokens: int, classes: int) -> list[slice]:
+    def _chunks(self, tokens: int, classes: int, width: int) -> list[slice]:
         count = math.ceil(tokens * classes * self.dtype.itemsize / _MOST_CHUNK_BYTES)
         if self.dtype == torch.float32:
-            count = max(count, _FEWEST_FP32_CHUNKS)
+            # Each chunk reads the whole head, which does not pay for logits smaller than that.
+            count = max(count, min(_FEWEST_FP32_CHUNKS, tokens // width))
         size = math.ceil(tokens / count)
         if size > 128:  # A TPU's tiles are so wide.
             size = math.ceil(size / 128) * 128
@@ -124,13 +126,14 @@ class ChunkedCrossEntropy:
 
     def _losses(self, scores: torch.Tensor, labels: torch.Tensor) -> Tensors:
         """Each token's loss, most likely class and logsumexp: reductions that fuse into two."""
-        classes, top = _classes(scores), scores.amax(-1, keepdim=True)
+        classes, top = _classes(scores), finite_amax(scores)
         shifted = scores - top
         log_sum = shifted.exp().sum(-1).log()
         picked = torch.where(classes == labels.int()[..., None], shifted, 0).sum(-1)
         if self.label_smoothing:
             picked = picked + self.label_smoothing * (shifted.mean(-1) - picked)
         best = torch.where((scores == top) | scores.isnan(), classes, len(classes)).amin(-1)
+        best = torch.where(best < len(classes), best, 0)  # If all are -inf.
         losses = torch.where(labels != self.ignore_index, log_sum - picked, 0)
         return [losses, best, log_sum[..., None] + top]
 
