@@ -10,12 +10,15 @@ from pathlib import Path
 from benchmarks import table
 from benchmarks.generating import generation_rows
 from benchmarks.growth import growth_rows
+from benchmarks.hf_rows import hf_rows
 from benchmarks.rows import Row, all_rows
 from benchmarks.turns import PeerError, Peers
 from benchmarks.workloads import FASHION_MNIST_FILES
 
 _DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
-_EXTRA = ("lightning", "accelerate", "jax")
+# The package that each of these peers needs.
+_EXTRA = {name: name for name in ("lightning", "accelerate", "jax")}
+_EXTRA |= {"twin": "optax", "counts": "optax", "hf_trainer": "accelerate"}
 
 
 def main() -> None:
@@ -36,7 +39,7 @@ def main() -> None:
         with Peers() as peers:
             for name, row in rows.items():
                 print(f"[{time.monotonic() - started:3.0f} s] {name}", file=sys.stderr)
-                samples = peers.measure(list(row.entries.values()), repeats)
+                samples = peers.measure(list(row.entries.values()), 1 if row.is_exact else repeats)
                 results[name] = table.summarize(row, samples)
     except PeerError as error:
         failure = str(error)  # The rows before it are still worth having.
@@ -50,6 +53,7 @@ def main() -> None:
 def _rows(folder: Path, quick: bool) -> dict[str, Row]:
     """Each file of rows has a function that gives them by name."""
     return {
+        **hf_rows(quick),
         **all_rows(folder, quick),
         **growth_rows(quick),
         **generation_rows(quick),
@@ -81,7 +85,7 @@ def _problem(options: argparse.Namespace, rows: list[Row]) -> str | None:
     if absent := [row.runtime for row in rows if not find_spec(row.runtime)]:
         return f"{absent[0]} is not installed. `make bench` and `make bench-colab` have one each."
     peers = {entry.peer for row in rows for entry in row.entries.values()}
-    if absent := [name for name in _EXTRA if name in peers and not find_spec(name)]:
+    if absent := [name for peer, name in _EXTRA.items() if peer in peers and not find_spec(name)]:
         return f"{absent[0]} is not installed. Install the bench extra: pip install -e '.[bench]'"
     return None
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 # AdamW, without decay and with clipping: the defaults of transformers' `Trainer`.
 LR, CLIP_NORM = 5e-5, 1.0
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_EXAMPLES, _VOCABULARY, _CLASSES = 2048, 4096, 10
+_EXAMPLES, _VOCABULARY, _CLASSES = 2048, 8192, 10
 
 Batch = dict[str, Tensor]
 
@@ -110,7 +110,7 @@ def _noise(values: int, *shape: int) -> Tensor:
 
 def _texts(length: int) -> Batch:
     ids = _noise(_VOCABULARY, length)
-    return {"input_ids": ids, "labels": ids.clone()}
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
 
 
 def _pairs(length: int, target_length: int) -> Batch:

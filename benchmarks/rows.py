@@ -35,6 +35,8 @@ class Row:
     needs_fashion_mnist: bool = False
     # The package that it runs on. No environment can hold both.
     runtime: str = "torch_xla"
+    # Its samples are counts, which one repeat gives.
+    is_exact: bool = False
 
 
 def all_rows(folder: Path, quick: bool) -> dict[str, Row]:

@@ -15,20 +15,32 @@ from benchmarks.rows import Bar, Row
 
 _PACKAGES = (
     *("xlatrain", "torch", "torch-xla", "torch-tpu", "torchvision"),
-    *("lightning", "accelerate", "jax"),
+    *("lightning", "accelerate", "jax", "transformers", "peft"),
 )
 _COLUMNS = ("Work", "Entry", "Median", "Min to max", "Ratio")
 
 Json = dict[str, Any]
 
 
-def summarize(row: Row, samples: list[list[float]]) -> Json:
+def summarize(row: Row, samples: list[list[Any]]) -> Json:
     entries: Json = {}
-    for name, raw in zip(row.entries, samples, strict=True):
+    for name, raw in _by_reading(dict(zip(row.entries, samples, strict=True))).items():
         values = [row.to_unit(sample) for sample in raw]
         entries[name] = {"median": statistics.median(values), "samples": values}
     bars = [_judge(bar, {name: e["median"] for name, e in entries.items()}) for bar in row.bars]
     return {"title": row.title, "unit": row.unit, "entries": entries, "bars": bars}
+
+
+def _by_reading(samples: dict[str, list[Any]]) -> dict[str, list[float]]:
+    """An entry whose samples are dicts of several readings counts as an entry for each."""
+    first = next(iter(samples.values()))[0]
+    if not isinstance(first, dict):
+        return samples
+    return {
+        f"{name}, {reading}": [sample[reading] for sample in raw]
+        for reading in first
+        for name, raw in samples.items()
+    }
 
 
 def _judge(bar: Bar, medians: dict[str, float]) -> Json:

@@ -46,7 +46,7 @@ class Laps:
 
 @dataclass(frozen=True)
 class Calls:
-    """A call of the peer's `function` with `keys` gives each sample."""
+    """A call of the peer's `function` with `keys` gives each sample, or a dict of readings."""
 
     peer: str
     function: str
@@ -72,14 +72,14 @@ class Peers(ExitStack):
         super().__init__()
         self._processes: dict[tuple[str, int], _Process] = {}
 
-    def measure(self, entries: Sequence[Entry], repeats: int) -> list[list[float]]:
+    def measure(self, entries: Sequence[Entry], repeats: int) -> list[list[Any]]:
         """All warm up together. After that only one runs at a time, and who goes first rotates."""
         processes = self._processes_for(entries)
         for process, entry in zip(processes, entries, strict=True):
             process.send(entry)
         for process in processes:
             process.receive()
-        samples: list[list[float]] = [[] for _ in entries]
+        samples: list[list[Any]] = [[] for _ in entries]
         for repeat in range(repeats):
             for place in range(len(entries)):
                 i = (repeat + place) % len(entries)

@@ -40,6 +40,11 @@ class Workload:
         starts = range(0, len(labels) - size + 1, size)
         return ((inputs[i : i + size], labels[i : i + size]) for i in itertools.cycle(starts))
 
+    def keys(self) -> dict[str, Any]:
+        """The recipe's keys for this training, but for the model and the data."""
+        optimizer = {"name": "sgd", "lr": LR, "momentum": MOMENTUM}
+        return {"optimizer": optimizer, "batch_size": self.batch_size}
+
 
 def sgd(model: nn.Module) -> torch.optim.SGD:
     return torch.optim.SGD(model.parameters(), lr=LR, momentum=MOMENTUM)

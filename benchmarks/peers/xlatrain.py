@@ -5,14 +5,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchmarks.hf_workloads import HfWorkload
 from benchmarks.meters import Lap, cost_of_children
-from benchmarks.workloads import LR, MOMENTUM, Workload
+from benchmarks.workloads import Workload
 from xlatrain import Trainer
 
 _MORE_LAPS_THAN_NEEDED = 1000
 
 
-def train(workload: Workload, steps: int, lap: Lap, **keys: Any) -> None:
+def train(workload: Workload | HfWorkload, steps: int, lap: Lap, **keys: Any) -> None:
     """A record holds its last step's loss, so the device has finished when a callback gets it."""
 
     stopped = False
@@ -36,15 +37,15 @@ def peak_mebibytes(workload: Workload, **keys: Any) -> float:
     return cost_of_children(lambda: _fit(workload, **keys)).mebibytes
 
 
-def _fit(workload: Workload, data: dict[str, Any] | None = None, **keys: Any) -> dict[str, Any]:
+def _fit(
+    workload: Workload | HfWorkload, data: dict[str, Any] | None = None, **keys: Any
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         Trainer(
             model=workload.model(),
             data={"name": workload.data, **(data or {})},
-            optimizer={"name": "sgd", "lr": LR, "momentum": MOMENTUM},
-            batch_size=workload.batch_size,
             device="cpu",
             output_dir=folder,
-            **keys,
+            **workload.keys() | keys,
         ).fit()
         return json.loads(Path(folder, "summary.json").read_text())

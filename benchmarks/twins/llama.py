@@ -1,4 +1,4 @@
-"""Llama, with splash attention, its layers recomputed in a scan, and its loss in chunks."""
+"""Llama. By default it has splash attention, recomputed layers in a scan, and a loss in chunks."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import AbstractMesh, NamedSharding
 
-from benchmarks.twins.layers import IGNORED, cross_entropy, linear, rms_norm
+from benchmarks.twins.layers import IGNORED, attention, cross_entropy, linear, rms_norm
 from benchmarks.twins.training import ROWS, Arrays
 
 _LAYER = "model.layers."
@@ -29,7 +29,10 @@ def stacked(weights: Arrays) -> Arrays:
 
 @dataclass(frozen=True)
 class Llama:
-    """Called, it gives the loss. With `scans`, it takes `stacked` weights."""
+    """Called, it gives the loss. With `scans`, it takes `stacked` weights.
+
+    Frozen weights come among the buffers.
+    """
 
     # transformers' config.
     config: Any
@@ -39,6 +42,10 @@ class Llama:
     block: int = 1024
     loss_chunks: int = 8
     scans: bool = True
+    recomputes: bool = True
+    splashes: bool = True
+    # LoRA's alpha / r, for the projections that have an adapter.
+    lora_scale: float = 1.0
     # Keeps each layer's input and attention's projections on the host.
     offloads: bool = False
     embeds_by_product: bool = False
@@ -46,6 +53,7 @@ class Llama:
     interprets: bool = False
 
     def __call__(self, weights: Arrays, buffers: Arrays, batch: Arrays, _: Any) -> Any:
+        weights = buffers | weights
         ids, table = batch["input_ids"], weights["model.embed_tokens.weight"]
         if self.embeds_by_product:
             x = jax.nn.one_hot(ids, len(table), dtype=self.dtype) @ table.astype(self.dtype)
@@ -58,7 +66,9 @@ class Llama:
             offload_src="device",
             offload_dst="pinned_host",
         )
-        layer = jax.checkpoint(self._layer, prevent_cse=not self.scans, policy=policy or None)
+        layer = self._layer
+        if self.recomputes:
+            layer = jax.checkpoint(layer, prevent_cse=not self.scans, policy=policy or None)
         if self.scans:
             x, _ = jax.lax.scan(lambda x, own: (layer(x, own), None), x, weights["layers"])
         else:
@@ -76,13 +86,17 @@ class Llama:
         eps, width = self.config.rms_norm_eps, self.config.head_dim
 
         def project(x: jax.Array, name: str) -> jax.Array:
-            return checkpoint_name(linear(x, weights[f"self_attn.{name}_proj.weight"]), name)
+            owner = f"self_attn.{name}_proj"
+            y = linear(x, weights[f"{owner}.weight"])
+            if (down := weights.get(f"{owner}.lora_A.weight")) is not None:
+                y += self.lora_scale * linear(linear(x, down), weights[f"{owner}.lora_B.weight"])
+            return checkpoint_name(y, name)
 
         x = checkpoint_name(self._by_rows(x), "input")
         h = rms_norm(x, weights["input_layernorm.weight"], eps)
-        q, k, v = (project(h, n).reshape(*x.shape[:2], -1, width).swapaxes(1, 2) for n in "qkv")
+        q, k, v = (project(h, n).reshape(*x.shape[:2], -1, width) for n in "qkv")
         attended = self._attend(self._rotate(q, width**-0.5), self._rotate(k), v)
-        x += project(attended.swapaxes(1, 2).reshape(*x.shape[:2], -1), "o")
+        x += project(attended.reshape(*x.shape[:2], -1), "o")
         h = rms_norm(x, weights["post_attention_layernorm.weight"], eps)
         gate, up = (
             self._by_rows(linear(h, weights[f"mlp.{n}_proj.weight"])) for n in ("gate", "up")
@@ -90,14 +104,18 @@ class Llama:
         return self._by_rows(x + linear(jax.nn.silu(gate) * up, weights["mlp.down_proj.weight"]))
 
     def _rotate(self, x: jax.Array, scale: float = 1.0) -> jax.Array:
-        tokens, width = x.shape[2:]
+        _, tokens, _, width = x.shape
         rates = self.config.rope_parameters["rope_theta"] ** -(np.arange(0, width, 2) / width)
-        angles = jnp.arange(tokens)[:, None] * rates
-        cos, sin, (a, b) = scale * jnp.cos(angles), scale * jnp.sin(angles), jnp.split(x, 2, -1)
+        angles = np.arange(tokens)[:, None, None] * rates
+        # Tables, or XLA would compute them again for each head.
+        cos, sin = ((scale * wave(angles)).astype("float32") for wave in (np.cos, np.sin))
+        a, b = jnp.split(x, 2, -1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
     def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        _, heads, tokens, _ = q.shape
+        if not self.splashes:
+            return attention(q, k, v, is_causal=True)
+        _, tokens, heads, _ = q.shape
         sizes = splash.BlockSizes(*[min(self.block, tokens)] * 6, use_fused_bwd_kernel=True)
         mask = splash.MultiHeadMask([splash.CausalMask((tokens, tokens))] * heads)
         make = partial(splash.make_splash_mha_single_device, interpret=self.interprets)
@@ -105,7 +123,7 @@ class Llama:
         if self.mesh:  # GSPMD cannot split a kernel by itself.
             specs = {"in_specs": ROWS, "out_specs": ROWS}
             attend = jax.shard_map(attend, mesh=self.mesh, check_vma=False, **specs)
-        return attend(q, k, v)
+        return attend(*(x.swapaxes(1, 2) for x in (q, k, v))).swapaxes(1, 2)
 
     def _by_rows(self, x: jax.Array) -> jax.Array:
         return (

@@ -106,6 +106,50 @@ def test_a_twin_has_pytorchs_loss_and_gradients(case):
         assert (found[name] - gradient).norm() < tolerance * gradient.norm(), name
 
 
+def one_core(name):
+    """The first two losses and the change of the weights: the twin's, and PyTorch's."""
+    import peft
+
+    from benchmarks import hf_workloads
+    from benchmarks.twins import one_core
+
+    workload = getattr(hf_workloads, "llama" if name == "lora" else name)(layers=1)
+    model, batch = workload.model().eval(), next(workload.batches())
+    model.config.dropout_rate = 0.0
+    if name == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(lora_alpha=24, init_lora_weights=False))
+    trained = {one_core.plain_name(n): w for n, w in model.named_parameters() if w.requires_grad}
+    start = {name: weight.detach().clone() for name, weight in trained.items()}
+    state = one_core.first_state({name: weight.numpy().copy() for name, weight in start.items()})
+    inputs = one_core.weights_of(model, trained=False), {n: t.numpy() for n, t in batch.items()}
+    step = one_core.make_step(one_core.loss_of(model, "float32"))
+    optimizer = torch.optim.AdamW(trained.values(), hf_workloads.LR, weight_decay=0)
+    found, expected = {}, {}
+    for number in range(2):
+        state, loss = step(state, *inputs)
+        optimizer.zero_grad()
+        (theirs := model(**batch).loss).backward()
+        torch.nn.utils.clip_grad_norm_(trained.values(), hf_workloads.CLIP_NORM)
+        optimizer.step()
+        found[number], expected[number] = torch.tensor(float(loss)), theirs.detach()
+    weights, (_, (adam, _)), _ = state
+    for name, weight in trained.items():
+        if not name.endswith("k_proj.bias"):  # Softmax ignores it, so its gradient is rounding.
+            found[name] = torch.tensor(weights[name].tolist()) - start[name]
+            expected[name] = weight.detach() - start[name]
+            found[name, "gradients"] = torch.tensor(adam.mu[name].tolist())
+            expected[name, "gradients"] = optimizer.state[weight]["exp_avg"]
+    return found, expected
+
+
+@pytest.mark.parametrize("name", ["llama", "lora", "t5", "vit"])
+def test_a_twin_on_one_core_trains_as_pytorch_does(name):
+    found, expected = with_jax(one_core, name)
+    for key, right in expected.items():
+        tolerance = 1e-5 if right.ndim == 0 else 0.01
+        assert (found[key] - right).norm() < tolerance * right.norm(), key
+
+
 def compile_llama_for_8_cpu_cores(parallel):
     import jax
     import numpy as np

@@ -1,0 +1,53 @@
+"""What XLA's CPU compiler counts of an exported step, for where there is no TPU compiler.
+
+Use it in a process that has not loaded torch_xla.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from xlatrain.tpu.compiler import HloProgram, as_mlir
+
+_OPTIONS = {
+    # Like the TPU compiler, schedule for memory, and keep the optimization barriers.
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # The machine code never runs.
+    "xla_backend_optimization_level": 0,
+}
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Of one core's program. The body of a loop counts once.
+
+    They compare two programs, and are not a TPU's figures: the CPU compiler fuses less, and
+    converts bf16 to fp32 for a product.
+    """
+
+    flops: int
+    bytes_accessed: int
+    argument_bytes: int
+    temporary_bytes: int
+
+
+def count_on_cpu(source: HloProgram) -> Counts:
+    executable = _compile(source)
+    costs, memory = executable.cost_analysis(), executable.get_compiled_memory_stats()
+    return Counts(
+        round(costs.get("flops", 0)),
+        round(costs["bytes accessed"]),
+        memory.argument_size_in_bytes,
+        memory.temp_size_in_bytes,
+    )
+
+
+def _compile(source: HloProgram) -> Any:
+    import jax
+    from jax._src.lib import xla_client
+
+    device, options = jax.devices("cpu")[0], xla_client.CompileOptions()
+    options.env_option_overrides = list(_OPTIONS.items())
+    return device.client.compile_and_load(
+        as_mlir(source), xla_client.DeviceList((device,)), options
+    )
