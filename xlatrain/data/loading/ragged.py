@@ -49,7 +49,7 @@ def sample_of(fetcher: Fetcher, epoch: int, batch_size: int) -> Sample:
         return fetcher.batch(epoch, [index for index, _ in chosen], [row for _, row in chosen])
 
     def smallest() -> Iterator[FlatBatch]:
-        size, forms = min(batch_size, 2), set()
+        size, forms = min(batch_size, 2), set[str]()
         for chosen in groups(itertools.islice(_examples(fetcher.dataset), _MOST_EXAMPLES), size):
             if len(chosen) < size or (len(examples) >= _FEW_EXAMPLES and len(forms) == 1):
                 return
