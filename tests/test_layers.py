@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "xlatrain"
 # Each part may import only those that come after it.
 LAYERS = [
-    *("__main__", "__init__", "cli", "commands", "trainer", "jobs", "callbacks"),
+    *("__main__", "__init__", "cli", "commands", "trainer", "jobs", "callbacks", "rewards"),
     *("planning", "doctor"),
     "launcher",
     "training",

@@ -19,6 +19,7 @@ from xlatrain.reporting.console import Console
 from xlatrain.reporting.run_state import RunState
 from xlatrain.reporting.wording import describe_metrics
 from xlatrain.reporting.writer import Writer
+from xlatrain.rewards import Rewards
 from xlatrain.runs.checkpoints import CheckpointStore
 from xlatrain.runs.compile_cache import CompileCache
 from xlatrain.runs.folder import RECIPE, RunFolder
@@ -30,6 +31,7 @@ from xlatrain.worker.events import (
     Generated,
     Notice,
     Predicted,
+    Sampled,
     Started,
     Stepped,
     TakeFolder,
@@ -69,6 +71,7 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
     extend_import_path(recipe)
     callbacks = Callbacks(recipe)
     with ExitStack() as stack:
+        rewards = stack.enter_context(closing(Rewards(recipe.grpo)))
         console = stack.enter_context(closing(Console()))
         folder = stack.enter_context(_run_folder(recipe, name))
         recipe = _runnable_anywhere(recipe, folder)
@@ -82,7 +85,9 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             cache = stack.enter_context(closing(CompileCache(folder, hardware.device)))
 
         def on_event(event: Event) -> Any:
-            """Gives the callbacks' metrics for an evaluation, else whether they ask to stop."""
+            """Gives rewards, the callbacks' metrics, or else whether those ask to stop."""
+            if isinstance(event, Sampled):
+                return rewards(event, run.summary["total_steps"])
             if isinstance(event, TakeFolder):
                 writer.take_folder()
             run.update(event)
@@ -103,6 +108,7 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
             "lends_model": bool(callbacks.with_model),
         }
         job = _job("train", recipe, hardware, folder=folder, **wishes)
+        job = replace(job, callers_code=rewards.fingerprint())
         try:
             finished = supervise(job, hardware, on_event, cache.environment() if cache else {})
         except BaseException as error:
@@ -140,11 +146,20 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
 
 def evaluate(model: SavedModel, inputs: Any = None) -> dict[str, float]:
     """Score `inputs`, or else the recipe's validation split."""
+    if model.recipe.grpo and inputs is not None:  # They are prompts, read as the run's own were.
+        model, inputs = model.on_all_data(name=inputs, args={}), None
     recipe = model.recipe
-    refuse_lost([recipe.loss, recipe.objective, recipe.eval.metrics])
-    with closing(Console()) as console:
+    refuse_lost([recipe.loss, recipe.objective, recipe.grpo, recipe.eval.metrics])
+    extend_import_path(recipe)
+    with closing(Console()) as console, closing(Rewards(recipe.grpo)) as rewards:
         console.print(f"Scoring {model.weights.description}.")
-        return _use("evaluate", model, recipe, console, inputs)["metrics"]
+
+        def on_event(event: Event) -> Any:
+            if isinstance(event, Sampled):
+                return rewards(event, model.summary.get("total_steps"))
+            return console(event)
+
+        return _use("evaluate", model, recipe, on_event, inputs)["metrics"]
 
 
 def predict(model: SavedModel, inputs: Any, passes: int = 1) -> Any:
@@ -259,7 +274,7 @@ def _use(
     facts = summary.get("data_facts") if inputs is not None and is_plain else None
     if facts and not is_builtin(data.name):
         data = data.model_copy(update={"name": [], "args": {}, "tokenizer": None})
-    if recipe.eval.generate and task != "predict":
+    if (recipe.eval.generate or recipe.grpo) and task != "predict":
         data = data.model_copy(update={"tokenizer": _tokenizer_of(model)})
     refuse_lost(data)
     recipe = recipe.model_copy(update={"data": data})
@@ -289,8 +304,10 @@ def _job(task: Task, recipe: Recipe, hardware: Hardware, **more: Any) -> Job:
     batch_size = batch_size_per_core(recipe, hardware.cores)
     total = batch_size * hardware.cores * recipe.accumulate
     plain = to_plain(recipe) | {"global_batch_size": total}
-    # Callbacks run in this process, and may hold things that cannot be sent to another.
-    return Job(task, recipe.model_copy(update={"callbacks": []}), plain, batch_size, **more)
+    # Callbacks and rewards run in this process, and may hold what cannot be sent to another.
+    grpo = recipe.grpo and recipe.grpo.model_copy(update={"reward_funcs": []})
+    sent = recipe.model_copy(update={"callbacks": [], "grpo": grpo})
+    return Job(task, sent, plain, batch_size, **more)
 
 
 def _runnable_anywhere(recipe: Recipe, folder: RunFolder) -> Recipe:

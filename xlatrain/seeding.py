@@ -27,6 +27,7 @@ class Purpose(IntEnum):
     EVALUATION = 4
     ORDER = 5
     AUGMENTED_PASS = 6
+    ROLLOUT = 7
 
 
 def derive(*numbers: int) -> int:

@@ -99,13 +99,31 @@ def test_the_chat_notebook_trains_answers_and_merges():
     torch.testing.assert_close(merged[f"{name}.weight"].float(), expected, atol=1e-3, rtol=2**-7)
 
 
+@pytest.mark.slow
+@pytest.mark.on_each_backend
+@pytest.mark.timeout(900)
+def test_the_grpo_notebook_trains_and_answers():
+    chat_cases.save_model("base")
+    notebook = nbformat.read(NOTEBOOKS / "grpo.ipynb", as_version=4)
+    cells = {cell.id: cell for cell in notebook.cells}
+    cells["settings"].source += "\nMODEL, DEVICE, STEPS = 'base', 'cpu', 2"
+    NotebookClient(notebook, timeout=None).execute()
+
+    found = summary("runs/grpo")
+    assert (found["status"], found["steps"], found["replayed"]) == ("finished", 2, True)
+    assert "val_reward/correct" in found["metrics"]
+    shown = "".join(o.get("data", {}).get("text/html", "") for o in cells["train"].outputs)
+    assert "Completion for step 2" in shown
+    assert text_of(cells["use"]).count("Animal:") == 4
+
+
 @pytest.mark.parametrize("source", ["", "xlatrain", "missing.whl"])
 def test_the_install_cell_never_hands_pip_a_bare_name(source):
-    chat, colab, kaggle = (
+    chat, colab, grpo, kaggle = (
         next(cell.source for cell in nbformat.read(path, 4).cells if cell.id == "install")
         for path in sorted(NOTEBOOKS.glob("*.ipynb"))
     )
-    assert chat == colab == kaggle
+    assert chat == colab == grpo == kaggle
 
     class NothingInstalled:
         def distributions(self, name):

@@ -119,6 +119,9 @@ SCOPES = (
 )
 RIVALS = (
     ("objective", "loss"),
+    ("grpo", "loss"),
+    ("grpo", "objective"),
+    ("grpo", "step"),
     ("global_batch_size", "batch_size"),
     ("model.config", "model.pretrained"),
     ("data.folds", "data.val_fraction"),
@@ -129,6 +132,11 @@ RIVALS = (
     ("data.resized_crop", "data.crop"),
     ("optimizer.ema", "optimizer.swa"),
     ("schedule.every_epochs", "schedule.every_steps"),
+)
+_NOT_FOR_GRPO = (
+    *("data.max_length", "data.max_target_length", "data.pack", "data.preferences"),
+    *("data.corruption", "data.collate_fn", "data.device_transform"),
+    *("eval.metrics", "eval.generate", "eval.keep_outputs", "unroll"),
 )
 
 
@@ -149,6 +157,7 @@ def check(recipe: "Recipe") -> None:
     _check_text(recipe.data)
     _check_chat(recipe)
     _check_generation(recipe.eval)
+    _check_grpo(recipe)
     _check_labels_and_folds(recipe.data)
     _check_batch(recipe)
     _check_parallel(recipe)
@@ -299,6 +308,29 @@ def _check_generation(section: "Eval") -> None:
     if generate and generate.args.get("num_return_sequences", 1) != 1:
         message = "each example gets one answer. Remove num_return_sequences."
         raise Conflict(message, "eval.generate.args")
+
+
+def _check_grpo(recipe: "Recipe") -> None:
+    if (section := recipe.grpo) is None:
+        return
+    if not section.reward_funcs:
+        raise Conflict("give at least one function.", "grpo.reward_funcs")
+    for function in section.reward_funcs:
+        _check_reference("grpo.reward_funcs", function, ())
+    if len(section.reward_weights) not in (0, count := len(section.reward_funcs)):
+        message = f"give one for each of the {count} in grpo.reward_funcs."
+        raise Conflict(message, "grpo.reward_weights", "grpo.reward_funcs")
+    if is_builtin(recipe.data.name) and recipe.data.name != "text":
+        raise Conflict("grpo needs prompts: text, or data of your own.", "data.name", "grpo")
+    if recipe.data.fields[1:]:
+        message = "name only the prompt's field. The rewards get all the others."
+        raise Conflict(message, "data.fields", "grpo")
+    for key in _NOT_FOR_GRPO:
+        if _get(recipe, key):
+            raise Conflict("this has no effect with grpo. Remove it.", key, "grpo")
+    if recipe.steps_per_execution not in ("auto", 1):
+        message = "grpo samples before each step, and so runs one at a time. Remove it."
+        raise Conflict(message, "steps_per_execution", "grpo")
 
 
 def _check_labels_and_folds(data: "Data") -> None:

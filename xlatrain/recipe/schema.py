@@ -392,6 +392,36 @@ class Eval(Section):
         }
 
 
+class Grpo(Section):
+    reward_funcs: Annotated[list[Reference], ONE_OR_MANY] = key(
+        ..., "Each `fn(prompts, completions, **columns)` gives a number for each completion."
+    )
+    reward_weights: Annotated[list[Real], NUMBERS] = key([], "One for each reward; none is all 1.")
+    num_generations: Folds = key(8, "The completions of each prompt, which make a group.")
+    num_generations_eval: Count | None = key(None, "The same in validation; null is training's.")
+    max_completion_length: Count = key(512, "The most tokens in a completion.")
+    temperature: Positive = key(1.0, "Divides the logits, in sampling and in the loss.")
+    top_k: Whole = key(0, "Sample from this many of the likeliest tokens; 0 is all.")
+    top_p: Fraction = key(1.0, "Sample from the likeliest tokens that add up to this.")
+    min_p: Fraction = key(0.0, "The least probability, over that of the likeliest token.")
+    repetition_penalty: Positive = key(1.0, "Above 1, it discourages earlier tokens.")
+    loss_type: Annotated[Literal["dapo", "grpo", "dr_grpo"], CHOICE] = key(
+        "dapo", "What the loss is a mean over: tokens, completions, or the most tokens allowed."
+    )
+    beta: NonNegative = key(0.0, "The weight of the KL divergence from the run's first weights.")
+    num_iterations: Count = key(1, "Steps that are taken on the same completions.")
+    epsilon: Positive = key(0.2, "How far those steps may move a token's ratio of probabilities.")
+    epsilon_high: Positive | None = key(None, "The same upward; null is `epsilon`.")
+    scale_rewards: Annotated[Annotated[Literal["group", "batch"], CHOICE] | None, OFF_IS_NULL] = (
+        key("group", "Whose standard deviation divides the advantages; null leaves them unscaled.")
+    )
+    mask_truncated_completions: Flag = key(False, "Learn nothing from a completion that was cut.")
+
+    @classmethod
+    def spelled_out(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"reward_funcs": value}
+
+
 class Checkpointing(Section):
     every_steps: Annotated[AutoCount | None, OFF_IS_NULL] = key(
         "auto", "Steps between checkpoints; auto is 500, or a multiple if those come too fast."
@@ -414,7 +444,7 @@ class Recipe(Section):
     model: Model = key(..., "What to train.")
     data: Data = key(..., "What to train on.")
     loss: Loss | None = key(
-        None, "What to minimize; `cross_entropy` unless `objective` or `step` is set."
+        None, "What to minimize; `cross_entropy` unless `objective`, `step` or `grpo` is set."
     )
     objective: Named | None = key(
         None, "Replaces `loss`: `fn(model, batch)` returns the loss, or a dict with it."
@@ -423,6 +453,7 @@ class Recipe(Section):
         None,
         "Your own step: `fn(model, optimizers, batch)` updates the weights, and returns the loss.",
     )
+    grpo: Grpo | None = key(None, "Replaces `loss`: learn from rewards for sampled completions.")
     optimizer: Optimizer = key(Optimizer(), "How the weights are updated.")
     optimizers: dict[Text, NamedOptimizer] = key({}, "Replaces `optimizer`: several, by name.")
     schedule: Schedule = key(Schedule(), "How the learning rate changes.")
@@ -498,12 +529,16 @@ class Recipe(Section):
             return value
         keys = dict(value)
         for name, others, default in (
-            ("loss", ("objective", "step"), Loss()),
+            ("loss", ("objective", "step", "grpo"), Loss()),
             ("batch_size", ("global_batch_size",), 32),
             ("epochs", ("max_steps",), 1),
         ):
             if all(is_null(keys.get(given)) for given in (name, *others)):
                 keys[name] = default
+        if not is_null(keys.get("grpo")):
+            section = {} if is_null(keys.get("eval")) else keys["eval"]
+            if isinstance(section, dict):
+                keys["eval"] = {"metric": "val_reward"} | section
         return keys
 
     @model_validator(mode="after")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from xlatrain.reporting.plots import Chart, Curve, can_plot, plot, short
 from xlatrain.reporting.run_state import RunState
 from xlatrain.reporting.wording import is_metric
+from xlatrain.worker.clock import SAMPLING
 
 # Told apart with the common kinds of colour blindness, on white and on black.
 _COLOURS = ("#2f7ed8", "#e8710a", "#12a37f", "#c957a8", "#b8a000", "#56b4e9", "#d6404e", "#8a8f98")
@@ -37,7 +38,7 @@ SPEED = [
     Topic("MFU", {"": "peak_flops_share"}, _percent),
     Topic(
         "share of time",
-        {name: f"{name}_share" for name in ("device", "data", "host", "compiling")},
+        {name: f"{name}_share" for name in ("device", "data", "host", "compiling", *SAMPLING)},
         _percent,
     ),
     Topic(

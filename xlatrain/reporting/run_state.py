@@ -7,6 +7,7 @@ from xlatrain.reporting.findings import find
 from xlatrain.runs.folder import FORMAT
 from xlatrain.worker.events import (
     Answered,
+    Completed,
     Event,
     Loading,
     Measured,
@@ -60,6 +61,8 @@ class RunState:
                 self.add(records)
             case Answered(rounds):
                 self.summary["answers"] = rounds
+            case Completed(shown):
+                self.summary["completions"] = shown
             case Measured(totals):
                 self._learn(totals)
             case Notice(text) if text not in self.summary["notes"]:

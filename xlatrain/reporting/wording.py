@@ -1,6 +1,7 @@
 """Formats metrics, durations, sizes and speeds for the console and the report."""
 
 import re
+from itertools import groupby
 from typing import Any
 
 _COUNTS = ("step", "epoch", "val_examples", "train_tokens", "val_tokens")
@@ -71,6 +72,16 @@ def describe_answers(step: int, answers: list[dict[str, str]]) -> str:
     for each in answers:
         lines += [f"  > {line}" for line in each["prompt"].split("\n")]
         lines += [f"    {line}" for line in each["answer"].split("\n")]
+    return "\n".join(map(_harmless, lines))
+
+
+def describe_completions(step: int, rows: list[dict[str, Any]]) -> str:
+    lines = [f"Completions for step {step}, with their rewards:"]
+    for prompt, group in groupby(rows, lambda row: row["prompt"]):
+        lines += [f"  > {line}" for line in prompt.split("\n")]
+        for row in group:
+            reward = "none" if row["reward"] is None else f"{row['reward']:.4g}"
+            lines += [f"    {line}" for line in f"[{reward}] {row['completion']}".split("\n")]
     return "\n".join(map(_harmless, lines))
 
 

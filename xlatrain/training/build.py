@@ -15,8 +15,9 @@ from xlatrain.compiled.transforms.placement import Placement
 from xlatrain.data.sources.load import load_data
 from xlatrain.data.sources.streams.huggingface import drop_unused_columns
 from xlatrain.data.sources.text.packing import PackedApart
+from xlatrain.data.sources.text.prompt_sets import load_prompts
 from xlatrain.data.splits import Splits
-from xlatrain.errors import StrictWarning, strict_notice
+from xlatrain.errors import InputError, StrictWarning, strict_notice
 from xlatrain.hf.experts import use_dense_experts
 from xlatrain.hf.library import register_outputs
 from xlatrain.hf.packing import guard_calls
@@ -59,6 +60,8 @@ class Source:
 
     def data(self) -> Splits:
         recipe, worker = self.recipe, self.worker
+        if recipe.grpo:
+            return load_prompts(recipe.data, recipe.model, recipe.seed, worker.progress)
         return load_data(
             recipe.data,
             recipe.seed,
@@ -120,6 +123,11 @@ def build(
     takes no steps has no `Update`.
     """
     recipe, source = job.recipe, source or Source(worker, job.recipe)
+    if recipe.grpo and job.task in ("check", "plan"):
+        raise InputError(
+            f"{job.task} needs batches that exist before the run, and grpo samples its own. To "
+            "try this recipe, train it with max_steps=2."
+        )
     with worker.long_phase("loading"):
         require_same_recipe(worker, job.plain_recipe)
         inputs = _load_behind_a_rendezvous(worker, lambda: _load(source, job, weights_from))
@@ -174,7 +182,7 @@ def _scanning_can_pay(worker: Worker, job: Job) -> bool:
     recipe = job.recipe
     is_replayed_training = job.task == "train" and recipe.capture is not False
     is_on_cpu_replicas = worker.hardware.device == "cpu" and recipe.parallel == "replicas"
-    return is_replayed_training and is_on_cpu_replicas and not recipe.eval.generate
+    return is_replayed_training and is_on_cpu_replicas and not (recipe.eval.generate or recipe.grpo)
 
 
 def _warn_of_untrained_parameters(forward: Forward, notice: Callable[[str], None]) -> None:

@@ -15,6 +15,7 @@ from xlatrain.backends import load_backend
 from xlatrain.backends.protocols import Backend
 from xlatrain.training import loop
 from xlatrain.training.evaluation import inference
+from xlatrain.training.grpo.loop import GrpoLoop
 from xlatrain.training.verify.steps import check
 from xlatrain.worker.events import Connected, Done
 from xlatrain.worker.explanations import describe_exception
@@ -24,8 +25,13 @@ from xlatrain.worker.link import Link
 from xlatrain.worker.rendezvous import connect
 from xlatrain.worker.sharing import Once, SharedValues
 
+
+def _train(worker: Worker, job: Job) -> dict[str, Any]:
+    return loop.map_fn(worker, job, GrpoLoop if job.recipe.grpo else loop.Loop)
+
+
 _TASKS: dict[Task, Callable[[Worker, Job], dict[str, Any]]] = {
-    "train": loop.map_fn,
+    "train": _train,
     "evaluate": inference.evaluate,
     "predict": inference.predict,
     "generate": inference.generate,

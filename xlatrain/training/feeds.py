@@ -22,6 +22,14 @@ class Feeds:
         self._worker, self._job, self._data, self._mesh = worker, job, data, mesh
         self._tables: dict[int, Table | None] = {}
 
+    def share(self, for_training: bool, batches: int = 1) -> Share:
+        worker, mesh = self._worker, self._mesh
+        part, parts = worker.replica, worker.replicas
+        if mesh and for_training:  # Its hosts share a training batch out, and read all of others.
+            part, parts = mesh.data_share
+        batch_size = batches * self._job.batch_size * worker.hardware.cores // parts
+        return Share(part, parts, batch_size, self._job.recipe.accumulate if for_training else 1)
+
     def of(
         self,
         dataset: Any,
@@ -32,15 +40,10 @@ class Feeds:
     ) -> BatchSource:
         """This worker's share of `dataset`. Each batch is as large as so many `batches`."""
         recipe, worker, mesh, data = self._job.recipe, self._worker, self._mesh, self._data
-        part, parts = worker.replica, worker.replicas
-        if mesh and for_training:  # Its hosts share a training batch out, and read all of others.
-            part, parts = mesh.data_share
         # Sharded steps need all cores at each one. A plan has one, and a pass may stop on one.
         is_alone = self._job.task == "plan" or (dataset is data.train and not for_training)
         if isinstance(dataset, Stream) and is_alone:
             dataset = replace(dataset, is_sharded=False)
-        batch_size = batches * self._job.batch_size * worker.hardware.cores // parts
-        accumulate = recipe.accumulate if for_training else 1
         if id(dataset) not in self._tables:
             on_tpu = worker.hardware.device == "tpu"
             copies = 0 if on_tpu else worker.hardware.cores
@@ -61,7 +64,7 @@ class Feeds:
         )
         return batch_source(
             Fetcher(dataset, collate or data.collate, recipe.seed if seed is None else seed),
-            Share(part, parts, batch_size, accumulate),
+            self.share(for_training, batches),
             options,
             table=self._tables[id(dataset)],
             weights=data.sample_weights if dataset is data.train else None,

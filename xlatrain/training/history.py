@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xlatrain.compiled.asserts import raise_if_failed
@@ -35,6 +35,8 @@ class UnreadResult:
     # The rows of `result` that it filled; None if it is one step's, with no rows.
     rows: range | None
     result: StepResult
+    # What the host has measured of each of its steps.
+    from_host: HostSums = field(default_factory=dict)
 
 
 class History:
@@ -52,6 +54,10 @@ class History:
 
     def add(self, result: UnreadResult) -> None:
         self._unread.append(result)
+
+    def add_from_host(self, sums: HostSums) -> None:
+        """Log these with the newest execution's own metrics."""
+        self._unread[-1] = replace(self._unread[-1], from_host=sums)
 
     @property
     def has_unread(self) -> bool:
@@ -79,7 +85,7 @@ class History:
             filled = None if rows is None else slice(rows.start, rows.stop)
             sums = {name: column[filled].tolist() for name, column in result.sums.items()}
             for pairs in zip(*sums.values(), strict=True):
-                self._count(dict(zip(sums, pairs, strict=True)))
+                self._count(dict(zip(sums, pairs, strict=True)) | execution.from_host)
                 is_held = hold_last and self.steps_read == executions[-1].last_step
                 if self.steps_read % self._log_every == 0 and not is_held:
                     records.append(self.close_record(execution.epoch))

@@ -8,13 +8,16 @@ from types import MappingProxyType
 from typing import Any
 
 from xlatrain.compiled.state import PackedState
+from xlatrain.data.loading.base import BatchSource
+from xlatrain.data.loading.chunks import Chunk
+from xlatrain.runs.checkpoints import Checkpoint
 from xlatrain.training.agreement import Proposal, Request, agree
 from xlatrain.training.build import Inputs, Source, build
 from xlatrain.training.checkpoint.checkpointing import Checkpoints, find_checkpoint
 from xlatrain.training.checkpoint.final_model import ModelWriter
 from xlatrain.training.checkpoint.timer import SaveTimer
 from xlatrain.training.evaluation.answering.answerer import Answerer
-from xlatrain.training.evaluation.evaluator import Evaluator
+from xlatrain.training.evaluation.evaluator import Evaluator, Validator
 from xlatrain.training.evaluation.merging import Merger
 from xlatrain.training.evaluation.passes import Stopped
 from xlatrain.training.evaluation.steering import Steering
@@ -41,8 +44,8 @@ from xlatrain.worker.job import Job
 from xlatrain.worker.rendezvous import share_folder
 
 
-def map_fn(worker: Worker, job: Job) -> dict[str, Any]:
-    loop = Loop(worker, job)  # A rendezvous-guarded download, the model, optimizers, a checkpoint.
+def map_fn(worker: Worker, job: Job, loop_type: "type[Loop]") -> dict[str, Any]:
+    loop = loop_type(worker, job)  # A guarded download, the model, optimizers, a checkpoint.
     with loop.saving_at_the_end():
         loop.resume()
         for chunks in loop.epochs():  # DistributedSampler, ParallelLoader.
@@ -91,7 +94,7 @@ class Loop:
         stored = checkpoint.meta if checkpoint else None
         source = Source(worker, job.recipe)
         source.is_new, source.resumes_whole = not stored, bool(stored and not stored.get("base"))
-        weights_from = None if checkpoint else job.recipe.init_from
+        weights_from = self._weights_from(job, checkpoint)
         job, inputs, forward, update, compiler = build(worker, job, weights_from, source)
         assert update is not None
         recipe, data, packing = job.recipe, inputs.data, compiler.packing
@@ -100,7 +103,8 @@ class Loop:
 
         with worker.long_phase("loading"):
             feeds = Feeds(worker, job, data, packing.placement.mesh)
-            self._feed = feed = feeds.of(data.train, for_training=True)
+            feed, self._evaluator = self._read_data(inputs, forward, compiler, feeds)
+            self._feed = feed
             if compiler.executions.can_share_chunks:
                 feed.send_indices_ahead()
             pad_if_ragged(worker, recipe, inputs, feed, update)
@@ -108,9 +112,8 @@ class Loop:
             self._step = step_type(recipe, reduction)(
                 worker, recipe, forward, update, compiler, feed.table, reduction
             )
-            self._evaluator = Evaluator(worker, job, inputs, forward, compiler, feeds)
             self._merger = Merger(worker, recipe.seed, inputs, forward, update, compiler, feeds)
-            has_validation = self._evaluator.data_pass is not None
+            has_validation = self._evaluator.has_data
             self._steering = Steering(job, update, has_validation, data.test_split, stored)
             self._model_writer = ModelWriter(worker, job, inputs, packing)
             self._checkpoints = Checkpoints(
@@ -132,7 +135,7 @@ class Loop:
         self._at, self._history = at, history = start.position, start.history
         self._confusion, self._details = start.confusion, start.details
         total_steps, mesh = update.schedule.total_steps, packing.placement.mesh
-        gauges = Gauges(worker, at.step, self._step.count_flops)
+        self._gauges = gauges = Gauges(worker, at.step, self._step.count_flops)
         announce(worker, recipe, inputs, total_steps, mesh, feed, history, self._state)
         self._steering.explain(worker)
         self._steering.replay_plateaus(at)
@@ -182,8 +185,7 @@ class Loop:
         while not self._is_finished():
             at.begin_epoch()
             chunks = feed.epoch(at.epoch, at.step_in_epoch, self._schedule.steps_left(at))
-            chunks = self._step.with_scalars(chunks, at.step)
-            yield to_device(chunks, feed, self._placement, self._worker.clock)
+            yield self._to_device(self._step.with_scalars(chunks, at.step))
             if not (at.epoch_is_over or self._is_finished()):
                 batch_size = feed.share.global_batch_size
                 raise too_few_examples(f"run out in epoch {at.epoch + 1}, with", batch_size)
@@ -245,6 +247,19 @@ class Loop:
             **({"confusion": self._confusion} if self._confusion else {}),
             **self._all_details(),
         }
+
+    def _weights_from(self, job: Job, checkpoint: Checkpoint | None) -> str | None:
+        return None if checkpoint else job.recipe.init_from
+
+    def _read_data(
+        self, inputs: Inputs, forward: Forward, compiler: StepCompiler, feeds: Feeds
+    ) -> tuple[BatchSource, Validator]:
+        """What gives the training batches, and what scores the model."""
+        feed = feeds.of(inputs.data.train, for_training=True)
+        return feed, Evaluator(self._worker, self._job, inputs, forward, compiler, feeds)
+
+    def _to_device(self, chunks: Iterator[Chunk]) -> Iterator[DeviceChunk]:
+        return to_device(chunks, self._feed, self._placement, self._worker.clock)
 
     def _is_finished(self) -> bool:
         return self._was_told_to_finish or self._schedule.is_finished(self._at)

@@ -48,9 +48,9 @@ class RunSchedule:
 
     def __init__(self, recipe: Recipe, examples: int | None, global_batch_size: int) -> None:
         self._recipe, self.examples = recipe, examples
-        self.steps_per_epoch = None if examples is None else examples // global_batch_size
-        if self.steps_per_epoch == 0:
-            raise too_few_examples(f"{examples} examples,", global_batch_size)
+        self.steps_per_epoch = None
+        if examples is not None:
+            self.steps_per_epoch = _steps_per_epoch(recipe, examples, global_batch_size)
         by_epochs = self.steps_per_epoch and recipe.epochs and self.steps_per_epoch * recipe.epochs
         self.total_steps = min(filter(None, (by_epochs, recipe.max_steps)), default=None)
         mode = recipe.eval.mode
@@ -90,6 +90,22 @@ class RunSchedule:
                 "on, choose another output_dir, and set init_from to this one."
             )
         return "The run had already ended. More epochs or max_steps extend it."
+
+
+def _steps_per_epoch(recipe: Recipe, examples: int, global_batch_size: int) -> int:
+    """Under GRPO an example is a prompt, and a batch counts completions."""
+    rows, uses, has = examples, 1, f"{examples} examples,"
+    if grpo := recipe.grpo:
+        if global_batch_size % grpo.num_generations:
+            raise InputError(
+                f"A step has {global_batch_size} completions (batch_size x cores x accumulate), "
+                f"which do not divide into groups of grpo.num_generations, {grpo.num_generations}."
+            )
+        rows, uses = examples * grpo.num_generations, grpo.num_iterations
+        has = f"{examples} prompts, which make {rows} completions:"
+    if rows < global_batch_size:
+        raise too_few_examples(has, global_batch_size)
+    return rows // global_batch_size * uses
 
 
 def steps_until(every: int | None, step: int) -> float:

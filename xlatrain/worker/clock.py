@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Waiting for data, work on the host, and waiting for the device.
-TRAINING = ("data", "host", "device")
+# Only a GRPO run has these.
+SAMPLING = ("generating", "scoring")
+# The first three are waiting for data, work on the host, and waiting for the device.
+TRAINING = ("data", "host", "device", *SAMPLING)
 
 
 class Clock:
@@ -41,7 +43,7 @@ class Clock:
 
     def training_seconds(self) -> float:
         self._switch(self._activity)
-        return sum(self.seconds[activity] for activity in TRAINING)
+        return sum(self.seconds.get(activity, 0.0) for activity in TRAINING)
 
     def _switch(self, activity: str) -> str:
         now, previous = time.perf_counter(), self._activity

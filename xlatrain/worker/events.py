@@ -103,6 +103,31 @@ class Answered(Event):
 
 
 @dataclass(frozen=True)
+class Sampled(Event):
+    """GRPO's completions, as the pickled arguments of a reward. The caller answers `Rewarded`."""
+
+    columns: bytes
+    group_size: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Rewarded:
+    """By name: each reward's values, and what the rewards logged. Or else what one did wrong."""
+
+    rewards: dict[str, list[float | None]]
+    metrics: dict[str, list[float]]
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Completed(Event):
+    """A few of GRPO's latest completions: their `step`, and `rows` to show."""
+
+    shown: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Measured(Event):
     """The run's times and counts so far, for the summary."""
 

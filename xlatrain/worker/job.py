@@ -71,6 +71,8 @@ class Job:
     has_callbacks: bool = False
     # A callback is lent a copy of the model at each evaluation.
     lends_model: bool = False
+    # The fingerprint of the user's code that runs in the caller, and decides what is trained.
+    callers_code: dict[str, Any] = field(default_factory=dict)
     # What the training data told `build_model`, when the job's own data cannot tell it.
     model_facts: dict[str, Any] | None = None
     trained_steps: int = 0

@@ -59,9 +59,7 @@ def run_identity(
         "settings": {path: value for path, value in settings.items() if path.startswith(roots)},
         "fingerprints": worker.once(lambda: _fingerprints(job.recipe, inputs, update)),
         # The master's, as each process may hold its own ordinal in a variable.
-        "code": worker.all_gather(_code(job.recipe, inputs, update) if worker.is_master else None)[
-            0
-        ],
+        "code": worker.all_gather(_code(job, inputs, update) if worker.is_master else None)[0],
         "tokenising": ENCODER_VERSION,
         "layout": [worker.hardware.cores, job.batch_size],
     }
@@ -144,7 +142,8 @@ def require_same_run(saved: dict[str, Any], now: dict[str, Any]) -> Resumed:
     return Resumed(notes, changed)
 
 
-def _code(recipe: Recipe, inputs: Inputs, update: Update) -> CodeFingerprint:
+def _code(job: Job, inputs: Inputs, update: Update) -> CodeFingerprint:
+    recipe = job.recipe
     sections = {"loss": recipe.loss, "objective": recipe.objective, "step": recipe.step}
     sections |= {o.key: o.section for o in update.optimizers}
     given = {key: section.name for key, section in sections.items() if section}
@@ -154,7 +153,7 @@ def _code(recipe: Recipe, inputs: Inputs, update: Update) -> CodeFingerprint:
     if not is_builtin(recipe.model.name):
         roots["model"] = inputs.cpu_model
     models = [m for m in (inputs.cpu_model, recipe.model.name) if isinstance(m, nn.Module)]
-    return code_fingerprint(roots | data_code(inputs.data, recipe.data), models)
+    return code_fingerprint(roots | data_code(inputs.data, recipe.data), models) | job.callers_code
 
 
 def _fingerprints(recipe: Recipe, inputs: Inputs, update: Update) -> dict[str, Fingerprint]:

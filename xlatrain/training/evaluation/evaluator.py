@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -47,6 +47,18 @@ class Validation:
     outputs: Mapping[str, Any] = field(default_factory=dict)
 
 
+class Validator(Protocol):
+    """What scores a run's model. Every core calls its methods together."""
+
+    @property
+    def has_data(self) -> bool: ...
+
+    def try_out(self, model: PackedState) -> None:
+        """Before a run's first step: raise whatever would keep it from scoring later."""
+
+    def validate(self, model: PackedState, step: int) -> Validation: ...
+
+
 class Evaluator:
     """Scores a model on the validation data. `data_pass` is None if nothing can be scored."""
 
@@ -85,6 +97,10 @@ class Evaluator:
         if (section := job.recipe.eval.generate) and job.task != "plan":
             answerer = Answerer("eval.generate", worker, job, inputs, forward, compiler, section)
             self._answers = AnswerValidator(worker, job.recipe.eval, inputs.data, feed, answerer)
+
+    @property
+    def has_data(self) -> bool:
+        return self.data_pass is not None
 
     def try_out(self, model: PackedState) -> None:
         """Before a run's first step: raise whatever would keep it from generating later."""

@@ -30,6 +30,7 @@ from xlatrain.training.evaluation.augmented import augmented_outputs
 from xlatrain.training.evaluation.evaluator import Evaluator
 from xlatrain.training.evaluation.passes import DataPass
 from xlatrain.training.feeds import Feeds
+from xlatrain.training.grpo.evaluation import RewardEvaluator
 from xlatrain.training.objectives.outputs import call_model
 from xlatrain.training.padding.finding import pad_if_ragged
 from xlatrain.training.padding.host import Score
@@ -56,7 +57,7 @@ def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
             "The data has no validation split. To score all of it, add --whole, or pass it to "
             "`evaluate`."
         )
-    if forward.objective is None:
+    if forward.objective is None and not job.recipe.grpo:
         raise InputError("A run with its own `step` is scored only if it has a loss or objective.")
     if job.inputs is None and 0 < (share := job.recipe.data.val_fraction or 0) < WHOLE:
         worker.notice(
@@ -72,7 +73,8 @@ def evaluate(worker: Worker, job: Job) -> dict[str, Any]:
         worker.notice(f"The val_ metrics score {data.test_split}.")
     feeds = Feeds(worker, job, data, forward.model.placement.mesh)
     with worker.long_phase("loading"):
-        evaluator = Evaluator(worker, job, replace(inputs, data=data), forward, compiler, feeds)
+        parts = worker, job, replace(inputs, data=data), forward, compiler
+        evaluator = RewardEvaluator(*parts) if job.recipe.grpo else Evaluator(*parts, feeds)
     return {"metrics": evaluator.validate(model, job.trained_steps).metrics}
 
 

@@ -1,6 +1,7 @@
 """What a core measures about itself: speed, memory, and where its time goes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from xlatrain.tpu.specs import spec_for
 from xlatrain.training.step.batches import DeviceChunk
 from xlatrain.training.step.programs import Execution
 from xlatrain.trees import Signature
-from xlatrain.worker.clock import TRAINING
+from xlatrain.worker.clock import SAMPLING, TRAINING
 from xlatrain.worker.identity import Worker
 
 # A shorter time says more about waiting than about speed.
@@ -59,11 +60,18 @@ class Gauges:
         before, self._compiles = self._compiles, self._worker.backend.compiles()[0]
         self._training_compiles += in_training * (self._compiles - before)
 
+    @contextmanager
+    def outside_the_step(self) -> Iterator[None]:
+        """What is compiled in here does not count as a recompiled step."""
+        self.count_compiles(in_training=True)
+        yield
+        self.count_compiles(in_training=False)
+
     def read(self, step: int) -> dict[str, float]:
         """A record's keys for the time since the last reading; none if that is too short."""
         then, now = self._mark, self._now(step)
         spent = _spent(then, now)
-        training = sum(spent[activity] for activity in TRAINING)
+        training = sum(spent.get(activity, 0.0) for activity in TRAINING)
         if step == then.step or (training < _LEAST_SECONDS and self.steps_per_second):
             return {}
         self._mark, self.steps_per_second = now, (step - then.step) / training
@@ -95,12 +103,13 @@ class Gauges:
     def _now(self, step: int) -> _Mark:
         clock = self._worker.clock
         clock.training_seconds()  # Brings the current activity's time up to date.
-        seconds = {activity: clock.seconds[activity] for activity in _ACTIVITIES}
+        used = (name for name in _ACTIVITIES if name in clock.seconds or name not in SAMPLING)
+        seconds = {activity: clock.seconds[activity] for activity in used}
         return _Mark(step, seconds, self._counted_steps, self._counted_flops)
 
 
 def _spent(then: _Mark, now: _Mark) -> dict[str, float]:
-    return {activity: now.seconds[activity] - then.seconds[activity] for activity in _ACTIVITIES}
+    return {name: seconds - then.seconds.get(name, 0.0) for name, seconds in now.seconds.items()}
 
 
 def _peak_flops(device: str) -> float | None:

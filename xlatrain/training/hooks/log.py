@@ -93,7 +93,7 @@ class Log(Hook):
     def _complete(self, records: list[Record], steps_read: int) -> None:
         reading = self._gauges.read(steps_read) if records else {}
         for record in records:
-            record |= self._update.learning_rates(record["step"] - 1)
+            record |= self._update.learning_rates(max(record["step"] - 1, 0))
             record |= self._pace(record) | (reading if record is records[-1] else {})
 
     def _amend(self, history: History, scores: Record) -> None:

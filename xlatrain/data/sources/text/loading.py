@@ -66,7 +66,7 @@ def load_text(
 ) -> Splits:
     """Read `data.root`, or else the `given` splits."""
     sources, place, contents = _sources(section, given)
-    task, config = _task_and_config(model)
+    task, config = task_and_config(model)
     first = next(records_in(sources[0][0]))
     fields = fields_of(section, task, first)
     _refuse_plain_files(sources, task, fields)
@@ -157,7 +157,7 @@ def text_among(splits: list[Any], section: Data, model: Model) -> list[Table] | 
 
 def load_texts(texts: Sequence[Any], section: Data, model: Model) -> Tokens:
     """New examples for a classifier: records, strings, or pairs of strings."""
-    task, config = _task_and_config(model)
+    task, config = task_and_config(model)
     if task != CLASSIFIER:
         raise InputError(
             "predict reads text only for a classifier of whole texts. To write text, use generate. "
@@ -187,7 +187,7 @@ def load_texts(texts: Sequence[Any], section: Data, model: Model) -> Tokens:
 
 def example_batch(section: Data, model: Model, batch_size: int) -> dict[str, torch.Tensor]:
     """A batch in the shapes of the longest bucket, made without tokenising."""
-    task, config = _task_and_config(model)
+    task, config = task_and_config(model)
     longest = _buckets(section, task, config)[-1]
     lengths = longest | {"attention_mask": longest["input_ids"]}
     shapes: dict[str, tuple[int, ...]]
@@ -201,7 +201,7 @@ def example_batch(section: Data, model: Model, batch_size: int) -> dict[str, tor
 
 def is_packed(section: Data, model: Model) -> bool:
     """Whether the rows are text end to end, and not one for each record."""
-    return bool(section.pack) or is_corrupted(section, _task_and_config(model)[0])
+    return bool(section.pack) or is_corrupted(section, task_and_config(model)[0])
 
 
 def _sources(section: Data, given: list[Table] | None) -> tuple[list[list[Source]], Any, Any]:
@@ -278,7 +278,7 @@ def _corrupted(rows: Packed, corrupt: Masking | SpanCorruption) -> Corrupted:
     return Corrupted(rows, corrupt)
 
 
-def _task_and_config(section: Model) -> tuple[str, Any]:
+def task_and_config(section: Model) -> tuple[str, Any]:
     if not is_builtin(section.name):
         model = users_model(section)
         if task := task_of(model):

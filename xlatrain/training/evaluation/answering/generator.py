@@ -53,9 +53,17 @@ class Generator:
         )
 
     def __call__(
-        self, model: PackedState, prompts: Sequence[Input], seeds: list[int], rows: int = 0
+        self,
+        model: PackedState,
+        prompts: Sequence[Input],
+        seeds: list[int],
+        rows: int = 0,
+        width: int = 0,
     ) -> list[Answer]:
-        """Each prompt's answers, in order. Every batch is padded to `rows`, or to its full size."""
+        """Each prompt's answers, in order.
+
+        Every batch is padded to `rows`, or to its full size, and to at least `width` tokens.
+        """
         worker, rows, each = self._worker, rows or self.rows, self.settings.num_return_sequences
         order, answers = _longest_first(prompts), dict[int, list[Answer]]()
         for start in range(0, len(order), rows):
@@ -64,7 +72,7 @@ class Generator:
             batch = order[start : start + rows]
             inputs, draws = [prompts[i] for i in batch], [seeds[i] for i in batch]
             with worker.patiently("generating"):
-                found = self._decoder(model.of_model(), inputs, self.settings, draws, rows=rows)
+                found = self._decoder(model.of_model(), inputs, self.settings, draws, rows, width)
             answers |= {i: found[row * each : (row + 1) * each] for row, i in enumerate(batch)}
             worker.link.send(Generated(len(batch)))
         return [answer for i in range(len(prompts)) for answer in answers[i]]

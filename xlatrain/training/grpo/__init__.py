@@ -1,0 +1,1 @@
+"""GRPO: each step trains on completions that the model has just sampled, weighed by rewards."""
