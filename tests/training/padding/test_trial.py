@@ -161,6 +161,10 @@ HARMLESS = {
         lambda rows: (at_end([F.one_hot(r - 1, 8).float() for r in rows]).mT, at_end(rows)),
         lambda m, batch: m.score(batch[0].mT, batch[1]),
     ),
+    "complex frames, of which a row may have none": (
+        lambda rows: (at_end([F.one_hot(r - 1, 8)[3:] * 1j for r in rows]), at_end(rows)),
+        lambda m, batch: m.score(F.pad(batch[0].imag, (0, 0, 3, 0)), batch[1]),
+    ),
     "noise": (
         at_end,
         lambda m, x: m.score(m.embed(x) + m.training * torch.randn(*x.shape, 8), x),

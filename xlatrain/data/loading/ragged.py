@@ -154,7 +154,7 @@ def _as_collated(ragged: RaggedAxis, columns: list[Tensors]) -> RaggedAxis:
         )
         return place._replace(filler=mode([v for values in found for v in values.tolist()] or [0]))
 
-    varied = max(ragged.places, key=lambda place: len(columns[place.tensor][0].unique()))
+    varied = max(ragged.places, key=lambda place: len(columns[place.tensor][0].real.unique()))
     at_start = max((False, True), key=lambda side: int(torch.cat(padded_rows(side)).sum()))
     padded = padded_rows(at_start)
     return replace(ragged, places=tuple(map(filled, ragged.places)), at_start=at_start)

@@ -18,7 +18,7 @@ from xlatrain.training.padding.host import HostRun, Keep
 from xlatrain.training.padding.trial import Refused, Trial, Untried
 from xlatrain.training.step.update import Update
 from xlatrain.training.step.whole_batch.host import like_layers
-from xlatrain.training.step.whole_batch.trial import MANY_PARAMETERS, MOST_PARAMETERS_RUN
+from xlatrain.training.step.whole_batch.trial import MANY_PARAMETERS, MOST_PARAMETERS_RUN, describe
 from xlatrain.worker.identity import Worker
 
 # What Hugging Face's configs call the count of positions.
@@ -68,7 +68,8 @@ def padding_for(
             if worker.is_master:
                 with GENERATORS, keeping_generators(), worker.backend.without_collectives():
                     found = find_padding(recipe, inputs, update, sample(), batches_in_step, keep)
-        except Refused as why:
+        except Exception as error:  # The run itself can do without padding.
+            why = error if isinstance(error, Refused) else f"a trial failed with {describe(error)}"
             worker.notice(
                 f"{use} batches differ in shape, and each new shape is compiled. They are not "
                 f"padded to a few lengths, since {why}\nMask the padding in the model, the loss "
