@@ -12,6 +12,7 @@ from benchmarks.generating import generation_rows
 from benchmarks.growth import growth_rows
 from benchmarks.hf_rows import hf_rows
 from benchmarks.rows import Row, all_rows
+from benchmarks.start_rows import start_rows
 from benchmarks.turns import PeerError, Peers
 from benchmarks.workloads import FASHION_MNIST_FILES
 
@@ -54,6 +55,7 @@ def _rows(folder: Path, quick: bool) -> dict[str, Row]:
     """Each file of rows has a function that gives them by name."""
     return {
         **hf_rows(quick),
+        **start_rows(quick),
         **all_rows(folder, quick),
         **growth_rows(quick),
         **generation_rows(quick),

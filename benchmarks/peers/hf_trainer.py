@@ -23,21 +23,25 @@ def train(workload: HfWorkload, steps: int, lap: Lap) -> None:
                 xm.wait_device_ops()
                 control.should_training_stop = not lap()
 
-    os.environ["LOCAL_RANK"] = "0"  # As its launcher would set it.
     with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(
-            folder,
-            per_device_train_batch_size=workload.batch_size,
-            max_steps=10**6,
-            learning_rate=LR,
-            lr_scheduler_type="constant",
-            max_grad_norm=CLIP_NORM,
-            optim="adamw_torch",  # Its default is fused, which XLA lacks.
-            logging_strategy="no",
-            save_strategy="no",
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
-        )
-        assert arguments.device.type == "xla"
-        data = StackDataset(**workload.data())
-        Trainer(workload.model(), arguments, train_dataset=data, callbacks=[Laps()]).train()
+        make_trainer(workload, folder, Laps()).train()
+
+
+def make_trainer(workload: HfWorkload, folder: str, callback: TrainerCallback) -> Trainer:
+    os.environ["LOCAL_RANK"] = "0"  # As its launcher would set it.
+    arguments = TrainingArguments(
+        folder,
+        per_device_train_batch_size=workload.batch_size,
+        max_steps=10**6,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        max_grad_norm=CLIP_NORM,
+        optim="adamw_torch",  # Its default is fused, which XLA lacks.
+        logging_strategy="no",
+        save_strategy="no",
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+    )
+    assert arguments.device.type == "xla"
+    data = StackDataset(**workload.data())
+    return Trainer(workload.model(), arguments, train_dataset=data, callbacks=[callback])
