@@ -36,6 +36,8 @@ COLAB_TESTS := \
 	tests/compiled/transforms/test_chunked_loss.py \
 	$(addprefix tests/compiled/ops/test_,sweep.py asserts.py) \
 	tests/training/step \
+	tests/training/padding/test_runs.py \
+	tests/generation \
 	$(addprefix tests/training/evaluation/test_,evaluation.py whole_set_metrics.py) \
 	tests/training/checkpoint/test_resuming.py \
 	tests/training/verify \

@@ -45,7 +45,7 @@ def note_replayed(tensors: Tensors) -> None:
 
 
 @cache
-def _copier(backend: Backend, _: torch.device, shape: torch.Size, dtype: Any) -> Program:
+def _copier(backend: Any, _: torch.device, shape: torch.Size, dtype: torch.dtype) -> Program:
     """A program that copies a tensor, for each core."""
     return backend.compile(torch.clone, backend.placeholder(torch.empty(0, dtype=dtype), shape))
 
@@ -59,7 +59,7 @@ def _watch_copies(device_type: str) -> None:
         _unshared.clear()  # It skips those kernels, so any tensor may be copied unseen.
         enter(mode)
 
-    torch.inference_mode.__enter__ = enter_inference_mode  # type: ignore[assignment,method-assign]
+    torch.inference_mode.__enter__ = enter_inference_mode  # type: ignore[method-assign]
 
 
 def _note_copy(kernel: Kernel, *args: Any, **kwargs: Any) -> torch.Tensor:
