@@ -25,6 +25,8 @@ Body = Callable[[Tree, Tree], tuple[Tree, Tree]]
 # the fraction of its operations that are inside those loops).
 Roll = Callable[[Any, list[bool]], tuple["Graph", float]]
 
+_OF_VARYING_SHAPE = ("nonzero", "masked_select", "unique", "bincount", "repeat_interleave")
+
 
 @dataclass(frozen=True)
 class Place:
@@ -47,17 +49,20 @@ class Untraceable(BaseException):
     def host_read(cls) -> "Untraceable":
         return cls(
             "it reads a tensor's value on the host",
-            "Avoid .item(), .cpu(), print and `if` on tensors: choose with torch.where, and return "
-            "what you want to see as a metric.",
+            "In place of .item(), .cpu() or print, return the tensor, or in a Trainer a metric. In "
+            "place of `if` on a tensor, choose with torch.where.",
         )
 
     @classmethod
     def unsupported(cls, names: str) -> "Untraceable":
-        return cls(
-            f"XLA has no {names}, so it runs on the CPU",
-            "Write it with operations of fixed output shape, such as torch.where for a boolean "
-            "index.",
-        )
+        fix = "Write it with other operations, or compute it before the step, with the batch."
+        if names == "aten::index" or any(word in names for word in _OF_VARYING_SHAPE):
+            fix = (
+                "Its result's shape depends on the values. Keep all the elements, and leave some "
+                "out with torch.where, a mask or ignore_index. To count values, use "
+                "(x[:, None] == torch.arange(n)).sum(0)."
+            )
+        return cls(f"XLA has no {names}, so it runs on the CPU", fix)
 
 
 class Graph(Protocol):

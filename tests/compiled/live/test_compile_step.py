@@ -439,7 +439,7 @@ def test_autocast_computes_in_bf16(both_ways):
     [
         ("reads", "reads a tensor's value on the host.\n  at .*\n    if loss > 1"),
         ("draws", "Python's random generator"),
-        ("schedules", "it changes .*lr"),
+        ("schedules", "it changes the learning rate"),
         ("counts", "it can reach an argument, which keeps changing"),
     ],
     ids=lambda text: text[:9],

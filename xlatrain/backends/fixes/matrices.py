@@ -119,7 +119,7 @@ def cell_with_biases(
 def scaled_addmm(
     kernel: Kernel, x: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
 ) -> Tensor:
-    """XLA's takes no factors, and Muon gives it both."""
+    """PyTorch/XLA's takes no factors, and Muon gives it both. TorchTPU's is less exact."""
     if (alpha == 1 and beta == 1) or not x.is_floating_point():
         return kernel(x, left, right, beta=beta, alpha=alpha)
     wide = torch.promote_types(x.dtype, torch.float32)  # Or the factors would be rounded to bf16.

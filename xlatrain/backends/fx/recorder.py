@@ -253,7 +253,7 @@ class Recorder(TorchDispatchMode):
             if not self._generator.get_state().equal(self._generator_state):
                 raise Untraceable(
                     "it sets the random generator's state",
-                    "Remove torch.manual_seed, and use `remat` in place of torch.utils.checkpoint.",
+                    "Set the seed once, before the first step.",
                 )
             self.draws += 1
             torch.rand((), device=self._device)

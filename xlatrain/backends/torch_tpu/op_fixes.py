@@ -49,6 +49,7 @@ _KERNELS: Table = [
     (when(_is_simulated, reductions.by_doubling), "cumsum cumprod"),
     (when(_is_simulated, on_host), "cummax cummin logcumsumexp"),
     (arithmetic.celu, "celu"),
+    (matrices.scaled_addmm, "addmm.default"),
     (arithmetic.fmod, "fmod"),
     (arithmetic.sign, "sign sgn"),
     (reductions.place_of_extreme, "argmax argmin max.dim min.dim"),

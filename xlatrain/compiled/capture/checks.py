@@ -2,14 +2,17 @@
 
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 from xlatrain.backends.fixes.kernels import host_runs
 from xlatrain.backends.protocols import Backend, Graph, Untraceable, is_on_device
+from xlatrain.compiled.capture.generators import GENERATOR_TYPES
 from xlatrain.compiled.capture.locating import first_line_where
 from xlatrain.compiled.capture.python_state import Entry, PythonState, Slot, changes
 from xlatrain.compiled.capture.snapshot import Snapshot
@@ -19,6 +22,11 @@ from xlatrain.seeding import generator_states, keeping_generators
 from xlatrain.trees import Tree, Unusable, flatten, map_tensors
 
 _QUIET_SECONDS, _MOST_QUIET_WAITS, _CONFIRMATIONS = 0.2, 150, 2
+_DRAW_ON_DEVICE = (
+    "Draw on the device, as in torch.rand((), device=x.device), and choose with torch.where. Set "
+    "any seed before the first step."
+)
+_ONLY_AT_FIRST = "Do what only the first call does before training, as by calling the model once."
 
 
 @dataclass(frozen=True)
@@ -80,19 +88,25 @@ def capture(
                     _wait_for_quiet(backend)
                     verdict, scratch = _try_out(backend, run, arguments, snapshot, state)
             if isinstance(verdict, _Suspicion):
-                changed = bool(_changes_since(snapshot, state.look()))
+                changed = _changes_since(snapshot, state.look())
+                verdict = _scheduled(changed, state) or verdict
                 snapshot.restore()
                 line = first_line_where(verdict.watch(), run) if verdict.watch else None
-                return Unsafe(verdict.cause, verdict.fix, line, changed, bool(collectives))
+                return Unsafe(verdict.cause, verdict.fix, line, bool(changed), bool(collectives))
         graph = run() if collectives else verdict
     except Untraceable as stop:
         # The trace stopped short, so only a real call can show what else the function does.
         snapshot.restore()
+        line = users_line(reversed(list(traceback.walk_tb(stop.__traceback__))))
         with backend.without_collectives() as collectives, keeping_generators():
             function(*map_tensors(torch.clone, arguments))
-        changed = bool(_changes_since(snapshot, state.look()))
-        line = users_line(reversed(list(traceback.walk_tb(stop.__traceback__))))
-        return Unsafe(stop.cause, stop.fix, line, changed, bool(collectives))
+            changed = _changes_since(snapshot, state.look())
+            if (why := _scheduled(changed, state)) and why.watch:
+                snapshot.restore()
+                copies = map_tensors(torch.clone, arguments)
+                line = first_line_where(why.watch(), partial(function, *copies))
+        cause, fix = (why or stop).cause, (why or stop).fix
+        return Unsafe(cause, fix, line, bool(changed), bool(collectives))
     finally:
         snapshot.restore()
     _make_unusable(scratch)
@@ -127,13 +141,13 @@ def _try_out(
             return _changed(slot), []
     first_changes = _changes_since(snapshot, looks[0])
     if not alike:
-        return _changed(first_changes[0]) if first_changes else _DRIFT, []
+        return _changed(first_changes[0], _ONLY_AT_FIRST) if first_changes else _DRIFT, []
     for slot in first_changes:
         # The first batch's mean, say, is no cache: a replay would take it from each new batch.
         kept = PythonState({"kept": slot.get()}, state.managed).device_tensors(backend)
         is_scratch = slot.path in {other.path for other in scratch}
         if not is_scratch and backend.depends_on(kept, flatten(arguments)[1]):
-            return _changed(slot), []
+            return _changed(slot, _ONLY_AT_FIRST), []
     for slot in scratch:
         if not _runs_without(slot, run):
             return _changed(slot), []
@@ -187,25 +201,47 @@ def _drew(before: dict[str, object]) -> _Suspicion | None:
         return None
     return _Suspicion(
         f"it draws from {used[0]} random generator",
-        "Draw on the device, as in torch.rand((), device=x.device), and choose with torch.where.",
+        _DRAW_ON_DEVICE,
         _watcher(lambda: generator_states()[used[0]]),
         may_be_another_thread=True,
     )
 
 
-def _changed(slot: Slot) -> _Suspicion:
-    return _Suspicion(
-        f"it changes {slot.path}, which lives in Python",
-        "Keep changing values in a tensor (a registered buffer, or the optimizer's state), or "
-        "take the step's number as a tensor, such as an objective's `step` parameter.",
-        lambda: Entry.of(slot).changed,
+def _changed(slot: Slot, fix: str | None = None) -> _Suspicion:
+    cause = f"it changes {slot.path}, which lives in Python"
+    return _Suspicion(cause, fix or _how_to_keep(slot.get()), lambda: Entry.of(slot).changed)
+
+
+def _how_to_keep(value: object) -> str:
+    if isinstance(value, list | deque | set):
+        return "Return the value, and collect it outside the step. A Trainer logs it as a metric."
+    if isinstance(value, GENERATOR_TYPES):
+        return _DRAW_ON_DEVICE
+    return (
+        "Keep it in a registered buffer or an optimizer's state, as a tensor that you change in "
+        "place, and choose with torch.where. To run part of a step only at times, decide outside "
+        "it, and pass compile_step's function a bool."
     )
+
+
+def _scheduled(changed: list[Slot], state: PythonState) -> _Suspicion | None:
+    """A scheduler reads the rate and counts in Python, but the advice for those would not help."""
+    schedulers = {id(vars(value)) for value in state.objects if isinstance(value, LRScheduler)}
+    for slot in changed:
+        is_rate = slot.key == "lr" and isinstance(slot.holder, dict) and "params" in slot.holder
+        if is_rate or id(slot.holder) in schedulers:
+            fix = (
+                "Step the scheduler, or set the rate, between the calls of the step. In a Trainer, "
+                "use `schedule`."
+            )
+            return replace(_changed(slot, fix), cause="it changes the learning rate")
+    return None
 
 
 _DRIFT = _Suspicion(
     "it does something different each time it is called",
-    "Look for a clock, a counter or a random generator, and use the step's number as a tensor, "
-    "or torch.rand on the device, in its place.",
+    "Look for a clock, a counter or a random generator. Pass its value in as a tensor, such as an "
+    "objective's `step` parameter, or draw with torch.rand.",
 )
 
 

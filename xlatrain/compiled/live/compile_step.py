@@ -263,7 +263,9 @@ class _LiveStep(Wrapper, Generic[P, R]):
             if len({values.get(path) for values in recent}) == _MOST_VALUES:
                 return Unsafe(
                     f"it can reach {path}, which keeps changing between calls",
-                    "If the step needs that value, pass it as a tensor on the device.",
+                    "If the step branches on it, pass the outcome instead, as in "
+                    "update=(i + 1) % 4 == 0. If it computes with it, pass it as a tensor. If it "
+                    "sets the learning rate from it, do that before the call.",
                 )
         return None
 

@@ -1,7 +1,9 @@
 """A user's step as a graph over its live objects: capturing one, and replaying it."""
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,7 @@ from xlatrain.compiled.transforms.optimizer_settings import LiveSettings
 from xlatrain.seeding import keeping_generators
 from xlatrain.trees import Tensors, flatten, map_tensors
 
+_RESULTS = (torch.Tensor, torch.dtype, torch.device, *PLAIN)
 _NO_BACKWARD = b"A compiled step's results have no graph. Call backward() inside the step."
 
 
@@ -71,6 +74,7 @@ class LiveGraph:
         self._assignments: dict[str, tuple[Slot, Any]] = {}
         self._updated: set[int] = set()
         self._changes_arguments = self._clears_gradients = False
+        self._returned_object: str | None = None
 
     def capture(self, arguments: Arguments, inputs: Inputs) -> "LiveGraph | Unsafe":
         """Trace and check the step. Give this object, or the reason why it may not be replayed."""
@@ -91,7 +95,7 @@ class LiveGraph:
             generators.enter_context(keeping_generators())
             verdict = capture(backend, step, examples, self._live.python_state(), is_alone=False)
             if isinstance(verdict, Unsafe):
-                return verdict
+                return _with_better_advice(verdict, self._live)
             if backend.device().type != "cpu":  # There the trial has seeded the host's generator.
                 generators.pop_all()  # The step drew nothing, and a loader's draws must stand.
             self.graph = verdict
@@ -164,6 +168,9 @@ class LiveGraph:
                 changed = [(slot, slot.get()) for slot in changes(before, state.look())]
             self._assignments |= {s.path: (s, v) for s, v in changed if isinstance(v, PLAIN)}
             self._changes_arguments |= arguments.were_changed()
+            if objects := [leaf for leaf in tree_leaves(result) if not isinstance(leaf, _RESULTS)]:
+                # It is left out of the graph, as describing it would read the tensors in it.
+                self._returned_object, result = type(objects[0]).__name__, None
             self._differentiable = [tensor.requires_grad for tensor in flatten(result)[1]]
             now = [tensor.detach().clone() for tensor in arguments.tensors]
             kept = backend.is_unchanged(now, inputs.arguments)
@@ -190,13 +197,28 @@ class LiveGraph:
 
     def _escapes(self) -> Unsafe | None:
         """Refuse a step that hands back Python objects: every replay would give its trace's."""
-        fix = "Return tensors and numbers, alone or in tuples, lists and dicts."
         if self._changes_arguments:
+            fix = "Change a copy, and return whatever the caller needs of it."
             return Unsafe("it changes a list, dict or record that it is given", fix)
-        for leaf in tree_leaves(self.graph.result_placeholders().result):
-            if not isinstance(leaf, (torch.Tensor, torch.dtype, torch.device, *PLAIN)):
-                return Unsafe(f"it returns a {type(leaf).__name__}", fix)
+        if self._returned_object:
+            fix = "Return tensors and numbers, alone or in tuples, lists and dicts."
+            return Unsafe(f"it returns a {self._returned_object}", fix)
         return None
+
+
+def _with_better_advice(unsafe: Unsafe, live: LiveObjects) -> Unsafe:
+    """For the reads that decide on an update, which `torch.where` cannot stand in for."""
+    if unsafe.cause != Untraceable.host_read().cause:
+        return unsafe
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in live.optimizers):
+        return replace(unsafe, fix="LBFGS always does. Only another optimizer can be replayed.")
+    if re.search(r"if\b.*is(nan|inf|finite)", unsafe.line or ""):
+        fix = (
+            "To skip an update that is not finite, use a torch.amp.GradScaler(device.type) in "
+            "place of the `if`. To replace a value, use torch.where."
+        )
+        return replace(unsafe, fix=fix)
+    return unsafe
 
 
 def are_sharded(tensors: Tensors, backend: Profiler) -> bool:

@@ -42,6 +42,7 @@ _INDEXING = {
 }
 # The lengths of a packed sequence must stay on the CPU.
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
+_UNINITIALIZED = {torch.empty, torch.empty_like, Tensor.new_empty}
 _KEEP_STATISTICS = {F.batch_norm, F.instance_norm}
 _AUGMENTED = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
 
@@ -90,6 +91,8 @@ class CpuTensors:
         if isinstance(result, Tensor) and result.is_cpu:
             if all(result is not tensor for tensor in given):
                 self._made[id(result)] = result
+                if call.function in _UNINITIALIZED:  # Or two traces would upload other constants.
+                    result.detach().zero_()
             if result.requires_grad and result.is_leaf and id(result) in self._made:
                 self._move(result, device)  # Or its gradient would be brought to the host.
         return result
