@@ -206,3 +206,29 @@ def test_a_data_set_with_a_collator_gets_token_ids_as_transformers_gives_them():
         trainer.generate(unlabelled, max_new_tokens=NEW, return_tensors=True).tolist() == expected
     )
     assert trainer.generate(texts[0], max_new_tokens=NEW) == answers_of(model, texts[:1])[0]
+
+
+@pytest.mark.slow
+def test_whisper_is_scored_by_its_word_error_rate():
+    torch.manual_seed(0)
+    sizes = hf_cases.BART | {"model_type": "whisper", "num_mel_bins": 4, "init_std": 0.5}
+    sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "bos_token_id": END}
+    sizes |= {"max_source_positions": 4, "max_target_positions": 16, "decoder_start_token_id": 2}
+    config = hf_cases.config(sizes, begin_suppress_tokens=None, suppress_tokens=None)
+    clips, labels = torch.randn(6, 4, 8), torch.randint(3, 20, (6, 3))
+    labels[0, 1:] = -100
+    rows = [{"input_features": c, "labels": row} for c, row in zip(clips, labels, strict=True)]
+    tokenizer = hf_cases.tokenizer()
+    result = Trainer(
+        model=transformers.WhisperForConditionalGeneration(config),
+        data={"name": (rows, rows), "tokenizer": tokenizer},
+        eval={"generate": {"max_new_tokens": NEW}, "metrics": "wer"},
+        batch_size=6,
+        output_dir="run",
+    ).fit()
+    tokens = result.model.generate(clips, max_new_tokens=NEW)
+    answers, references = (
+        tokenizer.batch_decode(each, skip_special_tokens=True) for each in (tokens, labels.clamp(0))
+    )
+    assert [each["answer"] for each in summary("run")["val_answers"]] == answers
+    assert result.metrics["val_wer"] == pytest.approx(jiwer.wer(references, answers))
