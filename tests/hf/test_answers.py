@@ -151,9 +151,9 @@ def test_samples_follow_the_seed_on_any_cores_and_bad_input_is_refused():
         Trainer(**recipe | {"eval": section, "output_dir": "other"}).fit()
 
 
-def save_t5():
+def save_t5(**sizes):
     torch.manual_seed(0)
-    config = hf_cases.config(hf_cases.T5, decoder_start_token_id=0, initializer_factor=3.0)
+    config = hf_cases.config(hf_cases.T5, decoder_start_token_id=0, **sizes)
     transformers.T5ForConditionalGeneration(config).save_pretrained("base")
     hf_cases.tokenizer().save_pretrained("base")
 
@@ -161,11 +161,12 @@ def save_t5():
 @pytest.mark.slow
 def test_the_t5_recipe_reports_rouge_and_so_does_eval():
     save_t5()
-    texts, targets = sentences(13, 7, seed=1), sentences(13, 5, seed=2)
+    texts, targets = sentences(13, 7, seed=1), [f"w7 w8 {s}" for s in sentences(13, 5, seed=2)]
     write_jsonl("train.jsonl", text=texts[:8], target=targets[:8])
     write_jsonl("val.jsonl", text=texts[8:], target=targets[8:])
     keys = "model.pretrained=base", "data.root=.", "data.max_length=4", "data.max_target_length=4"
-    keys += "global_batch_size=8", "epochs=1", f"eval.generate.max_new_tokens={NEW}"
+    keys += "global_batch_size=8", "epochs=30", "eval.every_steps=30", "optimizer.name=adam"
+    keys += "optimizer.lr=0.02", f"eval.generate.max_new_tokens={NEW}"
     xlatrain(RECIPES / "t5_small.yaml", *keys, "output_dir=run")
     cut = [" ".join(text.split()[:3]) for text in texts[8:]]
     answers = answers_of(transformers.AutoModelForSeq2SeqLM.from_pretrained("run"), cut)
@@ -178,7 +179,7 @@ def test_the_t5_recipe_reports_rouge_and_so_does_eval():
 
 @pytest.mark.slow
 def test_a_data_set_with_a_collator_gets_token_ids_as_transformers_gives_them():
-    save_t5()
+    save_t5(initializer_factor=3.0)
     texts, targets = sentences(11, 7, seed=1), sentences(11, 5, seed=2)
     rows = [
         {"input_ids": [*ids(text), END], "labels": [*ids(target), END]}
