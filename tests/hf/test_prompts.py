@@ -71,6 +71,7 @@ def test_an_answer_ends_where_the_template_ends_a_turn(family, end):
     ("line", "problem"),
     [
         ({"prompt": " "}, "the prompt is empty"),
+        ({"prompt": None}, "the prompt is empty"),
         ({"messages": chat("", "b", system="s")}, "the prompt is empty"),
         ({"prompt": "a" * 200}, "the prompt has 2.. tokens, but .* 100 at most"),
         ({"prompt": chat("a", "b")}, "this ends with the assistant's message"),
@@ -128,6 +129,8 @@ def test_a_tokenised_example_is_split_at_its_last_run_of_labels():
     assert split(input_ids=ids, attention_mask=mask, loss_mask=[0, 0, 1, 0, 1, 1, 0]) == expected
     with pytest.raises(InputError, match=r"Example 7: .* needs a prompt"):
         split(input_ids=ids, labels=ids)
+    model.generation_config.pad_token_id = 0
+    assert Example((0, 0, 0), 7, {"input_ids": torch.tensor(ids)}).whole(model) == ids[1:]
 
 
 @pytest.mark.parametrize(

@@ -128,11 +128,16 @@ class PromptEncoder:
 
     def _prompt_fields(self, record: Record) -> list[str]:
         trained = self._form.fields[:-1] or self._form.fields
-        for fields in (trained, *_USUAL_FIELDS):
-            spelled = [record.spelled(f if f in record.fields else f.lower()) for f in fields]
-            if record.fields.get(spelled[0]) is not None:
-                return spelled
-        return trained
+        choices = [
+            [record.spelled(name if name in record.fields else name.lower()) for name in fields]
+            for fields in (trained, *_USUAL_FIELDS)
+        ]
+        present = [fields for fields in choices if fields[0] in record.fields]
+        # Arrow gives a record a null for each field that only others have.
+        filled = [fields for fields in present if record.fields[fields[0]] is not None]
+        if present and not filled:
+            record.refuse(_EMPTY)
+        return filled[0] if filled else trained
 
     def _of_text(self, record: Record, fields: list[str], cut_to: int | None) -> Prompt:
         parts = record.text(fields[0]), *map(record.optional_text, fields[1:])

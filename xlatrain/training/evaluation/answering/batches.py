@@ -37,7 +37,12 @@ class Example:
         given, mask = self.columns[model.main_input_name], self.columns.get("attention_mask")
         if given.is_floating_point():
             return given
-        return (given if mask is None else given[mask.bool()]).tolist()
+        if mask is not None:
+            return given[mask.bool()].tolist()
+        # As transformers does, unless padding cannot be told from an end token.
+        pad, end = model.generation_config.pad_token_id, model.generation_config.eos_token_id
+        is_known = pad not in (end if isinstance(end, list) else [end])
+        return [token for token in given.tolist() if not (is_known and token == pad)]
 
     def prompt_and_reference(self, model: Any) -> tuple[Input, list[int]]:
         """A causal model's reference is its last run of labels, and its prompt is all before."""
