@@ -58,9 +58,9 @@ def unpacked() -> Iterator[None]:
 
 
 def _without_cache(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
-    if not _is_guarded.get() or given.get("past_key_values") is not None:  # It is generating.
+    if not _is_guarded.get():
         return None
+    given = inspect.signature(module.forward).bind(*args, **kwargs).arguments
     mask = given.get("attention_mask")
     if given.get("position_ids") is None or getattr(mask, "ndim", None) == 2:
         raise InputError(
