@@ -19,6 +19,8 @@ _SCALED = {
     **dict.fromkeys((_Tensor.addcmul, _Tensor.addcmul_, torch.addcmul), "value"),
     **dict.fromkeys((_Tensor.addcdiv, _Tensor.addcdiv_, torch.addcdiv), "value"),
 }
+# On a device Adam divides by its rate, and at 0 it would make NaN of each weight with no gradient.
+_LEAST_RATE = 1e-30
 _UNSCALES = "_step_supports_amp_scaling"
 _ABOVE_ZERO = (_Tensor.ne, _Tensor.__ne__, _Tensor.gt, _Tensor.__gt__)
 
@@ -34,6 +36,10 @@ class Setting:
     def get(self, groups: list[dict[str, Any]]) -> Any:
         value = groups[self.group][self.key]
         return value if self.index is None else value[self.index]
+
+    def as_input(self, values: Any) -> Any:
+        """What a step is given for a value of this setting, or for an array of them."""
+        return values + _LEAST_RATE * (values == 0) if self.key == "lr" else values
 
     def set(self, groups: list[dict[str, Any]], value: Any) -> None:
         group = groups[self.group]
@@ -137,7 +143,7 @@ class LiveSettings:
             ]
             for setting in self._fed:
                 setting.set(copies, "an input")
-            fed = torch.tensor([values[setting] for setting in self._fed], dtype=torch.float32)
+            fed = torch.tensor([s.as_input(values[s]) for s in self._fed], dtype=torch.float32)
             self._reading = repr(copies), self._backend.upload(fed) if self._fed else None
         return self._reading
 

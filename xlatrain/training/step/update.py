@@ -102,7 +102,8 @@ class ScheduledOptimizer:
         return len(self.curves) + len(self._rates)
 
     def scheduled(self, steps: Steps) -> list[Values]:
-        return [curve(steps) for curve in (*self.curves.values(), *self._rates.values())]
+        settings = [setting.as_input(curve(steps)) for setting, curve in self.curves.items()]
+        return settings + [rate(steps) for rate in self._rates.values()]
 
     def learning_rate(self, step: int) -> float | None:
         curve = next((curve for setting, curve in self.curves.items() if setting.key == "lr"), None)
