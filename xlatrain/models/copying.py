@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from types import CellType, FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -41,7 +41,13 @@ def _deepcopy_with_closures(model: nn.Module, memo: dict[int, Any]) -> nn.Module
     duplicate = copy.deepcopy(model, memo)
 
     def copied(value: Any) -> Any:
+        if isinstance(value, MethodType):
+            return MethodType(copied(value.__func__), copied(value.__self__))
         return memo.get(id(value), value)
+
+    # `deepcopy` binds a method anew, but keeps its function, whose closure has the old model.
+    for attributes in map(vars, duplicate.modules()):
+        attributes |= {k: copied(v) for k, v in attributes.items() if isinstance(v, MethodType)}
 
     for old_cell, new_cell in cells.values():
         with suppress(ValueError):  # A variable that was never assigned.
@@ -54,10 +60,12 @@ def _deepcopy_with_closures(model: nn.Module, memo: dict[int, Any]) -> nn.Module
 
 def _functions(value: Any, depth: int = 3) -> Iterator[FunctionType]:
     """Functions made inside another, in `value` or the containers near its top."""
-    if isinstance(value, FunctionType) and "<locals>" in value.__qualname__:
+    if isinstance(value, FunctionType) and "<locals>" in value.__code__.co_qualname:
         yield value
     elif isinstance(value, partial):
         yield from _functions(value.func)
+    elif isinstance(value, MethodType):
+        yield from _functions(value.__func__)
     elif depth and isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _functions(item, depth - 1)
