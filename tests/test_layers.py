@@ -8,7 +8,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "xlatrain"
 # Each part may import only those that come after it.
 LAYERS = [
-    *("__main__", "__init__", "cli", "commands", "trainer", "jobs", "callbacks", "rewards"),
+    *("__main__", "__init__", "cli", "commands", "trainer", "bridge", "jobs"),
+    *("callbacks", "rewards"),
     *("planning", "doctor"),
     "launcher",
     "training",

@@ -5,9 +5,19 @@ from typing import TYPE_CHECKING
 
 from xlatrain.errors import InputError, RunError
 
-__all__ = ["InputError", "Result", "RunError", "Trainer", "compile_step", "generate", "preload"]
+__all__ = [
+    "InputError",
+    "Result",
+    "RunError",
+    "Trainer",
+    "compile_step",
+    "generate",
+    "patch_transformers",
+    "preload",
+]
 
 if TYPE_CHECKING:
+    from xlatrain.bridge.patching import patch_transformers
     from xlatrain.compiled.live.compile_step import compile_step
     from xlatrain.generation.generate import generate
     from xlatrain.launching.starting import preload
@@ -16,6 +26,7 @@ else:
     _HOMES = {
         "compile_step": "xlatrain.compiled.live.compile_step",
         "generate": "xlatrain.generation.generate",
+        "patch_transformers": "xlatrain.bridge.patching",
         "preload": "xlatrain.launching.starting",
     }
 

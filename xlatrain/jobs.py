@@ -29,7 +29,10 @@ from xlatrain.worker.events import (
     Evaluated,
     Event,
     Generated,
+    Line,
+    Listening,
     Notice,
+    Output,
     Predicted,
     Sampled,
     Started,
@@ -37,6 +40,7 @@ from xlatrain.worker.events import (
     TakeFolder,
 )
 from xlatrain.worker.job import Hardware, Job, Task
+from xlatrain.worker.requests import Beginning
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,51 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
         if callbacks.pruned:
             raise callbacks.pruned
     return Trained(folder, run.summary, run.records)
+
+
+def drive(
+    recipe: Recipe,
+    beginning: Beginning | None,
+    on_listening: Callable[[Listening], None],
+    signals: list[int],
+) -> None:
+    """Supervise a job to which another thread sends requests. It trains if it has a `beginning`.
+
+    That thread shows the progress and saves, so the run's folder gets only the logs and the report.
+    """
+    hardware = choose_hardware(recipe, find_chips())
+    folder = RunFolder(recipe.output_dir) if recipe.output_dir else None
+    task: Task = "train" if beginning else "predict"
+    job = _job(task, recipe, hardware, folder=folder, beginning=beginning or Beginning())
+    run = RunState(folder.location if folder else "", to_yaml(recipe))
+    with ExitStack() as stack:
+        console, writer = stack.enter_context(closing(Console())), None
+        if folder:
+            writer = stack.enter_context(closing(Writer(folder, run, lambda _: None)))
+            writer.take_folder()
+
+        def on_event(event: Event) -> None:
+            run.update(event)
+            if writer:
+                writer(event)
+            if isinstance(event, Listening):
+                on_listening(event)
+            elif isinstance(event, Notice | Output) or (
+                isinstance(event, Line) and not run.records
+            ):
+                console(event)
+
+        outcome: dict[str, Any] = {"status": "interrupted"}
+        try:
+            outcome = supervise(job, hardware, on_event, signals=signals).outcome
+        except Exception as error:
+            outcome = {"status": "failed", "error": str(error)}
+            raise
+        finally:
+            if writer:
+                run.end(**outcome)
+                with suppress(RunError):  # A report is never worth a run.
+                    writer.finish()
 
 
 def evaluate(model: SavedModel, inputs: Any = None) -> dict[str, float]:

@@ -69,7 +69,7 @@ def _preload_and_wait(preload: Preload) -> Launch:
         load_backend(preload.backend)
         has_job = select.select([sys.stdin], [], [], 0)[0]
         if not has_job and find_spec("transformers"):
-            import_module("transformers.modeling_utils")
+            import_module(preload.transformers_module)
         is_loaded = True
     try:
         launch, environment = pickle.load(sys.stdin.buffer)

@@ -57,6 +57,8 @@ _IF_USED = {
         "transformers.modeling_utils",
         "transformers.generation",
     ],
+    "transformers.trainer": ["transformers.trainer"],
+    "trl": ["trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"],
     "peft": ["peft"],
     "s3fs": ["s3fs"],
 }

@@ -53,17 +53,17 @@ def generate(
             f"{name} must be a tensor, not {type(inputs).__name__}. Give the tokenizer "
             'return_tensors="pt", and pass on its result as **inputs.'
         )
-    prompts = _prompts(model, inputs.cpu(), attention_mask, chosen)
+    prompts = read_prompts(model, inputs.cpu(), attention_mask, chosen)
     if seed is None:
         seed = int(torch.randint(2**62, ())) if chosen.do_sample else 0
     runtime = load_backend(loaded_runtime() if backend == "auto" else backend)
     # Tensors made in inference mode would skip the runtimes' fixed kernels.
     with torch.inference_mode(False), torch.no_grad():
         answers = _decode(model, prompts, chosen, seed, batch_size, runtime)
-    return _sequences(model, prompts, answers, chosen).to(inputs.device)
+    return as_sequences(model, prompts, answers, chosen).to(inputs.device)
 
 
-def _prompts(model: Any, inputs: Tensor, mask: Tensor | None, settings: Settings) -> Prompts:
+def read_prompts(model: Any, inputs: Tensor, mask: Tensor | None, settings: Settings) -> Prompts:
     positions = most_positions(model)
     if is_whisper(model):
         if inputs.ndim != 3 or not len(inputs):
@@ -106,7 +106,7 @@ def _decode(
     return answers
 
 
-def _sequences(model: Any, prompts: Prompts, answers: list[Answer], settings: Settings) -> Tensor:
+def as_sequences(model: Any, prompts: Prompts, answers: list[Answer], settings: Settings) -> Tensor:
     """The answers as transformers gives them. Whisper's have no prefix and no end token."""
     is_bare = is_whisper(model)
     rows = [tokens[: len(tokens) - (is_bare and has_ended)] for tokens, has_ended in answers]

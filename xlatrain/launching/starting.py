@@ -30,6 +30,11 @@ def preload() -> None:
 
     Call it before your own imports, and the two overlap. It opens no device, and changes no result.
     """
+    preload_with("transformers.modeling_utils")
+
+
+def preload_with(module: str) -> None:
+    """As `preload`, with this module of transformers."""
     # The cores and the loaders may import the module that calls this.
     is_caller = multiprocessing.current_process().name == "MainProcess"
     if _preloaded or not is_caller or _MAIN in sys.orig_argv:
@@ -37,7 +42,7 @@ def preload() -> None:
     with suppress(InputError):  # The job will say what is wrong.
         hardware = choose_hardware(Recipe.model_construct(), find_chips())
         _preloaded.append(launcher := _Launcher(hardware.environment()))
-        launcher.send(Preload(hardware.backend, _import_path()))
+        launcher.send(Preload(hardware.backend, _import_path(), module))
 
 
 def start_launcher(

@@ -64,12 +64,19 @@ class Interrupted(BaseException):
 
 
 def supervise(
-    job: Job, hardware: Hardware, on_event: Handler, environment: dict[str, str] | None = None
+    job: Job,
+    hardware: Hardware,
+    on_event: Handler,
+    environment: dict[str, str] | None = None,
+    signals: list[int] | None = None,
 ) -> Finished:
-    """Run `job` to its end. No process of it outlives this call."""
+    """Run `job` to its end. No process of it outlives this call.
+
+    Only the main thread gets signals. Any other is told of them through the list `signals`.
+    """
     check_settings()
     payload = _serialize(job)
-    signals: list[int] = []
+    signals = [] if signals is None else signals
     with _collecting(signals):
         processes = Processes(payload, hardware, hardware.environment() | (environment or {}))
         del payload

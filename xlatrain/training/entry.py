@@ -13,7 +13,7 @@ import torch
 
 from xlatrain.backends import load_backend
 from xlatrain.backends.protocols import Backend
-from xlatrain.training import loop
+from xlatrain.training import driven, loop
 from xlatrain.training.evaluation import inference
 from xlatrain.training.grpo.loop import GrpoLoop
 from xlatrain.training.verify.steps import check
@@ -48,7 +48,7 @@ def run_core(ordinal: int, launch: Launch, shared: SharedValues) -> None:
         _this_thread.worker = worker = connect(launch, link, backend, once)
         job = once(lambda: _read_job(launch))
         backend.set_matmul_precision(job.recipe.matmul_precision)
-        outcome = _TASKS[job.task](worker, job)
+        outcome = (driven.map_fn if job.beginning else _TASKS[job.task])(worker, job)
         with worker.waiting_for_hosts():
             worker.all_gather(None)
         worker.tell(Done(outcome))

@@ -13,7 +13,7 @@ from xlatrain.data.loading.chunks import Chunk
 from xlatrain.runs.checkpoints import Checkpoint
 from xlatrain.training.agreement import Proposal, Request, agree
 from xlatrain.training.build import Inputs, Source, build
-from xlatrain.training.checkpoint.checkpointing import Checkpoints, find_checkpoint
+from xlatrain.training.checkpoint.checkpointing import Checkpoints, Start, find_checkpoint
 from xlatrain.training.checkpoint.final_model import ModelWriter
 from xlatrain.training.checkpoint.timer import SaveTimer
 from xlatrain.training.evaluation.answering.answerer import Answerer
@@ -99,7 +99,7 @@ class Loop:
         assert update is not None
         recipe, data, packing = job.recipe, inputs.data, compiler.packing
         self._worker, self._job, self._schedule = worker, job, update.schedule
-        self._placement = packing.placement
+        self._inputs, self._placement = inputs, packing.placement
 
         with worker.long_phase("loading"):
             feeds = Feeds(worker, job, data, packing.placement.mesh)
@@ -127,7 +127,7 @@ class Loop:
                 feed,
                 self._steering.validation_decides,
             )
-            start = self._checkpoints.start(checkpoint)
+            start = self._start(checkpoint)
             self._state = packing.upload(start.state)
             worker.all_gather(None)
             worker.once.forget()  # The checkpoint is as large as the state.
@@ -260,6 +260,9 @@ class Loop:
 
     def _to_device(self, chunks: Iterator[Chunk]) -> Iterator[DeviceChunk]:
         return to_device(chunks, self._feed, self._placement, self._worker.clock)
+
+    def _start(self, checkpoint: Checkpoint | None) -> Start:
+        return self._checkpoints.start(checkpoint)
 
     def _is_finished(self) -> bool:
         return self._was_told_to_finish or self._schedule.is_finished(self._at)

@@ -23,6 +23,15 @@ class Connected(Event):
 
 
 @dataclass(frozen=True)
+class Listening(Event):
+    """A worker of a driven job waits at this address for the caller's requests."""
+
+    ordinal: int
+    address: str
+    key: bytes
+
+
+@dataclass(frozen=True)
 class Heartbeat(Event):
     """Work goes on."""
 

@@ -9,6 +9,7 @@ from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.folder import RunFolder
 from xlatrain.tpu.environment import worker_environment
 from xlatrain.tpu.runtimes import BackendName
+from xlatrain.worker.requests import Beginning
 
 Task = Literal["train", "evaluate", "predict", "generate", "check", "plan"]
 
@@ -84,6 +85,8 @@ class Job:
     data_facts: dict[str, Any] | None = None
     # How many steps to check.
     steps: int = 0
+    # Set if the caller drives the job: it sends the batches, and says what to do with them.
+    beginning: Beginning | None = None
     # A notebook's cells have no files, and tracebacks from the cores should still quote them.
     cells: dict[str, Any] = field(default_factory=_cells)
 
@@ -110,3 +113,4 @@ class Preload:
 
     backend: BackendName
     import_path: list[str]
+    transformers_module: str

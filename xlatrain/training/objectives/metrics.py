@@ -98,7 +98,7 @@ class Scores:
             compared = values.pop("outputs"), values.pop("targets")
         for name, value in values.items():
             is_tensor = isinstance(value, torch.Tensor)
-            if not (value.numel() == 1 if is_tensor else isinstance(value, int | float)):
+            if not (value.numel() == 1 if is_tensor else isinstance(value, int | float | Mean)):
                 found = list(value.shape) if is_tensor else type(value).__name__
                 raise InputError(
                     f"`{name}` must be one number, the batch's mean, but it is {found}."

@@ -40,17 +40,7 @@ class Generator:
         self.settings = read_settings(cpu_model, settings)
         self.rows = batch_size * worker.hardware.cores // worker.replicas
         self._worker, self._shards = worker, forward.model.placement.batch_shards
-        self._decoder = Decoder(
-            TracedModel(
-                module=language_model_in(forward.model.module),
-                backend=worker.backend,
-                holding=forward.generating,
-                python_state=forward.python_state,
-                attention=forward.attention,
-                packing=compiler.packing,
-                compiling=lambda: worker.long_phase("compiling"),
-            )
-        )
+        self._decoder = decoder_for(worker, forward, compiler)
 
     def __call__(
         self,
@@ -84,6 +74,20 @@ class Generator:
         rows = min(self.rows, -(-len(prompts) // (replicas * shards)) * shards)
         seeds = [derive(seed, Purpose.EVALUATION, number) for number in mine]
         return dict(zip(mine, self(model, [prompts[i] for i in mine], seeds, rows), strict=True))
+
+
+def decoder_for(worker: Worker, forward: Forward, compiler: StepCompiler) -> Decoder:
+    """Decodes with the worker's own meta model, from its packed state."""
+    model = TracedModel(
+        module=language_model_in(forward.model.module),
+        backend=worker.backend,
+        holding=forward.generating,
+        python_state=forward.python_state,
+        attention=forward.attention,
+        packing=compiler.packing,
+        compiling=lambda: worker.long_phase("compiling"),
+    )
+    return Decoder(model)
 
 
 def language_model_in(model: Any) -> Any:

@@ -1,0 +1,46 @@
+import sys
+from functools import partial
+
+import pytest
+import transformers
+from accelerate.utils import imports
+from runtimes import CORES
+from transformers.utils import import_utils
+
+import xlatrain
+from xlatrain.bridge import patching
+
+_PATCHED = {
+    transformers.TrainingArguments: ["__post_init__"],
+    transformers.Trainer: ["_build_accelerator_args", "train", "evaluate", "evaluation_loop"],
+    sys.modules["transformers.trainer"]: ["skip_first_batches", "get_last_checkpoint"],
+}
+
+
+def _forget_whether_xla_is_available():
+    import_utils.is_torch_xla_available.cache_clear()
+    imports.is_torch_xla_available.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def _stock_transformers_on_the_cpu(monkeypatch):
+    """As under USE_TORCH_XLA=0. Whatever a test patches is put back."""
+    for owner, names in _PATCHED.items():
+        for name in names:
+            monkeypatch.setattr(owner, name, getattr(owner, name))
+    monkeypatch.setattr(patching, "preload_with", lambda _: None)  # It would outlive the test.
+    monkeypatch.setattr(import_utils, "USE_TORCH_XLA", "0")
+    monkeypatch.setattr(imports, "_torch_xla_available", False)
+    _forget_whether_xla_is_available()
+    yield
+    _forget_whether_xla_is_available()
+
+
+@pytest.fixture
+def cores(backend):
+    return min(CORES[backend], 2)
+
+
+@pytest.fixture
+def patch(backend, cores):
+    return partial(xlatrain.patch_transformers, backend=backend, cores=cores)

@@ -1,0 +1,282 @@
+"""Each script runs as it is on the CPU, and then patched, with its batch shared among the cores."""
+
+import datasets
+import hf_cases
+import numpy as np
+import peft
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+import trl
+from harness import summary
+from trainer_cases import (
+    ARGUMENTS,
+    assert_alike,
+    assert_same_weights,
+    classifier,
+    classifying,
+    labelled,
+    scores,
+    tokenizer,
+)
+
+import xlatrain
+
+
+def trained_twice(script, patch, cores):
+    """`script(folder, batch_size)` gives a trainer. Gives the patched one, and the stock one."""
+    stock = script("stock", 4 * cores)
+    stock.train()
+    patch()
+    patched = script("patched", 4)
+    patched.train()
+    return patched, stock
+
+
+def assert_replayed():
+    assert summary("patched/_xlatrain")["replayed"]
+
+
+def test_a_classifier_stops_early_and_loads_its_best_checkpoint(patch, cores):
+    def script(folder, batch_size):
+        stopping = transformers.EarlyStoppingCallback(2, early_stopping_threshold=10)
+        return classifying(
+            folder,
+            batch_size,
+            examples=32,
+            given={"callbacks": [stopping]},
+            gradient_accumulation_steps=2,
+            num_train_epochs=5,
+            warmup_steps=2,
+            weight_decay=0.5,
+            lr_scheduler_type="cosine",
+            eval_strategy="epoch",
+            save_strategy="epoch",
+            load_best_model_at_end=True,
+            include_num_input_tokens_seen="non_padding",
+        )
+
+    patched, stock = trained_twice(script, patch, cores)
+    assert patched.state.epoch == 3
+    assert_alike(patched, stock)
+    assert_replayed()
+    assert summary("patched/_xlatrain")["cores"] == cores
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    last = f"checkpoint-{stock.state.global_step}"
+    assert_same_weights(load(f"patched/{last}"), load(f"stock/{last}"))
+    ours, theirs = (torch.load(f"{f}/{last}/optimizer.pt")["state"] for f in ("patched", "stock"))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+    patched.save_model("final")
+    assert_same_weights(load("final"), stock.model)
+
+
+def test_predictions_keep_their_order_and_their_shape(patch):
+    def predict():
+        torch.manual_seed(0)
+        config = hf_cases.config(hf_cases.BERT, num_labels=3)
+        rows = labelled(19, seed=2).map(lambda row: {"label": [i % 3 for i in row["input_ids"]]})
+        trainer = transformers.Trainer(
+            transformers.AutoModelForTokenClassification.from_config(config),
+            transformers.TrainingArguments("out", per_device_eval_batch_size=4),
+            transformers.DataCollatorForTokenClassification(tokenizer()),
+        )
+        return trainer.predict(rows.remove_columns("text").rename_column("label", "labels"))
+
+    expected = predict()
+    patch()
+    found = predict()
+    np.testing.assert_allclose(found.predictions, expected.predictions, atol=1e-5)
+    np.testing.assert_array_equal(found.label_ids, expected.label_ids)
+    assert scores(found.metrics) == pytest.approx(scores(expected.metrics), rel=1e-5)
+
+
+def test_a_subclass_with_its_own_loss_optimizer_and_callback(patch, cores):
+    class Weighted(transformers.Trainer):
+        def __init__(self, **parts):
+            super().__init__(**parts)
+            self.class_weights = torch.tensor([1.0, 5.0, 0.2])
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            labels = inputs.pop("labels")
+            outputs = model(**inputs)
+            cooled = outputs.logits / (1 + self.state.global_step)
+            loss = F.cross_entropy(cooled, labels, weight=self.class_weights.to(labels.device))
+            return (loss, outputs) if return_outputs else loss
+
+    class Shrink(transformers.TrainerCallback):
+        """Reads the trained weights, and changes them."""
+
+        def on_epoch_end(self, args, state, control, model, **_):
+            model.classifier.weight.data.mul_(0.5)
+
+    def script(folder, batch_size):
+        model = classifier()
+        groups = [{"params": model.bert.parameters()}, {"params": model.classifier.parameters()}]
+        groups[1]["lr"] = 0.3
+        optimizer = torch.optim.SGD(groups, lr=0.1, momentum=0.9)
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        given = {"model": model, "optimizers": (optimizer, schedule), "callbacks": [Shrink()]}
+        # The last step of an epoch has three examples, so one core has none.
+        return classifying(folder, batch_size, Weighted, 19, given, num_train_epochs=2)
+
+    assert_alike(*trained_twice(script, patch, cores))
+    assert_replayed()
+
+
+@pytest.mark.slow
+def test_a_subclass_with_a_teacher_that_logs_and_is_changed_by_a_callback(patch, cores):
+    class Distilling(transformers.Trainer):
+        def __init__(self, **parts):
+            super().__init__(**parts)
+            self.teacher, self.alpha = classifier(seed=1).eval(), 1.0
+
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            outputs = model(**inputs)
+            with torch.no_grad():
+                wanted = self.teacher(**inputs).logits
+            gap = F.mse_loss(outputs.logits, wanted)
+            self.log({"gap": gap.item()})
+            return outputs.loss + self.alpha * gap
+
+    def script(folder, batch_size):
+        class Anneal(transformers.TrainerCallback):
+            def on_epoch_end(self, *_, **__):
+                trainer.alpha /= 4
+
+        given = {"callbacks": [Anneal()]}
+        trainer = classifying(folder, batch_size, Distilling, 16, given, num_train_epochs=2)
+        return trainer
+
+    patched, stock = trained_twice(script, patch, cores)
+    assert_same_weights(patched.model, stock.model)
+    ours, theirs = ([x["gap"] for x in t.state.log_history if "gap" in x] for t in (patched, stock))
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert_replayed()
+
+
+@pytest.mark.slow
+def test_seq2seq_generates_its_predictions(patch, cores):
+    def pairs(count, seed):
+        sources, targets = (hf_cases.sentences(count, longest, seed) for longest in (12, 6))
+        return datasets.Dataset.from_dict(dict(tokenizer()(sources, text_target=targets)))
+
+    def tokens(found):
+        weights = np.arange(found.predictions.size).reshape(found.predictions.shape) % 7
+        return {"sum": (found.predictions * weights).sum(), "labels": found.label_ids.sum()}
+
+    def script(folder, batch_size):
+        torch.manual_seed(0)
+        config = hf_cases.config(hf_cases.T5, decoder_start_token_id=0, pad_token_id=0)
+        model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+        arguments = transformers.Seq2SeqTrainingArguments(
+            folder,
+            per_device_train_batch_size=batch_size,
+            per_device_eval_batch_size=4,
+            gradient_accumulation_steps=2,
+            num_train_epochs=1,
+            eval_strategy="epoch",
+            predict_with_generate=True,
+            generation_max_length=8,
+            **ARGUMENTS,
+        )
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer(), model)
+        return transformers.Seq2SeqTrainer(
+            model,
+            arguments,
+            collator,
+            pairs(40, 0),
+            pairs(10, 1),
+            tokenizer(),
+            compute_metrics=tokens,
+        )
+
+    patched, stock = trained_twice(script, patch, cores)
+    assert_alike(patched, stock)
+    assert_replayed()
+
+
+def saved_llama():
+    hf_cases.causal_model("llama").save_pretrained("llama")
+    tokenizer().save_pretrained("llama")
+    return "llama"
+
+
+def texts(count, seed, *names):
+    columns = {name: hf_cases.sentences(count, 6, seed + i) for i, name in enumerate(names)}
+    return datasets.Dataset.from_dict({k: [f"{t} " for t in v] for k, v in columns.items()})
+
+
+def lora():
+    return peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+
+
+TRL_ARGUMENTS = ARGUMENTS | {"bf16": False, "num_train_epochs": 1, "eval_strategy": "epoch"}
+TRL_ARGUMENTS |= {"per_device_eval_batch_size": 4}
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        pytest.param({"gradient_accumulation_steps": 2, "lora": True}, marks=pytest.mark.slow),
+        pytest.param({"packing": True, "max_length": 16}, marks=pytest.mark.slow),
+    ],
+    ids=["plain", "lora", "packed"],
+)
+def test_sft(patch, cores, more):
+    model, more = saved_llama(), dict(more)
+    adapter = more.pop("lora", False)
+
+    def script(folder, batch_size):
+        return trl.SFTTrainer(
+            model,
+            trl.SFTConfig(folder, per_device_train_batch_size=batch_size, **TRL_ARGUMENTS | more),
+            train_dataset=texts(32, 0, "prompt", "completion"),
+            eval_dataset=texts(8, 5, "prompt", "completion"),
+            peft_config=lora() if adapter else None,
+        )
+
+    patched, stock = trained_twice(script, patch, cores)
+    # Under accumulation these two are means over a step's tokens, and not over its rounds.
+    assert_alike(patched, stock, but=("entropy", "mean_token_accuracy") if adapter else ())
+    assert_replayed()
+    saved = f"patched/checkpoint-{stock.state.global_step}"
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(saved)
+    ids = torch.tensor([[3, 4, 5]])
+    torch.testing.assert_close(loaded(ids).logits, stock.model(ids).logits, rtol=0, atol=2e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", [False, True], ids=["synced reference", "lora"])
+def test_dpo(patch, cores, adapter):
+    model = saved_llama()
+    more = {} if adapter else {"sync_ref_model": True, "ref_model_sync_steps": 2}
+
+    def script(folder, batch_size):
+        return trl.DPOTrainer(
+            model,
+            args=trl.DPOConfig(
+                folder, per_device_train_batch_size=batch_size, **TRL_ARGUMENTS | more
+            ),
+            train_dataset=texts(32, 0, "prompt", "chosen", "rejected"),
+            eval_dataset=texts(8, 5, "prompt", "chosen", "rejected"),
+            peft_config=lora() if adapter else None,
+        )
+
+    # While the model is its reference, rounding decides which answer it prefers.
+    assert_alike(*trained_twice(script, patch, cores), but=["rewards/accuracies"])
+    assert_replayed()
+
+
+@pytest.mark.slow
+def test_fsdp_shards_the_script_s_model():
+    pytest.importorskip("torch_xla")
+
+    def script(folder, batch_size):
+        return classifying(folder, batch_size, examples=19, max_steps=4, eval_strategy="epoch")
+
+    def patch():
+        xlatrain.patch_transformers(cores=2, parallel="fsdp")
+
+    assert_alike(*trained_twice(script, patch, cores=2))

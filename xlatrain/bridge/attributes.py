@@ -1,0 +1,37 @@
+"""An object's attributes: replacing some for a while, and finding those that a method uses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from inspect import unwrap
+from typing import Any
+
+from xlatrain.origins import names_in
+
+
+@contextmanager
+def replaced(thing: object, **attributes: Any) -> Iterator[None]:
+    """Set these on the object itself, where they hide its class's methods."""
+    own = vars(thing)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+@cache
+def names_in_step(trainer: type) -> frozenset[str]:
+    """The names in a trainer's `compute_loss`, `prediction_step`, and the methods they call."""
+    found, waiting = {"log"}, ["compute_loss", "prediction_step"]
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            members = (vars(cls)[name] for cls in trainer.__mro__ if name in vars(cls))
+            for member in members:
+                if code := getattr(unwrap(getattr(member, "fget", member)), "__code__", None):
+                    waiting += names_in(code)
+    return frozenset(found)

@@ -1,0 +1,214 @@
+"""A core's copy of the script's trainer, as a recipe's model and objective."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from xlatrain import pickling
+from xlatrain.bridge.attributes import names_in_step, replaced
+from xlatrain.bridge.trainers.base import Support
+from xlatrain.errors import InputError
+from xlatrain.hf.deferred_numbers import as_tensor
+from xlatrain.hf.trl_logs import DeferredLogs
+from xlatrain.training.objectives.metrics import Mean
+from xlatrain.training.objectives.outputs import only_tensors
+from xlatrain.training.objectives.reductions import DenominatorWatcher
+from xlatrain.trees import Unusable, tensors_in
+
+# Before the names of the terms of what TRL gathers, and of values given to `self.log`.
+TERM, LOGGED = "term/", "logged/"
+_LEFT_BEHIND = (
+    *("train_dataset", "eval_dataset", "data_collator", "compute_metrics", "callback_handler"),
+    *("optimizer", "lr_scheduler", "optimizer_cls_and_kwargs", "model_init", "model_wrapped"),
+    *("accelerator", "gather_function", "control", "_memory_tracker", "_tr_loss", "_trial"),
+    *("neftune_hook_handle", "_eval_dataloaders"),
+)
+
+
+class Models(nn.Module):
+    """The trainer's model, and any other modules and tensors that it holds, such as a teacher."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__()
+        self.model = trainer.model
+        held = (item for item in vars(trainer).items() if item[0] not in ("model", *_LEFT_BEHIND))
+        for name, value in held:
+            if isinstance(value, nn.Module | nn.Parameter):
+                setattr(self, name, value)
+            elif isinstance(value, torch.Tensor):
+                self.register_buffer(name, value)
+        # By name: those of the others that no optimizer moves.
+        groups = trainer.optimizer.param_groups if trainer.optimizer else []
+        moved = {id(weight) for group in groups for weight in group["params"]}
+        moved |= set(map(id, self.model.parameters()))
+        self.fixed = [name for name, weight in self.named_parameters() if id(weight) not in moved]
+
+    def held(self) -> dict[str, Any]:
+        return {**self._modules, **self._parameters, **self._buffers}
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        weights, fixed = self.named_parameters(), set(self.fixed)
+        return {name: w for name, w in weights if w.requires_grad and name not in fixed}
+
+    def for_a_core(self) -> nn.Module:
+        """As a recipe's `model`. The cores' process has its own copy to change."""
+        for name in self.fixed:
+            self.get_parameter(name).requires_grad_(False)
+        self.model.train()
+        return self
+
+
+class TrainerObjective:
+    """Calls a copy of the trainer's `compute_loss` or `prediction_step` on one core's batch."""
+
+    def __init__(self, trainer: Any, models: Models, support: Support, hidden: set[str]) -> None:
+        """`hidden` names the attributes that the bridge has put on the trainer."""
+        self.trainer: Any = object.__new__(type(trainer))
+        for name, value in vars(trainer).items():
+            if name in (*_LEFT_BEHIND, *models.held(), *support.bookkeeping):
+                vars(self.trainer)[name] = _left_behind(name)
+            elif name not in hidden:
+                vars(self.trainer)[name] = value if _can_be_sent(value) else _left_behind(name)
+        self.trainer.state = copy.copy(trainer.state)
+        self.trainer.state.log_history = _left_behind("state.log_history")
+        self.logs = DeferredLogs(self.trainer)
+        self._sent = copy.deepcopy(self._own_values())
+        self._originals = _Originals(models.trained().values())
+
+    def __call__(self, models: Models, batch: dict[str, Any]) -> dict[str, Any]:
+        """A training batch's loss and metrics. `Training._weighed` explains its numbers."""
+        inputs, rounds, share = dict(batch["inputs"]), batch["rounds"], batch["share"]
+        rows = len(tensors_in(inputs)[0])
+        with (
+            _Watcher(rows, self._originals) as watcher,
+            self._bound(models, batch) as metrics,
+            replaced(self.trainer, current_gradient_accumulation_steps=rounds),
+            self.trainer.compute_loss_context_manager(),
+        ):
+            items = batch["num_items_in_batch"]
+            loss = self.trainer.compute_loss(models.model, inputs, num_items_in_batch=items)
+        weight, found = share, watcher.denominators(loss)
+        if found and found.is_alone:
+            weight = found.last.count * batch["share_of_a_label"]
+        means = {
+            name: Mean(value * (share > 0), torch.ones_like(share))
+            if name.startswith(TERM)
+            else Mean(value, share)
+            for name, value in metrics.items()
+        }
+        return {"loss": loss * batch["scale"], "weight": weight, **means}
+
+    def predict(
+        self, models: Models, batch: dict[str, Any], is_loss_only: bool, ignored: Any
+    ) -> tuple[Any, dict[str, Any]]:
+        """What `prediction_step` gives, after `preprocess_logits_for_metrics`, and the metrics."""
+        trainer, ignore_keys = self.trainer, None if ignored is None else list(ignored)
+        with _Watcher(1, self._originals), self._bound(models, batch) as metrics:
+            loss, logits, labels = trainer.prediction_step(
+                models.model, dict(batch["inputs"]), is_loss_only, ignore_keys=ignore_keys
+            )
+            if logits is not None and trainer.preprocess_logits_for_metrics is not None:
+                logits = trainer.preprocess_logits_for_metrics(logits, labels)
+        return only_tensors((loss, logits, labels)), metrics
+
+    def changes(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The trainer's plain attributes that have changed here, and how to log TRL's terms."""
+        sent, now = self._sent, self._own_values()
+        changed = {
+            name: value for name, value in now.items() if repr(value) != repr(sent.get(name))
+        }
+        self._sent = copy.deepcopy(now)
+        return changed, self.logs.entries
+
+    def _own_values(self) -> dict[str, Any]:
+        used, plain = names_in_step(type(self.trainer)), int | float | str | list | dict
+        return {
+            name: value
+            for name, value in vars(self.trainer).items()
+            if name in used and isinstance(value, plain)
+        }
+
+    @contextmanager
+    def _bound(self, models: Models, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Give the trainer this core's model and position. The dict gets what it logs."""
+        trainer, device = self.trainer, batch["step"].device
+        metrics: dict[str, Any] = {}
+
+        def log(logs: dict[str, Any], start_time: float | None = None) -> None:
+            metrics.update({LOGGED + name: value for name, value in logs.items()})
+
+        with (
+            replaced(trainer, **models.held(), accelerator=_OneCore(device), log=log),
+            replaced(trainer.args, _setup_devices=device),
+            replaced(trainer.state, global_step=batch["step"], epoch=batch["epoch"]),
+            self.logs.deferring() as terms,
+        ):
+            yield metrics
+        metrics |= {TERM + name: value for name, value in terms.items()}
+        metrics |= {name: as_tensor(v).to(device).float() for name, v in metrics.items()}
+
+
+class _OneCore:
+    """The trainer's `accelerator` on a core, where it is alone: xlatrain adds the cores up."""
+
+    num_processes, process_index, is_main_process, parallelism_config = 1, 0, True, None
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def unchanged(self, value: Any, *_: Any, **__: Any) -> Any:
+        return value
+
+    gather = gather_for_metrics = pad_across_processes = reduce = unwrap_model = unchanged
+
+    def autocast(self) -> nullcontext[None]:
+        return nullcontext()
+
+
+class _Originals:
+    """The script's own trained parameters, which no core trains. All copies share them."""
+
+    def __init__(self, weights: Any) -> None:
+        self._weights = tuple(weights)
+
+    def __deepcopy__(self, _: Any) -> "_Originals":
+        return self
+
+    def ids(self) -> set[int]:
+        return set(map(id, self._weights))
+
+
+class _Watcher(DenominatorWatcher):
+    """Also refuses a loss that reaches the script's own model, as through a global variable."""
+
+    def __init__(self, rows: int, originals: _Originals) -> None:
+        super().__init__(rows)
+        self._originals = originals.ids()
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not self._originals.isdisjoint(map(id, args)):
+            raise InputError(
+                "The loss uses the script's own model, which the cores do not train. In "
+                "compute_loss, use its `model` parameter or self.model."
+            )
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def _left_behind(name: str) -> Unusable:
+    return Unusable(
+        f"The trainer's {name} stays in the script's process, and a step cannot use it."
+    )
+
+
+def _can_be_sent(value: Any) -> bool:
+    try:
+        pickling.dumps(value)
+    except Exception:  # An open file, a lock, a client of some service.
+        return False
+    return True
