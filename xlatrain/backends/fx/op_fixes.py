@@ -17,11 +17,12 @@ if _fused := getattr(F, "linear_cross_entropy", None):  # Only in recent release
 
 def _lstm(*args: Any, **kwargs: Any) -> Any:
     """oneDNN's keeps what its backward pass needs only if gradients are on, as in no replay."""
-    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    mkldnn: Any = torch.backends.mkldnn
+    before, mkldnn.enabled = mkldnn.enabled, False
     try:
         return torch.lstm(*args, **kwargs)
     finally:
-        torch.backends.mkldnn.enabled = before
+        mkldnn.enabled = before
 
 
 FIXES = OpFixes("cpu", FUNCTIONS | {torch.lstm: _lstm})

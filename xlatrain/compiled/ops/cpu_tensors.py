@@ -4,6 +4,7 @@ One stays on the CPU, where reading it is free, until it meets a device tensor. 
 drawn on the device, or every replay would use the same values.
 """
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -166,9 +167,10 @@ def _may_draw_on_device(call: Call) -> bool:
 
 def _has_no_alias(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
-    is_alone = tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) <= 2
+    holders = tensor._use_count()  # type: ignore[attr-defined]
+    is_alone = holders == 1 and torch._C._storage_Use_Count(storage._cdata) <= 2
     # Memory that NumPy shares cannot be resized.
-    return is_alone and storage.resizable() and tensor.is_leaf
+    return is_alone and storage.resizable() and tensor.is_leaf and not weakref.getweakrefs(tensor)
 
 
 def _cast_on_device(call: Call) -> None:

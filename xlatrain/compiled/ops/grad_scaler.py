@@ -71,7 +71,7 @@ def _step_if_finite(
     _: GradScaler, optimizer: Optimizer, seen: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     """Take the step, and undo it if a gradient is not finite."""
-    skips = sum(seen["found_inf_per_device"].values()) != 0
+    skips = torch.stack([*seen["found_inf_per_device"].values()]).sum() != 0
     before = {key: tensor.detach().clone() for key, tensor in _updated_by(optimizer).items()}
     result = optimizer.step(*args, **kwargs)
     after = _updated_by(optimizer)

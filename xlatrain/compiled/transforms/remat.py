@@ -159,7 +159,7 @@ class _Call:
         self._places = [
             (holder, key)
             for part in module.modules()
-            for holder in (part._parameters, *[part._buffers] * copies_buffers)
+            for holder in (part._parameters, part._buffers if copies_buffers else {})
             for key, tensor in holder.items()
             if tensor is not None
         ]
