@@ -233,3 +233,36 @@ def test_whisper_is_scored_by_its_word_error_rate():
     )
     assert [each["answer"] for each in summary("run")["val_answers"]] == answers
     assert result.metrics["val_wer"] == pytest.approx(jiwer.wer(references, answers))
+
+
+@pytest.mark.slow
+def test_a_run_that_recorded_no_prompt_format_answers_its_own_validation_file():
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-3-text", ".", dirs_exist_ok=True)
+    printed = xlatrain("generate", "run", "chats/val.jsonl", "cores=1", "--max-new-tokens", 2)
+    rows = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]
+    chats = [
+        json.loads(line)["messages"] for line in Path("chats/val.jsonl").read_text().splitlines()
+    ]
+    assert [row["prompt"] for row in rows] == [chat[-2]["content"] for chat in chats]
+    assert "Wrote 4 answers" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"scan_layers": True, "precision": "bf16"},
+        {
+            "cores": 4,
+            "parallel": "spmd",
+            "mesh": {"model": 2},
+            "sharding": {"*_proj.weight": ["model", None]},
+        },
+    ],
+)
+def test_prompts_are_answered_however_the_weights_are_held(keys):
+    _, recipe = llama_recipe(epochs=1, eval={"prompts": PROMPTS[:3], "max_new_tokens": 2}, **keys)
+    recipe["model"] = {"name": "hf_causal_lm", "config": "base", "args": {"num_hidden_layers": 3}}
+    model = Trainer(**recipe).fit().model
+    found = [each["answer"].removesuffix("...") for each in summary("run")["answers"][0]["answers"]]
+    assert found == answers_of(model, PROMPTS[:3], 2)
