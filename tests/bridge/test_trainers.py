@@ -1,5 +1,7 @@
 """Each script runs as it is on the CPU, and then patched, with its batch shared among the cores."""
 
+from pathlib import Path
+
 import datasets
 import hf_cases
 import numpy as np
@@ -118,7 +120,8 @@ def test_a_subclass_with_its_own_loss_optimizer_and_callback(patch, cores):
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
         given = {"model": model, "optimizers": (optimizer, schedule), "callbacks": [Shrink()]}
         # The last step of an epoch has three examples, so one core has none.
-        return classifying(folder, batch_size, Weighted, 19, given, num_train_epochs=2)
+        length = {"num_train_epochs": 2, "gradient_accumulation_steps": 2}
+        return classifying(folder, batch_size, Weighted, 19, given, **length)
 
     assert_alike(*trained_twice(script, patch, cores))
     assert_replayed()
@@ -196,6 +199,31 @@ def test_seq2seq_generates_its_predictions(patch, cores):
     assert_replayed()
 
 
+@pytest.mark.slow
+def test_a_stream_with_smoothing_adafactor_and_a_plateau_schedule(patch, cores):
+    def script(folder, batch_size):
+        model = classifier()
+        # Its gradient is only rounding, which Adafactor would scale up to a whole step.
+        model.bert.encoder.layer[0].attention.self.key.bias.requires_grad_(False)
+        return classifying(
+            folder,
+            batch_size,
+            given={"model": model, "train_dataset": labelled(24, seed=0).to_iterable_dataset()},
+            max_steps=4,
+            label_smoothing_factor=0.1,
+            optim="adafactor",
+            lr_scheduler_type="reduce_lr_on_plateau",
+            lr_scheduler_kwargs={"patience": 0, "threshold": 0.9},
+            eval_strategy="steps",
+            eval_steps=1,
+            accelerator_config={"dispatch_batches": False},
+        )
+
+    patched, stock = trained_twice(script, patch, cores)
+    assert patched.optimizer.param_groups[0]["lr"] < 1e-3
+    assert_alike(patched, stock, but=["epoch"])
+
+
 def saved_llama():
     hf_cases.causal_model("llama").save_pretrained("llama")
     tokenizer().save_pretrained("llama")
@@ -245,6 +273,22 @@ def test_sft(patch, cores, more):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(saved)
     ids = torch.tensor([[3, 4, 5]])
     torch.testing.assert_close(loaded(ids).logits, stock.model(ids).logits, rtol=0, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_sft_in_its_default_bf16_with_noise_on_a_model_that_is_stored_so(patch):
+    patch(cores=1)
+    model, untrained = (hf_cases.causal_model("llama").bfloat16() for _ in range(2))
+    config = trl.SFTConfig("patched", max_steps=3, neftune_noise_alpha=0.01, **ARGUMENTS)
+    data = texts(8, 0, "text")
+    trainer = trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer())
+    trainer.train()
+    first, _, last = (line["loss"] for line in trainer.state.log_history[:3])
+    assert last < first
+    assert trainer.model.dtype == torch.bfloat16
+    assert not trainer.model.lm_head.weight.equal(untrained.lm_head.weight)
+    assert "precision: bf16" in Path("patched/_xlatrain/recipe.yaml").read_text()
+    assert_replayed()
 
 
 @pytest.mark.slow

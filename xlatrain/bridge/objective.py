@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from xlatrain import pickling
@@ -93,7 +94,7 @@ class TrainerObjective:
             loss = self.trainer.compute_loss(models.model, inputs, num_items_in_batch=items)
         weight, found = share, watcher.denominators(loss)
         if found and found.is_alone:
-            weight = found.last.count * batch["share_of_a_label"]
+            weight = found.last.count / watcher.round_total(batch) * (share > 0)
         means = {
             name: Mean(value * (share > 0), torch.ones_like(share))
             if name.startswith(TERM)
@@ -183,11 +184,20 @@ class _Originals:
 
 
 class _Watcher(DenominatorWatcher):
-    """Also refuses a loss that reaches the script's own model, as through a global variable."""
+    """Also notes class weights, and refuses a loss that reaches the script's own model."""
 
     def __init__(self, rows: int, originals: _Originals) -> None:
         super().__init__(rows)
         self._originals = originals.ids()
+        self._class_weights: torch.Tensor | None = None
+
+    def round_total(self, batch: dict[str, Any]) -> torch.Tensor:
+        """The count of the labels on all cores, or their weight if the classes have weights."""
+        weights, by_class = self._class_weights, batch["round_by_class"]
+        if weights is None or weights.shape != by_class.shape:
+            return batch["round_count"]
+        total = (by_class * weights.to(by_class)).sum()
+        return torch.where(total > 0, total, batch["round_count"])
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -197,6 +207,8 @@ class _Watcher(DenominatorWatcher):
                 "The loss uses the script's own model, which the cores do not train. In "
                 "compute_loss, use its `model` parameter or self.model."
             )
+        if function in (F.cross_entropy, F.nll_loss):
+            self._class_weights = kwargs["weight"]
         return super().__torch_function__(function, types, args, kwargs)
 
 

@@ -37,8 +37,8 @@ _PLAIN = bool | int | float | str | None
 class TrainingData(NamedTuple):
     """What a session needs while its trainer trains."""
 
-    # Their number in an epoch, or 0 if that is not known.
-    examples: int
+    # Their number in an epoch, if that is known.
+    examples: int | None
     sample: Callable[[], Sample]
     on_record: Callable[[Record], None]
 
@@ -155,7 +155,7 @@ class Session:
         refuse_gradient_hooks(self.trainer.model)
         self._models = models = Models(self.trainer)
         objective = TrainerObjective(self.trainer, models, self.support, self.hidden)
-        beginning = self._beginning() if self.training else None
+        beginning = self._beginning(self.training.examples) if self.training else None
         self._cores = Cores(self._recipe(objective), self.hardware.replicas, beginning)
         tensors = dict(models.named_parameters()) | dict(models.named_buffers())
         self._mirror = Mirror(tensors, lambda: self._ask_master(requests.Download()))
@@ -164,25 +164,24 @@ class Session:
             self._ask_master(requests.FindPadding(self.training.sample(), None))
         return self._cores
 
-    def _beginning(self) -> requests.Beginning:
+    def _beginning(self, examples: int | None) -> requests.Beginning:
         optimizer, self._optimized = self._optimizer, self._models.trained()
         settings = settings_of(optimizer)
         self._inputs = tuple(s for s in settings if s.key == "lr" or s in self._moving)
         state = {n: optimizer.state[w] for n, w in self._optimized.items() if w in optimizer.state}
-        return requests.Beginning(self.trainer.state.global_step, state, self._inputs)
+        return requests.Beginning(self.trainer.state.global_step, state, self._inputs, examples)
 
     def _recipe(self, objective: TrainerObjective) -> Recipe:
         args, is_training = self.trainer.args, self.training is not None
         accumulate = args.gradient_accumulation_steps
         step_size = args.per_device_train_batch_size * self.hardware.cores * accumulate
-        examples = self.training.examples if self.training else 0
         in_bf16 = args.mixed_precision == "bf16" or (args.bf16_full_eval and not is_training)
         keys: dict[str, Any] = {
             "model": self._models.for_a_core,
             "objective": objective,
-            # The script sends the batches, so these blanks only give the data's size.
+            # The script sends the batches, so these blanks are never read.
             "data": {
-                "name": torch.zeros(1).expand(max(examples, step_size)),
+                "name": torch.zeros(step_size),
                 "val_fraction": 0,
                 "on_device": False,
             },

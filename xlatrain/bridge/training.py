@@ -106,7 +106,7 @@ class Training:
         self._exits.enter_context(replaced(trainer.optimizer, step=self._step))
         data = trainer.train_dataset
         sample = partial(sample_batches, loader, self._batch_size, self._as_a_step)
-        examples = len(data) if hasattr(data, "__len__") else 0
+        examples = len(data) if hasattr(data, "__len__") else None
         session.training = TrainingData(examples, sample, self._on_record)
         return model, loader
 
@@ -199,7 +199,7 @@ class Training:
         """The step's batches, each with what makes the cores' mean equal one device's loss.
 
         A round's loss is the mean of its batches' losses, weighed by their `share` of its rows. A
-        mean over labels is weighed by `share_of_a_label` for each of them. A loss that divides by
+        mean over labels is weighed by its part of the `round_count` of them. A loss that divides by
         `num_items_in_batch` is given its share of that, which cancels the weight.
 
         A short step is filled up with batches that weigh nothing.
@@ -213,15 +213,18 @@ class Training:
         weighed: list[Collated] = []
         for batches in rounds:
             rows = [find_batch_size(inputs) or 1 for inputs in batches]
-            labels = sum(map(self._count_labels, batches)) or sum(rows)
+            labels = torch.cat(list(map(self._labels, batches)))
+            counts = {
+                "round_count": float(len(labels) or sum(rows)),
+                "round_by_class": self._by_class(labels),
+            }
             for inputs, size in zip(batches, rows, strict=True):
                 share = size / sum(rows)
                 numbers = {
                     "share": share,
-                    "share_of_a_label": 1 / labels,
                     "num_items_in_batch": None if items is None else float(items) * share,
                 }
-                weighed.append(Collated({"inputs": dict(inputs), **step, **numbers}, size))
+                weighed.append(Collated({"inputs": dict(inputs)} | step | counts | numbers, size))
             weighed += [_weightless(weighed[0])] * (width - len(batches))
         missing = trainer.args.gradient_accumulation_steps * width - len(weighed)
         return weighed + [_weightless(weighed[0])] * missing
@@ -234,12 +237,17 @@ class Training:
         is_given_items = trainer.model_accepts_loss_kwargs and items is not None
         return is_given_items or trainer.compute_loss_func is not None
 
-    def _count_labels(self, inputs: Inputs) -> int:
-        if not isinstance(labels := inputs.get("labels"), torch.Tensor):
-            return 0
-        return int(
-            ((labels[..., 1:] if self._trainer._loss_shifts_labels else labels) != -100).sum()
-        )
+    def _labels(self, inputs: Inputs) -> torch.Tensor:
+        """Those that a cross entropy would count."""
+        labels = inputs.get("labels")
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return torch.zeros(0, dtype=torch.int64)
+        labels = labels[..., 1:] if self._trainer._loss_shifts_labels else labels
+        return labels[labels >= 0].long()
+
+    def _by_class(self, labels: torch.Tensor) -> torch.Tensor:
+        classes = getattr(getattr(self._trainer.model, "config", None), "num_labels", None) or 1
+        return labels.bincount(minlength=classes)[:classes].float()
 
     def _on_record(self, record: Record) -> None:
         metrics = {name.removeprefix("train_"): value for name, value in record.items()}
@@ -268,7 +276,7 @@ class Training:
 
 
 def _weightless(batch: Collated) -> Collated:
-    return Collated(batch.examples | {"share": 0.0, "share_of_a_label": 0.0}, batch.rows)
+    return Collated(batch.examples | {"share": 0.0}, batch.rows)
 
 
 def _as_exception(number: int) -> BaseException:

@@ -96,6 +96,7 @@ class DrivenLoop(Loop):
 
     def _start(self, checkpoint: Checkpoint | None) -> Start:
         (self._optimizer,) = self._step.update.optimizers
+        self._feed.examples = self._beginning.examples
         state, step = super()._start(None).state, self._beginning.step
         slots = dict(state.optimizer)
         for name, entry in self._beginning.optimizer.items():

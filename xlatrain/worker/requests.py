@@ -17,6 +17,8 @@ class Beginning:
     optimizer: OptimizerState = field(default_factory=dict)
     # The optimizer's `Setting`s that each `Train` gives a value for.
     settings: tuple[Any, ...] = ()
+    # How many an epoch has, if that is known.
+    examples: int | None = None
 
 
 @dataclass(frozen=True)
