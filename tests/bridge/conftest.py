@@ -3,9 +3,8 @@ from functools import partial
 
 import pytest
 import transformers
-from accelerate.utils import imports
 from runtimes import CORES
-from transformers.utils import import_utils
+from trainer_cases import without_xla
 
 import xlatrain
 from xlatrain.bridge import patching
@@ -17,11 +16,6 @@ _PATCHED = {
 }
 
 
-def _forget_whether_xla_is_available():
-    import_utils.is_torch_xla_available.cache_clear()
-    imports.is_torch_xla_available.cache_clear()
-
-
 @pytest.fixture(autouse=True)
 def _stock_transformers_on_the_cpu(monkeypatch):
     """As under USE_TORCH_XLA=0. Whatever a test patches is put back."""
@@ -29,11 +23,8 @@ def _stock_transformers_on_the_cpu(monkeypatch):
         for name in names:
             monkeypatch.setattr(owner, name, getattr(owner, name))
     monkeypatch.setattr(patching, "preload_with", lambda _: None)  # It would outlive the test.
-    monkeypatch.setattr(import_utils, "USE_TORCH_XLA", "0")
-    monkeypatch.setattr(imports, "_torch_xla_available", False)
-    _forget_whether_xla_is_available()
-    yield
-    _forget_whether_xla_is_available()
+    with without_xla(monkeypatch):
+        yield
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ CONFIGS = {
     "Seq2SeqTrainer": transformers.Seq2SeqTrainingArguments,
     "SFTTrainer": trl.SFTConfig,
     "DPOTrainer": trl.DPOConfig,
+    "GRPOTrainer": trl.GRPOConfig,
 }
 
 

@@ -1,15 +1,34 @@
 """Parts of ordinary transformers scripts, and a comparison of two trainers that have trained."""
 
+from contextlib import contextmanager
+
 import datasets
 import hf_cases
 import pytest
 import torch
 import transformers
+from accelerate.utils import imports
+from transformers.utils import import_utils
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 # Adam's first steps would blow the rounding of a gradient near 0 up to the size of the rate.
 ARGUMENTS = {"learning_rate": 1e-2, "adam_epsilon": 1e-4, "logging_steps": 1, "disable_tqdm": True}
 _TIMES = ("runtime", "per_second", "preparation_time", "total_flos")
+
+
+@contextmanager
+def without_xla(monkeypatch):
+    """As under USE_TORCH_XLA=0."""
+
+    def forget():
+        import_utils.is_torch_xla_available.cache_clear()
+        imports.is_torch_xla_available.cache_clear()
+
+    monkeypatch.setattr(import_utils, "USE_TORCH_XLA", "0")
+    monkeypatch.setattr(imports, "_torch_xla_available", False)
+    forget()
+    yield
+    forget()
 
 
 def tokenizer():

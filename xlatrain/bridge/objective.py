@@ -76,7 +76,7 @@ class TrainerObjective:
                 vars(self.trainer)[name] = value if _can_be_sent(value) else _left_behind(name)
         self.trainer.state = copy.copy(trainer.state)
         self.trainer.state.log_history = _left_behind("state.log_history")
-        self.logs = DeferredLogs(self.trainer)
+        self.logs, self._support = DeferredLogs(self.trainer), support
         self._sent = copy.deepcopy(self._own_values())
         self._originals = _Originals(models.trained().values())
 
@@ -91,7 +91,7 @@ class TrainerObjective:
             self.trainer.compute_loss_context_manager(),
         ):
             items = batch["num_items_in_batch"]
-            loss = self.trainer.compute_loss(models.model, inputs, num_items_in_batch=items)
+            loss = self._support.compute_loss(self.trainer, models.model, inputs, items)
         weight, found = share, watcher.denominators(loss)
         if found and found.is_alone:
             weight = found.last.count / watcher.round_total(batch) * (share > 0)
@@ -109,8 +109,8 @@ class TrainerObjective:
         """What `prediction_step` gives, after `preprocess_logits_for_metrics`, and the metrics."""
         trainer, ignore_keys = self.trainer, None if ignored is None else list(ignored)
         with _Watcher(1, self._originals), self._bound(models, batch) as metrics:
-            loss, logits, labels = trainer.prediction_step(
-                models.model, dict(batch["inputs"]), is_loss_only, ignore_keys=ignore_keys
+            loss, logits, labels = self._support.prediction_step(
+                trainer, models.model, dict(batch["inputs"]), is_loss_only, ignore_keys
             )
             if logits is not None and trainer.preprocess_logits_for_metrics is not None:
                 logits = trainer.preprocess_logits_for_metrics(logits, labels)

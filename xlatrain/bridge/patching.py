@@ -109,7 +109,7 @@ def _session_of(trainer: Any) -> Iterator[Any]:
     if id(trainer) in _sessions:
         yield _sessions[id(trainer)]
         return
-    with closing(Session(trainer, dict(_keys))) as session:
+    with closing(Session(trainer, dict(_keys))) as session, session.support.installed(session):
         _sessions[id(trainer)] = session
         try:
             yield session

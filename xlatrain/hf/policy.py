@@ -18,6 +18,7 @@ from torch import Tensor
 from xlatrain.hf.wrappers import call_with, hf_model_in
 from xlatrain.trees import Named
 
+LOSS_TYPES = ("dapo", "grpo", "dr_grpo")
 _IGNORED = -100
 
 
@@ -84,6 +85,13 @@ class PolicyLoss:
         balancing = is_routed and getattr(config, "router_aux_loss_coef", 0.0)
         options = {"output_router_logits": True} if balancing else {}
         log_probs, output = likelihood(model, batch, self.temperature, **options)
+        found = self.of(log_probs, batch)
+        if balancing:
+            found["loss"] = found["loss"] + balancing * output.aux_loss
+        return found | {"weight": len(log_probs), "tokens": batch["attention_mask"].sum()}
+
+    def of(self, log_probs: Tensor, batch: Named) -> Named:
+        """The loss and its metrics, from the labels' log-probabilities."""
         is_counted, advantages = batch["labels"] != _IGNORED, batch["advantages"][:, None]
 
         def mean(values: Tensor, weight: str = "token_weight") -> Tensor:
@@ -91,13 +99,11 @@ class PolicyLoss:
 
         ratio = (log_probs - batch.get("old_log_probs", log_probs.detach())).exp()
         clipped = ratio.clamp(1 - self.epsilon_low, 1 + self.epsilon_high)
-        losses = -torch.minimum(ratio * advantages, clipped * advantages)
-        found: dict[str, Any] = {"weight": len(log_probs), "tokens": batch["attention_mask"].sum()}
+        losses, found = -torch.minimum(ratio * advantages, clipped * advantages), {}
         if "old_log_probs" in batch:
             found["clip_ratio"] = mean((clipped * advantages < ratio * advantages).float())
         if self.beta:
             gap = batch["reference_log_probs"] - log_probs
             divergence = (gap.exp() - gap - 1) * ratio  # The ratio makes its gradient unbiased.
             losses, found["kl"] = losses + self.beta * divergence, mean(divergence)
-        loss = mean(losses, "loss_weight")
-        return {"loss": loss + balancing * output.aux_loss if balancing else loss, **found}
+        return {"loss": mean(losses, "loss_weight"), **found}

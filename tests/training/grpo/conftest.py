@@ -1,15 +1,8 @@
 import pytest
-from accelerate.utils import imports
-from transformers.utils import import_utils
+from trainer_cases import without_xla
 
 
 @pytest.fixture(autouse=True)
 def _stock_transformers_on_the_cpu(monkeypatch):
-    """As under USE_TORCH_XLA=0."""
-    monkeypatch.setattr(import_utils, "USE_TORCH_XLA", "0")
-    monkeypatch.setattr(imports, "_torch_xla_available", False)
-    for _ in range(2):
-        import_utils.is_torch_xla_available.cache_clear()
-        imports.is_torch_xla_available.cache_clear()
-        if not _:
-            yield
+    with without_xla(monkeypatch):
+        yield

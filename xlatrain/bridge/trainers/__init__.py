@@ -4,6 +4,7 @@ from typing import Any
 
 from xlatrain.bridge.arguments import is_library
 from xlatrain.bridge.trainers.base import Support
+from xlatrain.bridge.trainers.grpo import GRPO
 from xlatrain.bridge.trainers.seq2seq import Seq2Seq
 from xlatrain.bridge.trainers.trl import DPO, SFT
 from xlatrain.errors import InputError
@@ -13,6 +14,7 @@ SUPPORTED: dict[str, Support] = {
     "Seq2SeqTrainer": Seq2Seq(),
     "SFTTrainer": SFT(),
     "DPOTrainer": DPO(),
+    "GRPOTrainer": GRPO(),
 }
 
 

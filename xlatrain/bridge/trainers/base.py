@@ -1,6 +1,7 @@
 """`transformers.Trainer` itself, and the places where another trainer class may differ from it."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from xlatrain.bridge.arguments import TRAINING_ARGUMENTS, Fields, argument_faults, is_library
@@ -8,6 +9,7 @@ from xlatrain.errors import InputError
 
 if TYPE_CHECKING:
     from xlatrain.bridge.evaluation import Predictor
+    from xlatrain.bridge.session import Session
 
 # A collated batch, as a trainer's methods get it.
 Inputs = Mapping[str, Any]
@@ -60,6 +62,20 @@ class Support:
             for event in _GRADIENT_EVENTS
             if overrides(callback, event)
         ]
+
+    def installed(self, session: "Session") -> AbstractContextManager[None]:
+        """Holds any changes to the script's trainer for as long as the session lasts."""
+        return nullcontext()
+
+    def compute_loss(self, trainer: Any, model: Any, inputs: Inputs, items: Any) -> Any:
+        """On a core, with its copy of the trainer."""
+        return trainer.compute_loss(model, inputs, num_items_in_batch=items)
+
+    def prediction_step(
+        self, trainer: Any, model: Any, inputs: Inputs, is_loss_only: bool, ignored: Any
+    ) -> Prediction:
+        """On a core, with its copy of the trainer."""
+        return trainer.prediction_step(model, inputs, is_loss_only, ignore_keys=ignored)
 
     def predict(self, predictor: "Predictor", batches: list[Inputs]) -> list[Prediction]:
         """What `prediction_step` gives for each batch. There is at most one for each core."""

@@ -34,6 +34,12 @@ def round_up(length: int, unit: int = 1, coarsest: float = math.inf) -> int:
     return math.ceil(length / step) * step
 
 
+def row_width(prompt: int, completion: int, positions: int | None) -> int:
+    """Of GRPO's rows. They hold a prompt, and all of its completion but the last token."""
+    width = round_up(prompt + completion - 1, coarsest=LANES)
+    return min(width, positions or width)
+
+
 def choose_buckets(needed: np.ndarray) -> list[Lengths]:
     """The buckets, from short to long, that pad these steps least. A row has one step's lengths."""
 

@@ -13,7 +13,7 @@ from xlatrain.compiled.state import NamedState, PackedState
 from xlatrain.data.loading.base import LoadingOptions, Share
 from xlatrain.data.loading.batch_sources import IndexedBatches
 from xlatrain.data.loading.batches import Fetcher
-from xlatrain.data.loading.buckets import LANES, round_up
+from xlatrain.data.loading.buckets import row_width
 from xlatrain.data.loading.chunks import Chunk
 from xlatrain.errors import InputError
 from xlatrain.generation.models import most_positions
@@ -71,9 +71,8 @@ class Rollouts(IndexedBatches):
         super().__init__(fetcher, share, LoadingOptions(steps_per_execution=1), weights)
         self._worker, self._section, self._sample = worker, recipe.grpo, sample
         self._placement = compiler.packing.placement
-        needed = sampler.longest_prompt + recipe.grpo.max_completion_length - 1
-        width = round_up(needed, coarsest=LANES)
-        self.width = min(width, most_positions(language_model_in(inputs.cpu_model)) or width)
+        positions = most_positions(language_model_in(inputs.cpu_model))
+        self.width = row_width(sampler.longest_prompt, recipe.grpo.max_completion_length, positions)
         self._function = compiler.function(
             "Computing log-probabilities", partial(_log_probs, forward, recipe.grpo.temperature)
         )
