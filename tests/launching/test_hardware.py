@@ -93,7 +93,7 @@ def test_settings_left_by_earlier_use_of_xla_do_not_reach_the_cores():
     environment = worker_environment("cpu", 8, left | {"PJRT_DEVICE": "TPU"})
     assert int(environment.pop("XLA_THREAD_POOL_SIZE")) >= 8
     assert environment.pop(AUTOLOAD) == "0"
-    assert environment.pop("XLA_FLAGS") == "--xla_cpu_enable_fast_min_max=false"
+    assert "--xla_cpu_enable_fast_min_max=false" in environment.pop("XLA_FLAGS").split()
     assert environment == {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8", "PYTHONHASHSEED": "0"}
 
 

@@ -29,6 +29,8 @@ _READ_AFTER_IMPORTS = (
 AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 # By default a maximum drops NaN on XLA's CPU device, as it does neither in PyTorch nor on a TPU.
 KEEP_NAN = "--xla_cpu_enable_fast_min_max=false"
+# On PyTorch/XLA's CPU device, a wide layer's backward pass is twice as slow with XNNPACK.
+NO_XNNPACK = "--xla_cpu_use_xnnpack=false"
 
 
 def check_settings(environment: Mapping[str, str] = os.environ) -> None:
@@ -58,7 +60,8 @@ def worker_environment(
         environment["CPU_NUM_DEVICES"] = str(cores)
         # Each core's part of an all-reduce blocks one thread of this pool.
         environment["XLA_THREAD_POOL_SIZE"] = str(max(2 * cores, os.cpu_count() or 1))
-        environment["XLA_FLAGS"] = f"{KEEP_NAN} {environment.get('XLA_FLAGS', '')}".strip()
+        flags = f"{KEEP_NAN} {NO_XNNPACK}" if installed_version("torch-xla") else KEEP_NAN
+        environment["XLA_FLAGS"] = f"{flags} {environment.get('XLA_FLAGS', '')}".strip()
         return environment
     # Kaggle presets these for one process, and torch_xla would give them to all eight.
     if task := environment.pop("CLOUD_TPU_TASK_ID", None):
