@@ -7,7 +7,7 @@ import tempfile
 import traceback
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,6 +15,8 @@ from types import ModuleType
 from typing import Any
 
 from benchmarks.workloads import Workload
+from xlatrain.tpu.environment import NO_XNNPACK
+from xlatrain.tpu.runtimes import installed_version
 
 _ENVIRONMENT = {"PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
 
@@ -65,12 +67,17 @@ class PeerError(Exception):
     pass
 
 
-class Peers(ExitStack):
-    """The processes last from row to row, so that each library is imported once."""
+class Peers:
+    """A process lasts while the next row needs it too, which saves importing its library again."""
 
     def __init__(self) -> None:
-        super().__init__()
         self._processes: dict[tuple[str, int], _Process] = {}
+
+    def __enter__(self) -> "Peers":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._processes_for([])
 
     def measure(self, entries: Sequence[Entry], repeats: int) -> list[list[Any]]:
         """All warm up together. After that only one runs at a time, and who goes first rotates."""
@@ -93,15 +100,16 @@ class Peers(ExitStack):
 
     def _processes_for(self, entries: Sequence[Entry]) -> list["_Process"]:
         used: Counter[str] = Counter()
-        processes = []
+        keys = []
         for entry in entries:
             used[entry.peer] += 1
-            key = entry.peer, used[entry.peer]
+            keys.append((entry.peer, used[entry.peer]))
+        for key in self._processes.keys() - keys:
+            self._processes.pop(key).end()
+        for key in keys:
             if key not in self._processes:
-                self._processes[key] = _Process(entry.peer)
-                self.callback(self._processes[key].end)
-            processes.append(self._processes[key])
-        return processes
+                self._processes[key] = _Process(key[0])
+        return [self._processes[key] for key in keys]
 
 
 class _Process:
@@ -135,6 +143,8 @@ class _Process:
 
 def _serve(name: str, connection: Connection, log: Path) -> None:
     os.environ.update(_ENVIRONMENT)
+    if installed_version("torch-xla"):  # xlatrain sets it, and should not win by a CPU's flag.
+        os.environ["XLA_FLAGS"] = f"{NO_XNNPACK} {os.getenv('XLA_FLAGS', '')}".strip()
     # Each peer starts with empty caches, but for the models that have been downloaded.
     cache = Path(os.getenv("XDG_CACHE_HOME", Path.home() / ".cache"))
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
