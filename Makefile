@@ -31,24 +31,28 @@ CORE_TESTS := \
 # Those that take the `backend` fixture, which there gives TorchTPU and PyTorch's own.
 COLAB_TESTS := \
 	tests/backends \
-	tests/compiled/live/test_compile_step.py \
+	tests/compiled/live \
 	tests/compiled/capture/test_unsafe_steps.py \
 	tests/compiled/transforms/test_chunked_loss.py \
 	$(addprefix tests/compiled/ops/test_,sweep.py asserts.py) \
 	tests/training/step \
 	tests/training/padding/test_runs.py \
+	tests/training/test_gpu_code.py \
+	tests/training/grpo \
 	tests/generation \
+	tests/bridge \
 	$(addprefix tests/training/evaluation/test_,evaluation.py whole_set_metrics.py) \
 	tests/training/checkpoint/test_resuming.py \
 	tests/training/verify \
 	tests/optim/test_averaging.py \
 	tests/sharding/test_modes.py \
-	$(addprefix tests/hf/test_,training.py chat_training.py lora.py wrappers.py architectures.py)
+	$(addprefix tests/hf/test_,training.py chat_training.py lora.py wrappers.py architectures.py) \
+	$(addprefix tests/hf/test_,answers.py prompts.py recomputing.py trl_logs.py)
 # Slow, but what a Colab user runs first.
 COLAB_FIRST_RUNS := tests/doctor/test_full.py tests/guides/test_notebooks.py
 
 .PHONY: setup lock demo lint test test-all test-core test-colab test-colab-all test-kaggle
-.PHONY: bench bench-chip bench-colab
+.PHONY: bench bench-quick bench-chip bench-colab
 
 setup: $(VENV)/.ready
 
@@ -115,6 +119,10 @@ test-kaggle:
 bench: setup
 	$(INSTALL) -e ".[bench]"
 	$(BIN)/python -m benchmarks
+
+bench-quick: setup
+	$(INSTALL) -e ".[bench]"
+	$(BIN)/python -m benchmarks --repeats 3 llama llama-counts start
 
 bench-chip: setup
 	$(BIN)/python -m benchmarks.chip
