@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import table
 from benchmarks.generating import generation_rows
 from benchmarks.growth import growth_rows
+from benchmarks.grpo import grpo_rows
 from benchmarks.hf_rows import hf_rows
 from benchmarks.rows import Row, all_rows
 from benchmarks.start_rows import start_rows
@@ -59,6 +60,7 @@ def _rows(folder: Path, quick: bool) -> dict[str, Row]:
         **all_rows(folder, quick),
         **growth_rows(quick),
         **generation_rows(quick),
+        **grpo_rows(quick),
     }
 
 
