@@ -36,14 +36,15 @@ def data():
     return torch.eye(2).repeat(4, 1), torch.arange(2).repeat(4)
 """
 SCRIPT = """
-import os, psutil, xlatrain
+import importlib.util, os, psutil, xlatrain
 os.umask(0o22)
 xlatrain.preload()
 xlatrain.preload()
 (waiting,) = (p for p in psutil.Process().children() if "launcher" in str(p.cmdline()))
 print(waiting.pid, flush=True)
 {between}
-keys = dict(model="parts:model", data="parts:data", batch_size=2, max_steps=2, cores=2)
+cores = 2 if importlib.util.find_spec("torch_xla") else 1  # More would need another back end.
+keys = dict(model="parts:model", data="parts:data", batch_size=2, max_steps=2, cores=cores)
 assert xlatrain.Trainer(**keys).fit().step == 2
 """
 
