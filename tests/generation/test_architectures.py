@@ -146,6 +146,9 @@ def test_other_models_are_decoded_only_if_they_pass_a_trial(backend):
 
 
 def _variants(generate):
+    _stop_at_different_times(
+        generate, causal("llama", num_attention_heads=4, num_key_value_heads=2)
+    )
     _stop_at_different_times(generate, causal("falcon", alibi=True))
     balancing, plain = causal("mixtral"), causal("mixtral", output_router_logits=False)
     assert generate(balancing, **prompts()).equal(plain.generate(**prompts()))
@@ -158,7 +161,7 @@ def _variants(generate):
 
 
 @pytest.mark.slow
-def test_alibi_longrope_and_a_balancing_loss(backend):
+def test_several_groups_alibi_longrope_and_a_balancing_loss(backend):
     on_backend(backend, _variants)
 
 

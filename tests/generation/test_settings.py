@@ -84,7 +84,7 @@ def test_samples_have_transformers_distribution_and_follow_the_seed(backend):
 
 
 def _groups(generate):
-    model, inputs = causal("llama", num_hidden_layers=1), prompts((7, 2, 4))
+    model, inputs = causal("llama", num_hidden_layers=1, num_key_value_heads=2), prompts((7, 2, 4))
     sampling = {"do_sample": True, "num_return_sequences": 2, "max_new_tokens": 6, "seed": 0}
     together = generate(model, **inputs, **sampling, temperature=3.0)
     assert generate(model, **inputs, **sampling, temperature=3.0, batch_size=4).equal(together)

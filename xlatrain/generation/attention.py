@@ -56,7 +56,10 @@ def _by_groups(
     if not is_ordinary(query, key, value, mask, False, is_grouped, value.dtype):
         return None
     (rows, heads, _, _), (_, groups, slots, _) = query.shape, key.shape
-    grouped = rows, groups, heads // groups, -1
-    if mask is not None and mask.ndim > 2 and mask.shape[-3] > 1:
-        mask = mask.expand(rows, heads, 1, slots).reshape(grouped)
-    return lean_attention(query.reshape(grouped), key, value, mask).reshape(rows, heads, 1, -1)
+    # Rows and groups share an axis, as they do in the cache.
+    joined = rows * groups, 1
+    if mask is not None:
+        masks = heads if mask.ndim > 2 and mask.shape[-3] > 1 else groups
+        mask = mask.expand(rows, masks, 1, slots).reshape(*joined, -1, slots)
+    query, key, value = (t.reshape(*joined, -1, t.shape[-1]) for t in (query, key, value))
+    return lean_attention(query, key, value, mask).reshape(rows, heads, 1, -1)

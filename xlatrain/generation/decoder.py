@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
-
 from xlatrain.backends.protocols import Backend, Graph, Program
 from xlatrain.compiled.asserts import Asserts, raise_if_failed
 from xlatrain.compiled.capture.checks import Unsafe, capture
@@ -99,7 +97,8 @@ class Decoder:
         module, backend = self._model.module, self._backend
         padded = prompts if isinstance(prompts, Prompts) else pad_prompts(module, prompts)
         count = len(padded.values)
-        if len(seeds) != count or count > (rows := rows or count):
+        rows = rows or count
+        if len(seeds) != count or count > rows:
             raise ValueError(f"There are {count} prompts, {len(seeds)} seeds and {rows} rows.")
         reading, plan = lay_out(module, padded, settings, seeds, rows, width or 0)
         length, first_new = plan.text.tokens.shape[1], int(plan.first_new)
@@ -129,7 +128,7 @@ class Decoder:
             return self._model.attention.or_without_kernels(build, self._steps.clear)
 
     def _compile_read(self, state: Any, reading: Reading, length: int, copies: int) -> Program:
-        function = partial(passes.read, length=length)
+        function = partial(passes.read, length=length, copies=copies)
         graph = self._capture(function, state, len(reading.text.tokens), *reading)
 
         def read(state: Any, reading: Reading) -> tuple[Memory, Asserts]:
@@ -137,8 +136,6 @@ class Decoder:
             # It was uploaded whole, and the compiler would otherwise expect it in shards.
             reading = self._placement.pin_whole(reading)
             memory, asserts = graph(named, *self._pin_rows(reading), seed=seed)
-            # A prompt is read once for all of its answers.
-            memory = map_tensors(partial(_repeat_rows, copies), memory)
             return self._pin_rows(memory), self._placement.pin_whole(asserts)
 
         return self._backend.compile(read, state, reading)
@@ -146,8 +143,8 @@ class Decoder:
     def _compile_loop(self, state: Any, memory: Memory, plan: Plan) -> Program:
         # Settings change the loop, but not the model's pass inside it.
         if (key := signature_of((plan.text, memory.encoded))) not in self._steps:
-            rows, given = len(plan.text.tokens), (plan.text, plan.start, memory)
-            self._steps[key] = self._capture(passes.step, state, rows, *given)
+            rows, text = len(plan.text.tokens), plan.text
+            self._steps[key] = self._capture(passes.step, state, rows, text, plan.start, memory)
         step = self._steps[key]
 
         def decode(cache: Tree, state: Any, memory: Memory, plan: Plan) -> tuple[Tree, Tree]:
@@ -212,10 +209,6 @@ class Decoder:
         return map_tensors(
             lambda t: sharding.pin(t, mesh, placement.batch_spec(t, 0, len(t))), tree
         )
-
-
-def _repeat_rows(times: int, tensor: Tensor) -> Tensor:
-    return tensor[:, None].expand(-1, times, *tensor.shape[1:]).flatten(0, 1).clone()
 
 
 def _answers(decoded: loop.Decoded, first_new: int, settings: Settings) -> list[Answer]:

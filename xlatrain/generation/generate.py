@@ -77,8 +77,8 @@ def read_prompts(model: Any, inputs: Tensor, mask: Tensor | None, settings: Sett
             f"each, and not {inputs.dtype} of shape {list(inputs.shape)}."
         )
     if mask is None:
-        is_padding_known = settings.pad is not None and settings.pad not in settings.ends
-        mask = inputs != settings.pad if is_padding_known else torch.ones_like(inputs)
+        pad = None if settings.pad in settings.ends else settings.pad
+        mask = torch.ones_like(inputs) if pad is None else inputs.ne(pad)
     if getattr(mask, "shape", None) != inputs.shape:
         raise InputError(f"attention_mask must have the shape of input_ids, {list(inputs.shape)}.")
     mask = mask.cpu() != 0

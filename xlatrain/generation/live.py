@@ -43,7 +43,7 @@ def decoder_and_state(model: nn.Module, backend: Backend) -> tuple[Decoder, Tens
     names = {id(tensor): name for name, tensor in named.items()}
     walk, dtype = PythonState({"model": model}, names, _is_untraced), _autocast_dtype(backend)
     marks = ((path, names.get(id(e.value), e.mark)) for path, e in walk.look().items())
-    key = backend, backend.device(), dtype, *marks, *shapes([*named.values()])
+    key: Any = backend, backend.device(), dtype, *marks, *shapes([*named.values()])
     known = _decoders.setdefault(model, {})
     if (found := known.pop(key, None)) is None:
         found = _decoder(model, named, backend, dtype), [o for o in walk.objects if o is not model]

@@ -76,7 +76,7 @@ def check_length(model: Any, length: int) -> None:
     config = without_peft(model).config.get_text_config(decoder=True)
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        most = each.get("original_max_position_embeddings")
+        most = each.get("original_max_position_embeddings", 0)
         if each.get("rope_type") == "longrope" and length > most:
             raise refusal(
                 model,

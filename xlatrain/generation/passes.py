@@ -1,6 +1,7 @@
 """The passes of a model that decoding traces: over the prompts, and over one token."""
 
 import inspect
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,13 +33,14 @@ class Source(NamedTuple):
 class Memory(NamedTuple):
     """What a model keeps of the prompts. Only `cache` changes as tokens are added."""
 
+    # Each layer's keys and values, as [rows * heads, slots, width].
     cache: Tree
     cross_cache: Tree
     encoded: Source | None
 
 
-def read(model: Any, text: Text, source: Source | None, length: int) -> Memory:
-    """Run the model over `text`, and give a cache with room for `length` slots."""
+def read(model: Any, text: Text, source: Source | None, length: int, copies: int = 1) -> Memory:
+    """Run the model over `text`. Give a cache of `length` slots, with each row `copies` times."""
     from xlatrain.generation.cache import empty_cache, layers_of
 
     cache, encoded = empty_cache(source is not None), source and encode(model, source)
@@ -47,17 +49,22 @@ def read(model: Any, text: Text, source: Source | None, length: int) -> Memory:
     rows, width = text.tokens.shape
     if {(held.ndim, len(held), held.shape[-2]) for held in tensors_in(own)} != {(4, rows, width)}:
         raise refusal(model, "its cache is not one key and one value for each token")
-    return Memory(map_tensors(lambda t: F.pad(t, (0, 0, 0, length - width)), own), cross, encoded)
+    own, cross, encoded = map_tensors(partial(_repeat_rows, copies), (own, cross, encoded))
+    own = map_tensors(lambda held: F.pad(held.flatten(0, 1), (0, 0, 0, length - width)), own)
+    return Memory(own, cross, encoded)
+
+
+def _repeat_rows(times: int, tensor: Tensor) -> Tensor:
+    return tensor[:, None].expand(-1, times, *tensor.shape[1:]).flatten(0, 1).clone()
 
 
 def step(model: Any, text: Text, slot: Tensor, memory: Memory) -> tuple[Tensor, Tree]:
     """Run the model over the token at `slot`. Give the next one's logits, and the new cache."""
     from xlatrain.generation.cache import layers_of, slot_cache
 
-    length = text.tokens.shape[1]
     tokens, positions = (part.index_select(1, slot[None]) for part in (text.tokens, text.positions))
     one = Text(tokens, up_to(text, slot).mask, positions)
-    cache = slot_cache(memory.cache, memory.cross_cache, slot, length)
+    cache = slot_cache(memory.cache, memory.cross_cache, slot, *text.tokens.shape)
     with attending_to_cache():
         logits = _logits(model, one, memory.encoded, cache, cache_position=slot[None])
     return logits[:, -1].clone(), layers_of(cache)[0]
