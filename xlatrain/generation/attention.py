@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from xlatrain.backends.attention.choice import is_ordinary, scaled
-from xlatrain.backends.attention.lean import lean_attention
+
+_HIDDEN = -1e30
 
 
 @contextmanager
@@ -57,9 +59,12 @@ def _by_groups(
         return None
     (rows, heads, _, _), (_, groups, slots, _) = query.shape, key.shape
     # Rows and groups share an axis, as they do in the cache.
-    joined = rows * groups, 1
+    query, key, value = (t.reshape(rows * groups, -1, t.shape[-1]) for t in (query, key, value))
+    scores = torch.bmm(query, key.mT).float().view(rows, heads, 1, slots)
     if mask is not None:
-        masks = heads if mask.ndim > 2 and mask.shape[-3] > 1 else groups
-        mask = mask.expand(rows, masks, 1, slots).reshape(*joined, -1, slots)
-    query, key, value = (t.reshape(*joined, -1, t.shape[-1]) for t in (query, key, value))
-    return lean_attention(query, key, value, mask).reshape(rows, heads, 1, -1)
+        scores = scores.masked_fill(~mask, _HIDDEN) if mask.dtype == torch.bool else scores + mask
+    weights = scores.softmax(-1).to(value.dtype).view(rows * groups, -1, slots)
+    output = torch.bmm(weights, value).view(rows, heads, 1, -1)
+    if mask is None or mask.dtype != torch.bool:
+        return output
+    return output.masked_fill(~mask.any(-1, keepdim=True), 0)  # As PyTorch does.
