@@ -12,6 +12,7 @@ from benchmarks.generating import generation_rows
 from benchmarks.growth import growth_rows
 from benchmarks.grpo import grpo_rows
 from benchmarks.hf_rows import hf_rows
+from benchmarks.one_line import one_line_rows
 from benchmarks.rows import Row, all_rows
 from benchmarks.start_rows import start_rows
 from benchmarks.turns import PeerError, Peers
@@ -21,6 +22,7 @@ _DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 # The package that each of these peers needs.
 _EXTRA = {name: name for name in ("lightning", "accelerate", "jax")}
 _EXTRA |= {"twin": "optax", "counts": "optax", "hf_trainer": "accelerate"}
+_EXTRA |= {"one_line": "accelerate"}
 
 
 def main() -> None:
@@ -56,6 +58,7 @@ def _rows(folder: Path, quick: bool) -> dict[str, Row]:
     """Each file of rows has a function that gives them by name."""
     return {
         **hf_rows(quick),
+        **one_line_rows(quick),
         **start_rows(quick),
         **all_rows(folder, quick),
         **growth_rows(quick),
