@@ -165,6 +165,7 @@ def test_seq2seq_generates_its_predictions(patch, cores):
         return datasets.Dataset.from_dict(dict(tokenizer()(sources, text_target=targets)))
 
     def tokens(found):
+        assert len(np.unique(found.predictions, axis=0)) > 1
         weights = np.arange(found.predictions.size).reshape(found.predictions.shape) % 7
         return {"sum": (found.predictions * weights).sum(), "labels": found.label_ids.sum()}
 
@@ -172,6 +173,8 @@ def test_seq2seq_generates_its_predictions(patch, cores):
         torch.manual_seed(0)
         config = hf_cases.config(hf_cases.T5, decoder_start_token_id=0, pad_token_id=0)
         model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+        # Or a random model would only repeat its first token.
+        model.generation_config.update(suppress_tokens=[0], repetition_penalty=10.0)
         arguments = transformers.Seq2SeqTrainingArguments(
             folder,
             per_device_train_batch_size=batch_size,

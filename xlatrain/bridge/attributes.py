@@ -23,14 +23,18 @@ def replaced(thing: object, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-@cache
-def names_in_step(trainer: type) -> frozenset[str]:
+def names_in_step(trainer: Any) -> frozenset[str]:
     """The names in a trainer's `compute_loss`, `prediction_step`, and the methods they call."""
+    return _names_in_step(trainer.__class__.__mro__)
+
+
+@cache
+def _names_in_step(classes: tuple[type, ...]) -> frozenset[str]:
     found, waiting = {"log"}, ["compute_loss", "prediction_step"]
     while waiting:
         if (name := waiting.pop()) not in found:
             found.add(name)
-            members = (vars(cls)[name] for cls in trainer.__mro__ if name in vars(cls))
+            members = (vars(cls)[name] for cls in classes if name in vars(cls))
             for member in members:
                 if code := getattr(unwrap(getattr(member, "fget", member)), "__code__", None):
                     waiting += names_in(code)

@@ -126,7 +126,7 @@ class TrainerObjective:
         return changed, self.logs.entries
 
     def _own_values(self) -> dict[str, Any]:
-        used, plain = names_in_step(type(self.trainer)), int | float | str | list | dict
+        used, plain = names_in_step(self.trainer), int | float | str | list | dict
         return {
             name: value
             for name, value in vars(self.trainer).items()

@@ -207,7 +207,7 @@ class Session:
 
     def _read_constants(self) -> dict[Any, Any]:
         """What a callback might change, and a compiled step would not follow."""
-        trainer, used = self.trainer, names_in_step(type(self.trainer))
+        trainer, used = self.trainer, names_in_step(self.trainer)
         ours = {*self.support.bookkeeping, "current_gradient_accumulation_steps", *self.hidden}
         held = {name: vars(trainer).get(name) for name in used - ours}
         held |= {f"args.{name}": vars(trainer.args).get(name) for name in {*used, "max_grad_norm"}}

@@ -238,3 +238,24 @@ def test_muon(both_ways):
         return model.state_dict()
 
     both_ways(scenario, atol=5e-3)  # It iterates in bf16. A weight moves by up to 0.1.
+
+
+def test_adam_warms_up_from_a_rate_of_0(both_ways):
+    def scenario(device, wrap):
+        torch.manual_seed(0)
+        model = nn.Embedding(4, 2).to(device)
+        optimizer = optim.AdamW(model.parameters(), 0.1)
+        schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 2)
+
+        def step(rows):
+            optimizer.zero_grad()
+            model(rows).sum().backward()
+            optimizer.step()
+
+        step = wrap(step, capture=True)
+        for _ in range(2):
+            step(torch.tensor([0, 1]).to(device))  # The other rows have no gradient.
+            schedule.step()
+        return model.state_dict()
+
+    both_ways(scenario)
