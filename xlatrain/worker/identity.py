@@ -71,6 +71,7 @@ class Worker:
         self.shares_replica = hardware.replicas < hardware.cores
         self.clock = Clock()
         self._log = _Log(link)
+        self._phases: list[str] = []
 
     def from_replicas(self, value: T) -> list[T]:
         """All-gather on the host, and keep one value for each replica."""
@@ -110,10 +111,15 @@ class Worker:
 
     @contextmanager
     def patiently(self, name: str) -> Iterator[None]:
-        """Mark a phase in which the watchdog allows a longer silence."""
+        """Mark a phase in which the watchdog allows a longer silence. Phases may be nested."""
         self.link.send(Phase(self.rank.host_ordinal, name))
-        yield
-        self.link.send(Phase(self.rank.host_ordinal, None))
+        self._phases.append(name)
+        try:
+            yield
+        finally:
+            self._phases.remove(name)
+        for phase in (None, *self._phases[-1:]):
+            self.link.send(Phase(self.rank.host_ordinal, phase))
 
     @contextmanager
     def retracing(self) -> Iterator[None]:
