@@ -44,7 +44,7 @@ class Rewards:
         self.functions: dict[str, Callable[..., Any]] = {}
         seen = Counter[str]()
         for function in map(resolve, section.reward_funcs if section else ()):
-            if not callable(function) or hasattr(function, "config"):
+            if not callable(function) or hasattr(function, "save_pretrained"):
                 raise InputError(
                     f"grpo.reward_funcs: a {type(function).__name__} is no reward function. Give "
                     "`fn(prompts, completions, **columns)`, which may call a model of its own."
@@ -86,13 +86,12 @@ class Rewards:
     def _score(
         self, function: Callable[..., Any], context: dict[str, Any], columns: Columns
     ) -> list[float | None]:
-        try:
+        with _raising_faults():
             given = function(**_accepted(function, {**columns, **context}))
             if inspect.isawaitable(given):
                 given = asyncio.run_coroutine_threadsafe(_awaited(given), self._event_loop).result()
-        except Exception as error:
-            trace = "".join(traceback.format_exception(error, limit=-8)).rstrip()
-            raise _Fault(f"raised {type(error).__name__}.\n{trace}") from error
+            if isinstance(given, Iterator):  # A generator or a `map` has yet to do its work.
+                given = list(given)
         return _checked(given, len(columns["prompts"]))
 
     @cached_property
@@ -108,8 +107,21 @@ class Rewards:
         return loop
 
 
+@contextmanager
+def _raising_faults() -> Iterator[None]:
+    """A reward that runs the model's code may also meet `exit()`, which is no Exception."""
+    try:
+        yield
+    except (_Fault, Interrupted):
+        raise
+    except BaseException as error:
+        trace = "".join(traceback.format_exception(error, limit=-8)).rstrip()
+        raise _Fault(f"raised {type(error).__name__}.\n{trace}") from error
+
+
 async def _awaited(value: Awaitable[Any]) -> Any:
-    return await value
+    with _raising_faults():  # SystemExit would end the event loop, and no result would come.
+        return await value
 
 
 def _name_of(function: Any) -> str:
@@ -141,7 +153,9 @@ def _checked(given: Any, count: int) -> list[float | None]:
     return [None if value is None else float(value) for value in values]
 
 
-def _find_row(fault: _Fault, score: Callable[[Columns], Any], columns: Columns, size: int) -> int:
+def _find_row(
+    fault: _Fault, score: Callable[[Columns], Any], columns: Columns, size: int
+) -> int | None:
     """The completion at fault, or else the start of the first group that fails alike by itself."""
     if fault.row is not None:
         return fault.row
@@ -151,16 +165,17 @@ def _find_row(fault: _Fault, score: Callable[[Columns], Any], columns: Columns, 
         except _Fault as again:
             if type(again.__cause__) is type(fault.__cause__):
                 return start
-    return 0
+    return None
 
 
-def _describe(name: str, fault: _Fault, columns: Columns, row: int) -> str:
+def _describe(name: str, fault: _Fault, columns: Columns, row: int | None) -> str:
+    label = "No group fails by itself. The first prompt" if row is None else "Prompt"
     lines = [
         f"The reward {name} {fault.text}",
-        f"Prompt: {columns['prompts'][row]!r:.{_LONGEST_QUOTED}}",
+        f"{label}: {columns['prompts'][row or 0]!r:.{_LONGEST_QUOTED}}",
     ]
     if fault.row is not None:
-        lines.append(f"Completion: {columns['completions'][row]!r:.{_LONGEST_QUOTED}}")
+        lines.append(f"Completion: {columns['completions'][fault.row]!r:.{_LONGEST_QUOTED}}")
     return "\n".join(lines)
 
 

@@ -153,5 +153,6 @@ def test_a_metrics_name_tells_which_way_is_better():
     higher = "accuracy", "top5_accuracy", "f1", "macro_F1", "dice", "mIoU", "auc", "r2", "rougeL"
     lower = "loss", "dice_loss", "rmse", "mae", "top1_error", "perplexity", "wer"
     assert all(is_higher_better(f"val_{name}") for name in higher)
+    assert is_higher_better("val_reward/edit_distance")
     assert {is_higher_better(f"val_{name}") for name in lower} == {False}
     assert {is_higher_better(f"val_{name}") for name in ("score", "negative_elbo")} == {None}

@@ -1,12 +1,17 @@
 """GRPO's recipe, data, reward calls and advantages, none of which needs a device."""
 
+import csv
+import json
 import math
 import pickle
 import signal
 import statistics
+import sys
 from functools import partial
+from pathlib import Path
 
 import chat_cases
+import hf_cases
 import numpy as np
 import pytest
 import torch
@@ -87,6 +92,37 @@ def test_prompts_are_tokenised_as_trl_does_and_keep_their_columns():
             load([row])
 
 
+def test_a_chat_in_a_csv_reaches_the_rewards_as_messages():
+    chat = chat_cases.chat("Hi")
+    with Path("prompts.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "answer"], [json.dumps(chat), "4"]])
+    data = {"name": "text", "root": "prompts.csv", "tokenizer": chat_cases.tokenizer()}
+    keys = recipe(data=data)
+    (example,) = load_prompts(keys.data, keys.model, 0, print).train
+    assert (example["prompt"], example["columns"]) == (chat, {"answer": "4"})
+
+
+def test_a_reward_may_have_a_config_but_may_not_be_a_model():
+    class Judge:
+        config = "strict"
+
+        def __call__(self, completions):
+            return map(len, completions)
+
+    assert rewarded(Judge()).rewards == {"Judge": [1, 1, 1, 1]}
+    with pytest.raises(InputError, match="LlamaForCausalLM is no reward function"):
+        rewarded(hf_cases.causal_model("llama"))
+
+
+@pytest.mark.timeout(60)
+def test_an_async_reward_that_exits_is_a_fault_and_no_hang():
+    async def runs_code(prompts):
+        return [sys.exit() if prompt == "b" else 0 for prompt in prompts]
+
+    fault = rewarded(runs_code).fault
+    assert fault.startswith("The reward runs_code raised SystemExit") and "Prompt: 'b'" in fault
+
+
 def test_rewards_come_in_the_forms_that_people_write():
     async def waiting(completions, **_):
         return [None, 1, 2, 3]
@@ -113,6 +149,9 @@ def test_rewards_come_in_the_forms_that_people_write():
         (lambda **_: [0, 0, 0, math.nan], ["returned nan", "Prompt: 'b'", "Completion: 'z'"]),
         (lambda **_: [0, "1", 0, 0], ["returned '1'", "Prompt: 'a'", "Completion: 'x'"]),
         (lambda **_: None, ["returned None, and not a list", "Prompt: 'a'"]),
+        (lambda prompts: ({"a": 1}[p] for p in prompts), ["raised KeyError", "Prompt: 'b'"]),
+        (lambda prompts: [p == "a" or sys.exit() for p in prompts], ["SystemExit", "Prompt: 'b'"]),
+        (lambda prompts: [0, 0], ["2 rewards for 4", "No group fails by itself"]),
         (lambda prompts, answer: [], ["'answer'"]),
     ],
 )

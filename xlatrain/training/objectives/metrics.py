@@ -149,6 +149,8 @@ def means(rows: Iterable[Mapping[str, list[float]]], prefix: str) -> dict[str, f
 
 def is_higher_better(metric: str) -> bool | None:
     """Which way a metric improves, going by its name; None if that does not tell."""
+    if "reward/" in metric:  # One of GRPO's, whatever its function is called.
+        return True
     words = re.split(r"[^a-z0-9]+", metric.lower())
     if {"neg", "negative", "minus"} & set(words):
         return None

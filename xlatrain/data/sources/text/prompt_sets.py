@@ -1,6 +1,7 @@
 """GRPO's data: prompts that come with no answer, and whatever columns the rewards need."""
 
 import itertools
+import json
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -63,9 +64,11 @@ def load_prompts(section: Data, model: Model, seed: int, progress: Report) -> Sp
             progress(f"Tokenising prompts: {number:,}")
         if any(record.fields.get(name) is not None for name in _PICTURES):
             record.refuse("this has a picture, and grpo gives the model only text. Remove it.")
-        prompt = record.value(field)
+        prompt, ids = record.value(field), encoder.prompt(record).ids
+        if isinstance(prompt, str) and holds_messages(prompt) and tokenizer.chat_template:
+            prompt = json.loads(prompt, strict=False)  # A table's cell holds a chat as text.
         columns = {name: record.fields.get(name) for name in names if name != field}
-        return {"ids": encoder.prompt(record).ids, "prompt": prompt, "columns": columns}
+        return {"ids": ids, "prompt": prompt, "columns": columns}
 
     parts: list[Any] = [list(map(example, split)) for split in splits]
     found = Splits(parts[0], parts[1] if parts[1:] else None, test_split=test_split)
