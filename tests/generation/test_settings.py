@@ -230,6 +230,7 @@ def test_bad_settings_and_inputs_are_refused_by_name():
             xlatrain.generate(model, **{"inputs": ids, "backend": "torch"} | keywords)
 
     model.generation_config.update(num_beams=4, typical_p=0.5, cache_implementation="hybrid")
+    model.generation_config.update(length_penalty=2.0, early_stopping=True)  # As BART's has.
     model.generation_config.a_note_of_the_authors = "transformers ignores this"
     with pytest.raises(InputError, match=r"give num_beams=1, typical_p=1\.0"):
         read_settings(model, {})

@@ -266,3 +266,33 @@ def test_prompts_are_answered_however_the_weights_are_held(keys):
     model = Trainer(**recipe).fit().model
     found = [each["answer"].removesuffix("...") for each in summary("run")["answers"][0]["answers"]]
     assert found == answers_of(model, PROMPTS[:3], 2)
+
+
+@pytest.mark.slow
+def test_a_model_that_writes_its_references_scores_1_and_follows_a_generation_config():
+    save_t5()
+    saved = json.loads(Path("base/tokenizer.json").read_text().replace('"w4"', '","'))
+    Path("base/tokenizer.json").write_text(json.dumps(saved))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        "base", clean_up_tokenization_spaces=True
+    )
+    tokenizer.save_pretrained("base")
+    assert tokenizer.decode(ids("w3 w4 w5")) == "w3, w5"  # As T5's own does.
+    for name in ("train.jsonl", "val.jsonl"):
+        write_jsonl(name, text=["w7"] * 2, target=["w3 , w5"] * 2)
+    trainer = Trainer(
+        model={"name": "hf_seq2seq", "pretrained": "base"},
+        data={"name": "text", "root": ".", "max_length": 8},
+        optimizer={"name": "adam", "lr": 0.02},
+        eval={"generate": {"max_new_tokens": NEW}, "metrics": ["exact_match"], "every_steps": 40},
+        batch_size=2,
+        max_steps=40,
+        backend="torch",
+        cores=1,
+    )
+    assert trainer.fit().metrics["val_exact_match"] == 1
+    config = transformers.GenerationConfig(max_new_tokens=2)
+    assert trainer.generate("w7", generation_config=config) == "w3 ,"
+    config.update(do_sample=True, num_return_sequences=2)
+    with pytest.raises(InputError, match="num_return_sequences among other settings"):
+        trainer.generate("w7", generation_config=config)

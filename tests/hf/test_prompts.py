@@ -59,6 +59,13 @@ def test_a_reference_is_whole_where_training_cuts_or_packs_it():
     assert [each.reference for each in examples(splits)] == ["long" * 9, "c"]
 
 
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_reference_loses_the_special_tokens_that_an_answer_loses(is_chat):
+    write_lines("train.jsonl", [{"prompt": "a", "completion": "b"}] * 3)
+    write_lines("val.jsonl", [{"prompt": "q", "completion": c} for c in ("a<|eot_id|>b", "a , b")])
+    assert [each.reference for each in examples(load(".", chat=is_chat))] == ["ab", "a , b"]
+
+
 @pytest.mark.parametrize(
     ("family", "end"), [("chatml", "<|im_end|>"), ("llama3", "<|eot_id|>"), ("plain", "</s>")]
 )

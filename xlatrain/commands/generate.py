@@ -60,6 +60,8 @@ def _generate(arguments: Namespace) -> None:
     pairs = (word.partition("=") for word in arguments.set)
     given = {name: vars(arguments)[name] for name in _SETTINGS}
     settings = Generate.of(given | {name: meaning(value) for name, _, value in pairs})
+    if settings.return_tensors:
+        raise InputError("--set: the command writes text. For token ids, use Trainer.generate.")
     ids, records = records_with_ids(source, model.recipe.data.fields)
     each = arguments.num_return_sequences
     found = jobs.generate(model, records, settings, each)

@@ -32,6 +32,8 @@ SUPPORTED = ("do_sample", *_COUNTS, *_NUMBERS, *_TOKENS)
 _WITHOUT_EFFECT = (
     *("use_cache", "cache_implementation", "max_cache_len", "prefill_chunk_size", "synced_gpus"),
     *("compile_config", "disable_compile", "transformers_version"),
+    # These act only on beams, which are refused by their own name.
+    *("length_penalty", "early_stopping", "renormalize_logits"),
 )
 # Values that mean "off", beside None, False and transformers' defaults.
 _OFF = {"guidance_scale": 1, "penalty_alpha": 0}

@@ -119,12 +119,12 @@ class PromptEncoder:
         if not form.is_chat:
             prompt = self._of_text(record, form.fields[:-1], form.cut_to)
             answer = self._special.unended(self._special.unstarted(record.text(form.fields[-1])))
-            return replace(prompt, reference=answer)
+            return replace(prompt, reference=self._special.as_answered(answer))
         chat = read_chat(record, form.fields)
         last = chat.answers[-1]
         answer = self._chats.answer(replace(chat, messages=chat.messages[: last + 1], first=last))
         prompt = self._of_chat(replace(chat, messages=chat.messages[:last]))
-        return replace(prompt, reference=answer)
+        return replace(prompt, reference=self._special.as_answered(answer))
 
     def _prompt_fields(self, record: Record) -> list[str]:
         trained = self._form.fields[:-1] or self._form.fields

@@ -57,6 +57,11 @@ class SpecialTokens:
             text = text.rstrip().removesuffix(token)
         return text
 
+    def as_answered(self, text: str) -> str:
+        """Without its special tokens, as a model's answer is given."""
+        ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return text if self._all.isdisjoint(ids) else decoded(self._tokenizer, ids)
+
     def bare(self, text: str) -> str:
         """Without those of its first and last tokens that the tokenizer adds by itself."""
         for token in self._last[::-1]:
@@ -75,6 +80,13 @@ class SpecialTokens:
         if self._tokenizer.split_special_tokens:  # No text can then hold one.
             return ()
         return tuple(filter(str.strip, self._tokenizer.convert_ids_to_tokens(ids)))
+
+
+def decoded(tokenizer: Any, ids: list[int], skip_special_tokens: bool = True) -> str:
+    """The text as it was written. T5's tokenizer, for one, would turn "a , b" into "a, b"."""
+    return tokenizer.decode(
+        ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+    )
 
 
 def _around_a_chat(tokenizer: Any) -> tuple[str, str, str]:

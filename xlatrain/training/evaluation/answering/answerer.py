@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from xlatrain.compiled.state import PackedState
 from xlatrain.data.loading.batches import groups
 from xlatrain.data.sources.text.prompts import PromptEncoder
+from xlatrain.data.sources.text.special_tokens import decoded
 from xlatrain.errors import InputError
 from xlatrain.generation.decoder import Answer
 from xlatrain.generation.models import is_whisper, most_positions
@@ -57,7 +58,7 @@ class Answerer:
         self.model = language_model_in(inputs.cpu_model)
         self._name, self._task, self._worker = name, str(task), worker
         self._recipe, self._data, self._section = job.recipe, inputs.data, section
-        self._is_greedy = job.task != "generate"
+        self._is_greedy, self._copies = job.task != "generate", job.passes
         self._batch_size = section.batch_size or job.batch_size
         self._forward, self._compiler = forward, compiler
         positions = most_positions(self.model)
@@ -80,9 +81,16 @@ class Answerer:
     def generator(self) -> Generator:
         """Raises InputError for a model or a setting that cannot be decoded."""
         settings = self._section.settings()
+        config = getattr(settings.get("generation_config"), "__dict__", {})
+        in_config = {name: value for name, value in config.items() if value is not None}
+        if (in_config | settings).get("num_return_sequences", 1) not in (1, self._copies):
+            raise InputError(
+                f"{self._name} cannot take num_return_sequences among other settings. Give it to "
+                "Trainer.generate as a keyword, or to the command as --num-return-sequences."
+            )
         if not self._section.return_tensors:
-            settings = self._with_defaults(settings)
-        settings = {"num_return_sequences": 1} | settings
+            settings = self._with_defaults(settings, in_config)
+        settings |= {"num_return_sequences": 1}  # A prompt is repeated for each of its answers.
         return Generator(self._worker, self._forward, self._compiler, settings, self._batch_size)
 
     def to_prompts(self, model: PackedState, prompts: list[list[int]]) -> list[Answer]:
@@ -114,7 +122,7 @@ class Answerer:
 
     def text(self, answer: Answer, skip_special_tokens: bool = True) -> str:
         tokens = answer.tokens[: len(answer.tokens) - answer.has_ended]
-        return self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+        return decoded(self.tokenizer, tokens, skip_special_tokens)
 
     def sequences(self, answered: Iterable[tuple[list[int], Answer]]) -> torch.Tensor:
         """Each prompt with its answer as transformers' `generate` gives them, padded at the end."""
@@ -125,17 +133,21 @@ class Answerer:
             rows.append(torch.tensor(row, dtype=torch.int64))
         return pad_sequence(rows, batch_first=True, padding_value=settings.pad or 0)
 
-    def _with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
-        """transformers' would cut an answer at 20 tokens, and ignore a temperature alone."""
+    def _with_defaults(self, given: dict[str, Any], in_config: dict[str, Any]) -> dict[str, Any]:
+        """transformers' would cut an answer at 20 tokens, and ignore a temperature alone.
+
+        `in_config` is what a `generation_config` in `given` sets, which also wins over these.
+        """
         config = self.model.generation_config
         own = end if isinstance(end := config.eos_token_id, list) else [end]
         defaults: dict[str, Any] = {}
         if ends := sorted({*own, *self.encoder.end_tokens} - {None}):
             defaults["eos_token_id"] = ends
-        if "max_length" not in given:
+        if "max_length" not in in_config | given:
             defaults["max_new_tokens"] = config.max_new_tokens or DEFAULT_NEW_TOKENS
         if self._is_greedy:
             defaults |= {"do_sample": False, "num_beams": 1}
+        defaults = {name: value for name, value in defaults.items() if name not in in_config}
         if any(name in given for name in _SAMPLING):
             defaults["do_sample"] = given.get("temperature") != 0
         return defaults | given

@@ -1,6 +1,7 @@
 """`eval.generate`: answering the validation set, and scoring the answers."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from xlatrain.compiled.state import PackedState
 from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.sampling import evaluation_indices
 from xlatrain.data.sources.text.prompts import Prompt
+from xlatrain.data.sources.text.special_tokens import decoded
 from xlatrain.data.sources.text.tokens import IGNORED
 from xlatrain.data.splits import Splits
 from xlatrain.errors import InputError
@@ -102,15 +104,12 @@ class AnswerValidator:
         return (self._as_tensors if self._are_tensors else self._as_text)(model, examples)
 
     def _as_text(self, model: PackedState, examples: Iterator[Example]) -> _Answers:
-        answerer = self._answerer
-
-        def decoded(tokens: list[int]) -> str:
-            return answerer.tokenizer.decode(tokens, skip_special_tokens=True)
+        answerer, decode = self._answerer, partial(decoded, self._answerer.tokenizer)
 
         def read(example: Example) -> tuple[Input, tuple[str, str]]:
             prompt, reference = example.prompt_and_reference(answerer.model)
-            text = decoded(prompt) if isinstance(prompt, list) else f"Example {example.index}"
-            return prompt, (decoded(reference), text)
+            text = decode(prompt) if isinstance(prompt, list) else f"Example {example.index}"
+            return prompt, (decode(reference), text)
 
         kept, answers = zip(*answerer.to_examples(model, examples, read), strict=True)
         references, texts = map(list, zip(*kept, strict=True))
