@@ -11,6 +11,7 @@ from torch import nn
 from xlatrain.errors import InputError
 from xlatrain.hf.wrappers import adapters_in, hf_model_in
 from xlatrain.models.copying import copy_model
+from xlatrain.models.quantized_layers import quantize_layers, quantized_layers
 from xlatrain.recipe.schema import Recipe
 from xlatrain.sharding.deferred import Deferred, as_stored, bytes_of, loaded
 
@@ -102,19 +103,35 @@ def frozen_names(model: nn.Module, recipe: Recipe, base: Base | None) -> list[st
     return [name for name, w in weights if not w.requires_grad and name.startswith(inside)]
 
 
+def quantize_frozen(model: nn.Module, recipe: Recipe, base: Base | None) -> None:
+    """Put the linear layers under an adapter in 8 or 4 bits, if `model.frozen_dtype` says so."""
+    if not recipe.model.is_quantized:
+        return
+    wish = recipe.model.frozen_dtype
+    if base is None:
+        raise InputError(
+            f"model.frozen_dtype: {wish} is for the base of an adapter, as a run could not save "
+            "the original weights. Set model.lora, or choose bf16."
+        )
+    if not quantize_layers(model, frozen_names(model, recipe, base), wish):
+        raise InputError(f"model.frozen_dtype: {wish} finds no frozen linear layer. Choose bf16.")
+
+
 def downcast_frozen(
     model: nn.Module, frozen: Iterable[str], recipe: Recipe, base: Base | None, device: str
 ) -> None:
     """Put frozen matrices in bf16, as `model.frozen_dtype` says. Vectors are too small to gain."""
-    wish = recipe.model.frozen_dtype
+    wish = "auto" if recipe.model.is_quantized else recipe.model.frozen_dtype
     if wish == "bf16" or (wish == "auto" and base and recipe.precision == "bf16"):
         chosen = set(frozen)
     elif wish == "auto" and base and device != "cpu":  # A CPU would make fp32 copies at each step.
         chosen = set(frozen) & base.fit_bf16
     else:
         chosen = set()
+    scales = {id(layer.weight_scales) for layer in quantized_layers(model)}
     for name, weight in model.named_parameters():
-        if name in chosen and weight.ndim > 1 and weight.dtype == torch.float32:
+        is_matrix = weight.ndim > 1 and id(weight) not in scales
+        if name in chosen and is_matrix and weight.dtype == torch.float32:
             weight.data = weight.data.bfloat16()
 
 
@@ -123,8 +140,12 @@ def in_fp32(cpu_model: nn.Module) -> nn.Module:
     return copy_model(
         cpu_model,
         {
-            id(weight): nn.Parameter(loaded(weight.detach()).float(), weight.requires_grad)
+            id(weight): nn.Parameter(_upcast(loaded(weight.detach())), weight.requires_grad)
             for weight in cpu_model.parameters()
             if weight.dtype == torch.bfloat16 or isinstance(weight, Deferred)
         },
     )
+
+
+def _upcast(values: torch.Tensor) -> torch.Tensor:
+    return values.float() if values.is_floating_point() else values

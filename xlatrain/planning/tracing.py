@@ -14,6 +14,7 @@ from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.loading.chunks import Chunk
 from xlatrain.data.splits import Splits
 from xlatrain.launching.hardware import batch_size_per_core
+from xlatrain.models.quantized_layers import count_parameters
 from xlatrain.planning.plans import Evaluation, Traced
 from xlatrain.planning.shapes_only import (
     HOST_BOUND,
@@ -114,7 +115,7 @@ def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Trace
         examples=feed.examples if source.size_is_known else None,
         total_steps=total_steps,
         evaluation=evaluation,
-        parameters=sum(weight.numel() for weight in inputs.cpu_model.parameters()),
+        parameters=count_parameters(inputs.cpu_model),
         flops_per_step=step.count_flops(chunk) * worker.replicas // cores,
         tokens_per_example=_tokens(inputs.cpu_model, chunk.parts[0]["examples"]),
         weight_bytes=backend.bytes_on_core(state.of_model()),

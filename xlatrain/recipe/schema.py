@@ -129,9 +129,13 @@ class Model(Named):
     freeze: Patterns = key([], "Glob patterns over the names of parameters that stay fixed.")
     keep_eval: Patterns = key([], "Modules that stay in evaluation mode while training.")
     lora: Annotated[Lora | None, SWITCH] = key(None, "Freeze the model, and train an adapter.")
-    frozen_dtype: Annotated[Literal["auto", "fp32", "bf16"], CHOICE] = key(
-        "auto", "How weights that are not trained are held; auto can put an adapter's base in bf16."
+    frozen_dtype: Annotated[Literal["auto", "fp32", "bf16", "int8", "nf4"], CHOICE] = key(
+        "auto", "How weights that are not trained are held; int8 and nf4 are for an adapter's base."
     )
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.frozen_dtype in ("int8", "nf4")
 
     @classmethod
     def spelled_out(cls, value: Any) -> Any:

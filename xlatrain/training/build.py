@@ -23,7 +23,7 @@ from xlatrain.hf.library import register_outputs
 from xlatrain.hf.packing import guard_calls
 from xlatrain.models.building import build_model
 from xlatrain.models.files import start_from
-from xlatrain.models.frozen import Base, base_of, downcast_frozen, frozen_names
+from xlatrain.models.frozen import Base, base_of, downcast_frozen, frozen_names, quantize_frozen
 from xlatrain.models.lightning.adapting import keys_from_model
 from xlatrain.models.lightning.modules import set_device
 from xlatrain.models.memory import load_all, spill
@@ -233,6 +233,7 @@ def _load(source: Source, job: Job, weights_from: str | None) -> Inputs:
         base = start_from(model, weights_from, notice, job.task == "train", deferred=is_fsdp)
     else:
         base = None if source.resumes_whole else base_of(model)
+    quantize_frozen(model, recipe, base)
     frozen = frozen_names(model, recipe, base)
     downcast_frozen(model, frozen, recipe, base, source.worker.hardware.device)
     if not is_fsdp:

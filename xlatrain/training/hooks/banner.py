@@ -7,6 +7,7 @@ import torch
 from xlatrain.compiled.state import PackedState
 from xlatrain.data.loading.base import BatchSource
 from xlatrain.data.sources.predicting import data_facts
+from xlatrain.models.quantized_layers import count_parameters
 from xlatrain.recipe.schema import Recipe
 from xlatrain.reporting.wording import describe_bytes
 from xlatrain.sharding.mesh import Mesh
@@ -40,7 +41,7 @@ def announce(
         "global_batch_size": feed.share.global_batch_size,
         "total_steps": total_steps,
         "resumed_from_step": history.steps_read,
-        "parameters": sum(weight.numel() for weight in weights),
+        "parameters": count_parameters(inputs.cpu_model),
         "trained_parameters": trained,
         "train_examples": feed.examples,
         "state_bytes": worker.backend.bytes_on_core(flatten(state)[1]),
@@ -64,7 +65,7 @@ def announce(
         "optimizer state, loss and metrics in fp32."
     )
     if frozen := [weight for weight in weights if not weight.requires_grad]:
-        worker.print(_describe_frozen(frozen))
+        worker.print(_describe_frozen(frozen, facts["parameters"] - trained, recipe))
     if mesh:
         axes = " x ".join(f"{axis} {size}" for axis, size in mesh.axes)
         whole = describe_bytes(sum(tensor.nbytes for tensor in flatten(state)[1]))
@@ -78,8 +79,10 @@ def announce(
         worker.print(f"Resuming from step {history.steps_read}.")
 
 
-def _describe_frozen(weights: list[torch.nn.Parameter]) -> str:
-    count, size = sum(w.numel() for w in weights), describe_bytes(sum(w.nbytes for w in weights))
+def _describe_frozen(weights: list[torch.nn.Parameter], count: int, recipe: Recipe) -> str:
+    size = describe_bytes(sum(weight.nbytes for weight in weights))
     in_bf16 = sum(w.numel() for w in weights if w.dtype == torch.bfloat16)
-    dtype = "bf16" if 2 * in_bf16 > count else "fp32"
-    return f"{count:,} more parameters are frozen, and held in {dtype} ({size})."
+    held = f"and held in {'bf16' if 2 * in_bf16 > count else 'fp32'}"
+    if recipe.model.is_quantized:
+        held = f"with their linear layers in {recipe.model.frozen_dtype}"
+    return f"{count:,} more parameters are frozen, {held} ({size})."

@@ -1,0 +1,104 @@
+"""The formats int8 and nf4, and the layers that hold them, in plain PyTorch."""
+
+import copy
+
+import hf_cases
+import peft
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rounding import round_layers, rounded
+from torch import nn
+
+from xlatrain.errors import InputError
+from xlatrain.models import quantization
+from xlatrain.models.frozen import base_of, quantize_frozen
+from xlatrain.models.quantization import dequantize, quantize
+from xlatrain.models.quantized_layers import count_parameters, quantized_layers
+from xlatrain.recipe.loading import make_recipe
+
+FORMATS = ["int8", "nf4"]
+
+
+def quantized(model, dtype):
+    recipe = make_recipe(model={"name": "mlp", "frozen_dtype": dtype}, data="digits")
+    quantize_frozen(model, recipe, base_of(model))
+    return model
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@settings(max_examples=30, deadline=None, derandomize=True)
+@given(st.integers(1, 9), st.integers(1, 200), st.integers(-20, 20))
+def test_each_value_goes_to_its_nearest_level(dtype, rows, columns, exponent):
+    torch.manual_seed(columns)
+    matrix = torch.randn(rows, columns) * 10.0**exponent
+    matrix[0, :64] = 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(quantization, "_ELEMENTS_AT_ONCE", 300)
+        found = dequantize(*quantize(matrix, dtype), columns)
+    torch.testing.assert_close(found, rounded(matrix, dtype), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("int8", 8.25), ("nf4", 4.5)])
+def test_its_size_and_that_a_value_that_is_not_finite_is_not_hidden(dtype, bits):
+    matrix = torch.ones(3, 128)
+    matrix[0, 5], matrix[1, 5] = torch.nan, torch.inf
+    codes, scales = quantize(matrix, dtype)
+    assert 8 * (codes.nbytes + scales.nbytes) / matrix.numel() == bits
+    assert dequantize(codes, scales, 128)[:, 5].isfinite().tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        ("qwen2", "nf4", {"bias": "all"}),
+        ("gpt2", "int8", {"fan_in_fan_out": True}),
+        ("gpt2", "nf4", {"fan_in_fan_out": True, "use_dora": True}),
+        ("falcon", "nf4", {}),
+    ],
+)
+def test_a_model_and_its_second_derivatives_are_those_of_the_rounded_weights(kind, dtype, options):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **options)
+    model = hf_cases.causal_model(kind).eval()
+    model.config._attn_implementation = "eager"
+    theirs = peft.get_peft_model(model, config)
+    ours = quantized(copy.deepcopy(theirs), dtype)
+    for name, layer in theirs.named_modules():
+        if name.endswith("base_layer"):
+            holder = nn.Module()
+            holder.base_model = layer
+            round_layers(holder, dtype)
+
+    def results(model):
+        tokens, trained = torch.arange(3, 15)[None], [*model.parameters()]
+        trained = [weight for weight in trained if weight.requires_grad]
+        loss = model(input_ids=tokens, labels=tokens).loss
+        first = torch.autograd.grad(loss, trained, create_graph=True)
+        return loss, first, torch.autograd.grad(sum(g.square().sum() for g in first), trained)
+
+    torch.testing.assert_close(results(ours), results(theirs), atol=1e-3, rtol=1e-3)
+    assert count_parameters(ours) == theirs.num_parameters()
+
+
+def test_only_plain_frozen_layers_of_the_base_are_quantized():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    names = ("adapted", "plain", "tied", "also_tied", "trained")
+    model = nn.ModuleDict({name: nn.Linear(4, 4) for name in names} | {"own": Doubling(4, 4)})
+    model["attention"], model.also_tied.weight = nn.MultiheadAttention(4, 1), model.tied.weight
+    config = peft.LoraConfig(target_modules=["adapted"], modules_to_save=["trained"])
+    adapted = peft.get_peft_model(model, config)
+    model.adapted.lora_A.requires_grad_(False)
+    found = set(quantized_layers(quantized(adapted, "int8"))) - {model.trained.original_module}
+    assert found == {model.adapted.base_layer, model.plain}
+
+
+def test_it_is_refused_where_it_cannot_apply():
+    with pytest.raises(InputError, match=r"nf4 is for the base of an adapter.*Set model\.lora"):
+        quantized(nn.Linear(4, 4).requires_grad_(False), "nf4")
+    model = nn.Sequential(nn.Conv2d(1, 1, 1))
+    with pytest.raises(InputError, match="int8 finds no frozen linear layer"):
+        quantized(peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])), "int8")
