@@ -1,6 +1,7 @@
 """LoRA on a base in int8 or nf4, against peft in plain PyTorch on the rounded weights."""
 
 import shutil
+from pathlib import Path
 
 import hf_cases
 import peft
@@ -104,7 +105,13 @@ def test_in_bf16_it_is_near_fp32_and_passes_the_check(backend):
     result, (expected, losses) = run.fit(), trained_by_peft("nf4")
     assert [record["train_loss"] for record in result.history] == pytest.approx(losses, abs=0.01)
     assert result.metrics["val_loss"] == pytest.approx(expected(**VAL).loss.item(), abs=0.01)
-    assert run.check().passed
+
+    hf_cases.write_jsonl("train.jsonl", text=hf_cases.sentences(40, longest=6, seed=0))
+    Path("r.yaml").write_text(
+        "model: {name: hf_causal_lm, pretrained: base, lora: true, frozen_dtype: nf4}\n"
+        "data: {name: text, root: train.jsonl, max_length: 8}\nbatch_size: 2\n"
+    )
+    xlatrain("check", "r.yaml", f"backend={backend}", "--steps", "2")
 
 
 @pytest.mark.slow

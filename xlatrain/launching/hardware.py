@@ -16,7 +16,7 @@ def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
     backend = choose_backend(recipe.backend, [] if on_cpu else chips, hardware.cores)
     hardware = replace(hardware, backend=backend)
     if backend != "torch_xla":
-        _refuse_what_needs_torch_xla(recipe, hardware)
+        refuse_what_needs_torch_xla(recipe, hardware)
     if recipe.parallel == "replicas":
         return hardware
     from xlatrain.sharding.mesh import mesh_axes  # NumPy is slow to import.
@@ -25,7 +25,7 @@ def choose_hardware(recipe: Recipe, chips: list[Chip]) -> Hardware:
     return hardware.with_parallel(recipe.parallel)
 
 
-def _refuse_what_needs_torch_xla(recipe: Recipe, hardware: Hardware) -> None:
+def refuse_what_needs_torch_xla(recipe: Recipe, hardware: Hardware) -> None:
     if recipe.parallel != "replicas":
         what, instead = f"parallel: {recipe.parallel}", "parallel: replicas"
     elif hardware.hosts > 1:

@@ -25,7 +25,11 @@ def advise(plan: Plan, recipe: Recipe) -> list[str]:
 
 def _for_memory(plan: Plan, recipe: Recipe) -> Iterator[str]:
     memory, limit = plan.memory, plan.memory_limit_bytes
-    fixed = 2 * memory["weights"] + memory["optimizer"]
+    lora = recipe.model.lora  # Its base has no gradients.
+    fixed = (1 if lora else 2) * memory["weights"] + memory["optimizer"]
+    if lora and recipe.model.frozen_dtype != "nf4" and memory["weights"] > _NOTABLE * limit:
+        size_now = describe_bytes(memory["weights"])
+        yield f"model.frozen_dtype=nf4 would shrink the weights, which take {size_now}."
     if fixed > limit:
         can_shard = recipe.parallel != "fsdp" and plan.cores > 1
         way = "parallel=fsdp shards them" if can_shard else "Choose a larger TPU"
@@ -54,7 +58,8 @@ def _for_memory(plan: Plan, recipe: Recipe) -> Iterator[str]:
 
 
 def _for_speed(plan: Plan, recipe: Recipe) -> Iterator[str]:
-    assert plan.step_seconds and plan.communication_seconds is not None
+    if plan.step_seconds is None or plan.communication_seconds is None:
+        return
     if plan.step_seconds * plan.steps_per_execution < _SHORTEST_EXECUTION_SECONDS:
         yield (
             "An execution is over so soon that the host would set the pace. Expect less than this "

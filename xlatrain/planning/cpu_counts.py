@@ -6,9 +6,9 @@ Use it in a process that has not loaded torch_xla.
 from dataclasses import dataclass
 from typing import Any
 
-from xlatrain.tpu.compiler import HloProgram, as_mlir
+from xlatrain.tpu.compiler import Compiled, HloProgram, as_mlir, memory_of, options_for
 
-_OPTIONS = {
+OPTIONS = {
     # Like the TPU compiler, schedule for memory, and keep the optimization barriers.
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
     "xla_disable_hlo_passes": "cse_barrier_expander",
@@ -42,12 +42,21 @@ def count_on_cpu(source: HloProgram) -> Counts:
     )
 
 
-def _compile(source: HloProgram) -> Any:
+def compile_on_cpu(cores: int, source: HloProgram) -> Compiled:
+    """The memory on each of `cores`. The process must not have used JAX yet."""
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", cores)
+    return Compiled(memory_of(_compile(source, cores)), None, is_from_cpu=True)
+
+
+def _compile(source: HloProgram, cores: int = 1) -> Any:
     import jax
     from jax._src.lib import xla_client
 
-    device, options = jax.devices("cpu")[0], xla_client.CompileOptions()
-    options.env_option_overrides = list(_OPTIONS.items())
-    return device.client.compile_and_load(
-        as_mlir(source), xla_client.DeviceList((device,)), options
+    devices = jax.devices("cpu")[:cores]
+    options = options_for(source, devices)
+    options.env_option_overrides = list(OPTIONS.items())
+    return devices[0].client.compile_and_load(
+        as_mlir(source), xla_client.DeviceList(tuple(devices)), options
     )

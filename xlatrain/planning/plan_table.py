@@ -20,7 +20,7 @@ def describe_plans(plans: Sequence[Plan]) -> str:
             title = f"A step on {plan.tpu}, by {grouping.removesuffix('s')}"
             lines += ["", title, *_aligned(_shares(seconds))]
     remarks = [*_remarks(plans, "Note", "notes"), *_remarks(plans, "Advice", "advice")]
-    if any(plan.fits for plan in plans):
+    if any(plan.step_seconds for plan in plans):
         remarks.insert(0, _ESTIMATES)
     wrapped = (textwrap.fill(remark, _WIDTH, subsequent_indent="  ") for remark in remarks)
     return "\n".join([*lines, "", *wrapped]).rstrip()
@@ -57,6 +57,7 @@ def _rows(plans: Sequence[Plan]) -> Iterator[list[str]]:
     for part in plans[0].memory:
         yield row(f"  {part}", part, describe_bytes)
     yield row("Memory limit", "memory_limit_bytes", describe_bytes)
+    yield row("Counted by", "compiler", "the {} compiler".format)
     yield row("Step time, estimated", "step_seconds", _milliseconds)
     yield row("  communication", "communication_seconds", _milliseconds)
     yield row("Examples/s", "examples_per_second")

@@ -6,7 +6,7 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -15,27 +15,33 @@ from tqdm import tqdm
 
 from xlatrain.data.io.files import users_cache
 from xlatrain.errors import InputError
-from xlatrain.launching.hardware import batch_size_per_core
+from xlatrain.launching.hardware import batch_size_per_core, refuse_what_needs_torch_xla
 from xlatrain.origins import is_framework, quote
 from xlatrain.planning.advice import advise, largest_batch
+from xlatrain.planning.cpu_counts import OPTIONS
 from xlatrain.planning.isolation import Crash, call_isolated
-from xlatrain.planning.plans import Plan, Traced, add_evaluation, make_plan
+from xlatrain.planning.plans import Plan, Target, Traced, add_evaluation, make_plan
 from xlatrain.recipe.schema import Recipe
 from xlatrain.runs.durable import replacing
 from xlatrain.tpu.compiler import ENVIRONMENT, Compiled, HloProgram, flags_for
 from xlatrain.tpu.environment import check_settings, worker_environment
 from xlatrain.tpu.runtimes import choose_backend, how_to_get_torch_xla, installed_version
 from xlatrain.tpu.specs import Slice
+from xlatrain.worker.job import Hardware
 
 
 class Planner:
     """Plans one recipe for any number of TPUs, and traces it once for each size."""
 
-    def __init__(self, recipe: Recipe, explains: bool = False) -> None:
-        _require_torch_xla(recipe)
+    def __init__(self, recipe: Recipe, explains: bool = False, on_cpu: bool = False) -> None:
+        """With `on_cpu`, XLA's CPU compiler counts even where the TPU compiler is installed."""
+        self._target = _choose_target(recipe, on_cpu)
         check_settings()
-        if not (installed_version("jax") and installed_version("libtpu")):
-            raise InputError('Planning needs the TPU compiler. Run: pip install "xlatrain[plan]"')
+        if explains and self._target != "libtpu":
+            raise InputError(
+                "--explain needs the TPU compiler, on PyTorch/XLA. Leave it out, or run: "
+                + how_to_get_torch_xla("plan")
+            )
         self._recipe, self._explains = recipe, explains
         self._traces: dict[tuple[int, int], Traced] = {}
 
@@ -57,24 +63,32 @@ class Planner:
         traced = self._traced(tpu.cores, batch_size)
         return make_plan(tpu, traced, self._compile(tpu, traced.source, f"a batch of {batch_size}"))
 
-    def _compile(self, tpu: Slice, source: HloProgram, what: str) -> Compiled:
+    def _compile(self, tpu: Slice, source: HloProgram | Compiled, what: str) -> Compiled:
+        if isinstance(source, Compiled):
+            return source
+        if self._target == "jax":
+            return cached(tpu, source, OPTIONS, partial(_compile_on_cpu, tpu, source, what))
         return compile_apart(tpu, source, flags_for(tpu, self._recipe.parallel == "fsdp"), what)
 
     def _traced(self, cores: int, batch_size: int) -> Traced:
         if (cores, batch_size) not in self._traces:
             sizes = {"batch_size": batch_size, "global_batch_size": None}
             recipe = self._recipe.model_copy(update=sizes)
-            self._traces[cores, batch_size] = trace(recipe, cores, self._explains)
+            self._traces[cores, batch_size] = trace(recipe, cores, self._explains, self._target)
         return self._traces[cores, batch_size]
 
 
-def trace(recipe: Recipe, cores: int, is_labelled: bool = False) -> Traced:
+def trace(
+    recipe: Recipe, cores: int, is_labelled: bool = False, target: Target = "libtpu"
+) -> Traced:
     """Trace a recipe's programs for one of `cores`, in a fresh process."""
-    environment = worker_environment("cpu", 1, os.environ | ENVIRONMENT)
+    # TorchTPU does not compile, and so does not count, a program that it finds in a cache.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCH_TPU_TIER")}
+    environment = worker_environment("cpu", 1, inherited | ENVIRONMENT)
     try:
         with _progress(f"Tracing one core of {cores}") as tick:
             function = "xlatrain.planning.tracing:trace_recipe"
-            return call_isolated(function, (recipe, cores, is_labelled), environment, tick)
+            return call_isolated(function, (recipe, cores, is_labelled, target), environment, tick)
     except Crash as crash:
         if not any(function == "capture" for _, _, function in crash.stack):
             raise
@@ -93,11 +107,20 @@ def compile_apart(tpu: Slice, source: HloProgram, flags: dict[str, str], what: s
 
 
 def compile_uncached(tpu: Slice, source: HloProgram, flags: dict[str, str], what: str) -> Compiled:
-    # A TPU host's own settings would describe its chips, and not the ones asked for.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "XLA_"))}
     with _progress(f"Compiling {what} for {tpu.name}, which may take minutes") as tick:
         function = "xlatrain.tpu.compiler:compile_for"
-        return call_isolated(function, (tpu, source), inherited | ENVIRONMENT | flags, tick)
+        return call_isolated(function, (tpu, source), _compilers_environment() | flags, tick)
+
+
+def _compile_on_cpu(tpu: Slice, source: HloProgram, what: str) -> Compiled:
+    with _progress(f"Compiling {what} with XLA:CPU, which may take minutes") as tick:
+        function = "xlatrain.planning.cpu_counts:compile_on_cpu"
+        return call_isolated(function, (tpu.cores, source), _compilers_environment(), tick)
+
+
+def _compilers_environment() -> dict[str, str]:
+    # A TPU host's own settings would describe its chips, and not the ones asked for.
+    return {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "XLA_"))} | ENVIRONMENT
 
 
 @contextmanager
@@ -109,19 +132,28 @@ def _progress(text: str) -> Iterator[Callable[[], object]]:
         yield bar.refresh
 
 
-def _require_torch_xla(recipe: Recipe) -> None:
-    if installed_version("torch-xla") is None:
+def _choose_target(recipe: Recipe, on_cpu: bool) -> Target:
+    """The best that is installed for the recipe's back end."""
+    wanted = recipe.backend
+    if wanted == "torch":
+        raise InputError("A plan is for a TPU, which backend: torch cannot use. Set backend: auto.")
+    if wanted == "auto" and not installed_version("torch-xla"):
+        if not installed_version("torch-tpu"):
+            raise InputError('A plan needs a TPU runtime. Run: pip install "xlatrain[plan]"')
+        wanted = "torch_tpu"
+    if choose_backend(wanted, chips=[]) == "torch_tpu":
+        refuse_what_needs_torch_xla(recipe, Hardware("tpu", 1, backend="torch_tpu"))
+        return "torch_tpu"
+    if not installed_version("jax"):
         raise InputError(
-            "A plan needs PyTorch/XLA, which is not installed. In an environment of its own, or "
-            f"in this one, run: {how_to_get_torch_xla('plan')}"
+            'A plan needs a compiler. Run: pip install "xlatrain[plan]". For the memory alone, '
+            "jax==0.7.1 is enough."
         )
-    if recipe.backend not in ("auto", "torch_xla"):
-        raise InputError(f"A plan is for PyTorch/XLA, not {recipe.backend}. Set backend: auto.")
-    choose_backend("torch_xla", chips=[])
+    return "libtpu" if installed_version("libtpu") and not on_cpu else "jax"
 
 
 def cached(
-    tpu: Slice, source: HloProgram, flags: dict[str, str], compile_now: Callable[[], Compiled]
+    tpu: Slice, source: HloProgram, flags: Mapping[str, object], compile_now: Callable[[], Compiled]
 ) -> Compiled:
     """`compile_now()`, cached on disk by the HLO, the TPU, the flags and the versions."""
     versions = [installed_version(package) for package in ("xlatrain", "jaxlib", "libtpu")]

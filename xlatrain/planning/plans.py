@@ -2,18 +2,28 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 from xlatrain.planning.breakdown import explain
 from xlatrain.tpu.compiler import Compiled, HloProgram
 from xlatrain.tpu.specs import Slice
 from xlatrain.tpu.timing import time_program
 
+# What a recipe is traced for: on PyTorch/XLA, the TPU compiler or JAX's CPU compiler; or TorchTPU,
+# which compiles for XLA's CPU plugin as it traces.
+Target = Literal["libtpu", "jax", "torch_tpu"]
+
+_COUNTED_ON_CPU = (
+    "XLA's CPU compiler counted the memory, so there are no times. It has no attention kernel, "
+    "does not pad arrays to a TPU's tiles, and computes bf16 in fp32, so a TPU's count differs."
+)
+
 
 @dataclass(frozen=True)
 class Evaluation:
     """The evaluation program, and how much it is used."""
 
-    source: HloProgram
+    source: HloProgram | Compiled
     batches_per_execution: int
     # On one core, over the whole run.
     batches: int
@@ -23,7 +33,7 @@ class Evaluation:
 class Traced:
     """A recipe's programs and sizes, for one core. It holds no tensors, so it needs no torch."""
 
-    source: HloProgram
+    source: HloProgram | Compiled
     batch_size: int
     accumulate: int
     steps_per_execution: int
@@ -59,7 +69,7 @@ class Plan:
     steps: int | None
     steps_per_execution: int
     step_flops: int
-    # Estimates, which only a program that fits has.
+    # Estimates, which only a program that fits has, and only from the TPU compiler.
     step_seconds: float | None = None
     communication_seconds: float | None = None
     examples_per_second: float | None = None
@@ -74,6 +84,8 @@ class Plan:
     advice: list[str] = field(default_factory=list)
     # With `--explain`: a step's seconds by "operations" and by "modules".
     explanation: dict[str, dict[str, float]] | None = None
+    # Which counted the memory: "TPU" or "XLA:CPU".
+    compiler: str = "TPU"
 
     @property
     def batch_of_all_data(self) -> float:
@@ -96,7 +108,7 @@ def make_plan(tpu: Slice, traced: Traced, training: Compiled) -> Plan:
         batch_size=traced.batch_size,
         global_batch_size=traced.batch_size * traced.accumulate * tpu.cores,
         parameters=traced.parameters,
-        fits=training.listing is not None and total <= limit,
+        fits=(training.is_from_cpu or training.listing is not None) and total <= limit,
         memory_bytes=total,
         memory_limit_bytes=limit,
         memory=memory,
@@ -106,7 +118,10 @@ def make_plan(tpu: Slice, traced: Traced, training: Compiled) -> Plan:
         examples=traced.examples,
         notes=list(traced.notes),
     )
-    if training.listing is None:
+    if training.is_from_cpu:
+        plan.compiler = "XLA:CPU"
+        plan.notes.insert(0, _COUNTED_ON_CPU)
+    elif training.listing is None:
         plan.notes.append("The compiler gave up at this much memory. The step may need more.")
     elif plan.fits:
         _add_speed(plan, tpu, traced, training.listing)
@@ -127,16 +142,17 @@ def _add_speed(plan: Plan, tpu: Slice, traced: Traced, listing: str) -> None:
     else:
         plan.notes.append("The number of steps is not known. Set max_steps to get the run's time.")
     plan.notes += sorted(step.caveats)
-    if traced.source.is_labelled:
+    if isinstance(traced.source, HloProgram) and traced.source.is_labelled:
         plan.explanation = explain(listing, tpu, loops, steps)
 
 
 def add_evaluation(plan: Plan, tpu: Slice, traced: Traced, scoring: Compiled) -> None:
     assert traced.evaluation is not None
-    if scoring.listing is None:
+    is_small = scoring.is_from_cpu and scoring.memory_bytes <= plan.memory_limit_bytes
+    if scoring.listing is None and not is_small:
         plan.fits = False
         plan.notes.append("Training fits, but evaluation does not.")
-    elif plan.run_seconds is not None:
+    elif scoring.listing is not None and plan.run_seconds is not None:
         at_once = traced.evaluation.batches_per_execution
         batch_seconds = time_program(scoring.listing, tpu, [at_once]).seconds / at_once
         plan.evaluation_seconds = batch_seconds * traced.evaluation.batches

@@ -1,24 +1,15 @@
-"""A back end and a worker on which a run's own code makes its programs, and runs nothing."""
+"""What lets a run's own code make its programs, and run nothing."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
-
-import torch
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Protocol, cast
 
 from xlatrain.backends.protocols import Backend, Graph
-from xlatrain.backends.xla import backend as xla
-from xlatrain.backends.xla.export import export
-from xlatrain.backends.xla.graph import trace_shapes
-from xlatrain.backends.xla.sharding import pin, sharding_text
 from xlatrain.compiled.capture.checks import Unsafe
 from xlatrain.compiled.function import CompiledFunction
 from xlatrain.compiled.state import PackedState
-from xlatrain.planning.labels import labelling
-from xlatrain.seeding import seeded
-from xlatrain.sharding.mesh import Mesh, PartitionSpec
-from xlatrain.tpu.compiler import HloProgram
-from xlatrain.trees import Tree, flatten, map_tensors
+from xlatrain.tpu.compiler import Compiled, HloProgram
+from xlatrain.trees import Tree
 from xlatrain.worker.all_gather import HostAllGather
 from xlatrain.worker.events import Event, Notice
 from xlatrain.worker.identity import Rank, Worker
@@ -31,63 +22,19 @@ HOST_BOUND = "A run would trace it at every step, and so be slower than this est
 
 @dataclass(frozen=True)
 class Exported:
-    """What `ShapesOnly.compile` gives in place of a program."""
+    """What `ShapesOnly.compile` gives in place of a program: its HLO, or on TorchTPU its size."""
 
-    source: HloProgram
+    source: HloProgram | Compiled
 
 
-class ShapesOnly:
-    """PyTorch/XLA, except that an upload gives a placeholder and compiling gives the HLO."""
+class ShapesOnly(Backend, Protocol):
+    """A back end whose uploads are placeholders, and whose `compile` gives an `Exported`."""
 
-    pin = staticmethod(pin)
+    def trace_shapes(self, function: Callable[..., Tree], *examples: Tree) -> Graph:
+        """Trace a function that never reads a value, with no checks."""
 
-    def __init__(self, is_labelled: bool = False) -> None:
-        self.is_labelled = is_labelled
-        # Each tensor that is split, by its `id`. It is held, so that no other takes that id.
-        self._split: dict[int, tuple[torch.Tensor, Mesh, PartitionSpec]] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(xla, name)
-
-    def rendezvous(self, tag: str) -> None:
-        """A plan has one worker."""
-
-    @property
-    def sharding(self) -> "ShapesOnly":
-        return self
-
-    def upload(self, tree: Tree) -> Tree:
-        return map_tensors(xla.placeholder, tree)
-
-    def download(self, tree: Tree) -> Tree:
-        return map_tensors(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), tree)
-
-    def upload_sharded(
-        self,
-        part: torch.Tensor,
-        mesh: Mesh,
-        spec: PartitionSpec,
-        shape: Sequence[int] | None = None,
-        *_: Any,
-    ) -> torch.Tensor:
-        whole = xla.placeholder(part, shape)
-        self._split[id(whole)] = whole, mesh, spec
-        return whole
-
-    def compile(
-        self, function: Callable[..., Tree], *examples: Tree, donate: bool = False
-    ) -> Exported:
-        splits = {key: sharding_text(mesh, spec) for key, (_, mesh, spec) in self._split.items()}
-        source = export(function, *examples, donate=donate, splits=splits or None)
-        return Exported(replace(source, is_labelled=self.is_labelled))
-
-    def bytes_on_core(self, tree: Tree) -> int:
-        total = 0
-        for tensor in flatten(tree)[1]:
-            _, mesh, spec = self._split.get(id(tensor), (tensor, None, ()))
-            shape = mesh.shard_shape(tensor.shape, spec) if mesh else tensor.shape
-            total += torch.Size(shape).numel() * tensor.element_size()
-        return total
+    def labelled(self, name: str, function: Callable[..., Tree], examples: Tree) -> Graph | None:
+        """For `--explain`, a trace whose operations name their modules. Otherwise None."""
 
 
 class PlannedFunction(CompiledFunction):
@@ -101,14 +48,12 @@ class PlannedFunction(CompiledFunction):
         self, signature: Hashable, state: PackedState, arguments: Callable[[], Tree]
     ) -> Graph:
         examples = self._packing.separate(state), *arguments()
-        verdict = self._capture(examples)
+        backend, verdict = cast(ShapesOnly, self._backend), self._capture(examples)
         if isinstance(verdict, Unsafe):
             self.give_up(verdict)
-            verdict = trace_shapes(self._function, *examples)
-        if cast(ShapesOnly, self._backend).is_labelled:
-            # Labels are numbered, so the traces that the checks compare cannot have them.
-            with xla.tracing_alone(), seeded(0), labelling(f"({self.name.lower()})"):
-                labelled = trace_shapes(self._function, *examples)
+            verdict = backend.trace_shapes(self._function, *examples)
+        # Labels are numbered, so the traces that the checks compare cannot have them.
+        if labelled := backend.labelled(f"({self.name.lower()})", self._function, examples):
             verdict = self._rolled(labelled, examples)
         self.graphs[signature] = verdict
         return verdict
@@ -136,4 +81,4 @@ class _Notes(Link):
 def planning_worker(hardware: Hardware, backend: ShapesOnly, notes: list[str]) -> Worker:
     """The first of the run's workers, with no other to meet."""
     alone, once = HostAllGather("", b"", 0, 1), Once(SharedValues())
-    return Worker(Rank(0, 0, 1), hardware, _Notes(notes), alone, cast(Backend, backend), once)
+    return Worker(Rank(0, 0, 1), hardware, _Notes(notes), alone, backend, once)

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import torch
 from torch import nn
 
-from xlatrain.backends.xla.export import lower_as_on_a_tpu
 from xlatrain.compiled.state import PackedState
 from xlatrain.compiled.transforms.placement import Placement
 from xlatrain.data.loading.base import BatchSource
@@ -15,7 +16,7 @@ from xlatrain.data.loading.chunks import Chunk
 from xlatrain.data.splits import Splits
 from xlatrain.launching.hardware import batch_size_per_core
 from xlatrain.models.quantized_layers import count_parameters
-from xlatrain.planning.plans import Evaluation, Traced
+from xlatrain.planning.plans import Evaluation, Target, Traced
 from xlatrain.planning.shapes_only import (
     HOST_BOUND,
     Exported,
@@ -34,7 +35,7 @@ from xlatrain.training.objectives.reductions import UNTRIED
 from xlatrain.training.progress import too_few_examples
 from xlatrain.training.step.batches import DeviceChunk
 from xlatrain.training.step.own_step import step_type
-from xlatrain.trees import Tree, map_tensors
+from xlatrain.trees import Tree, flatten, map_tensors
 from xlatrain.worker.job import Hardware, Job, Task
 
 # Besides the chunk in use, one is queued on the device and one is being uploaded.
@@ -65,12 +66,27 @@ class _StandIns(Source):
         ]
 
 
-def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Traced:
+def trace_recipe(
+    recipe: Recipe, cores: int, is_labelled: bool = False, target: Target = "libtpu"
+) -> Traced:
     """Trace a recipe, once, in a process of its own, which a step that reads a value ends."""
     hardware = Hardware("tpu", cores).with_parallel(recipe.parallel)
-    backend, notes = ShapesOnly(is_labelled), list[str]()
+    if target == "torch_tpu":
+        from xlatrain.planning.on_torch_tpu import TorchTpuShapes
+
+        with TemporaryDirectory(prefix="xlatrain-plan-") as reports:
+            backend: Any = TorchTpuShapes(Path(reports))
+            return _trace(recipe, replace(hardware, backend="torch_tpu"), backend)
+    from xlatrain.backends.xla.export import lower_as_on_a_tpu, trace_as_one_of
+    from xlatrain.planning.on_torch_xla import XlaShapes
+
+    (lower_as_on_a_tpu if target == "libtpu" else trace_as_one_of)(hardware.replicas)
+    return _trace(recipe, hardware, cast(ShapesOnly, XlaShapes(is_labelled)))
+
+
+def _trace(recipe: Recipe, hardware: Hardware, backend: ShapesOnly) -> Traced:
+    cores, notes = hardware.cores, list[str]()
     worker = planning_worker(hardware, backend, notes)
-    lower_as_on_a_tpu(worker.replicas)
     backend.set_matmul_precision(recipe.matmul_precision)
     if recipe.capture is False:
         notes.append(f"The step has capture: false. {HOST_BOUND}")
@@ -118,10 +134,10 @@ def trace_recipe(recipe: Recipe, cores: int, is_labelled: bool = False) -> Trace
         parameters=count_parameters(inputs.cpu_model),
         flops_per_step=step.count_flops(chunk) * worker.replicas // cores,
         tokens_per_example=_tokens(inputs.cpu_model, chunk.parts[0]["examples"]),
-        weight_bytes=backend.bytes_on_core(state.of_model()),
+        weight_bytes=backend.bytes_on_core(flatten(state.of_model())[1]),
         optimizer_bytes=backend.bytes_on_core(state.optimizer),
-        data_bytes=backend.bytes_on_core((chunk.parts, feed.table)),
-        waiting_data_bytes=backend.bytes_on_core(waiting),
+        data_bytes=backend.bytes_on_core(flatten((chunk.parts, feed.table))[1]),
+        waiting_data_bytes=backend.bytes_on_core(flatten(waiting)[1]),
         notes=notes,
     )
 

@@ -54,6 +54,8 @@ class Compiled:
     memory_bytes: int
     # The optimized HLO, with the compiler's estimates; None if the program does not fit.
     listing: str | None
+    # XLA's CPU compiler counted the memory instead, and there is no listing.
+    is_from_cpu: bool = False
 
 
 def flags_for(tpu: Slice, is_fsdp: bool = False) -> dict[str, str]:
@@ -68,28 +70,39 @@ def flags_for(tpu: Slice, is_fsdp: bool = False) -> dict[str, str]:
 
 
 def compile_for(tpu: Slice, source: HloProgram) -> Compiled:
-    import numpy as np
     from jax._src.lib import xla_client
 
     devices = _devices(tpu)
+    try:
+        client, places = devices[0].client, xla_client.DeviceList(tuple(devices))
+        executable = client.compile(as_mlir(source), places, options_for(source, devices))
+    except xla_client.XlaRuntimeError as error:
+        return Compiled(bytes_needed(str(error)), None)
+    return Compiled(memory_of(executable), executable.hlo_modules()[0].to_string())
+
+
+def options_for(source: HloProgram, devices: list[Any]) -> Any:
+    """The options that compile `source` for `devices`: as replicas, or as one sharded program."""
+    import numpy as np
+    from jax._src.lib import xla_client
+
     options = xla_client.CompileOptions()
-    shape = (tpu.cores, 1) if source.shardings is None else (1, tpu.cores)
+    shape = (len(devices), 1) if source.shardings is None else (1, len(devices))
     options.num_replicas, options.num_partitions = shape
     ids = np.array([device.id for device in devices]).reshape(shape)
     options.device_assignment = xla_client.DeviceAssignment.create(ids)
     if source.shardings is not None:  # As torch_xla's `PjRtComputationClient::Compile` does.
         options.executable_build_options.use_spmd_partitioning = True
         options.executable_build_options.allow_spmd_sharding_propagation_to_output = [True]
-    try:
-        client, places = devices[0].client, xla_client.DeviceList(tuple(devices))
-        executable = client.compile(as_mlir(source), places, options)
-    except xla_client.XlaRuntimeError as error:
-        return Compiled(bytes_needed(str(error)), None)
+    return options
+
+
+def memory_of(executable: Any) -> int:
+    """The bytes that a program needs on each core, with its arguments and its results."""
     memory = executable.get_compiled_memory_stats()
     fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     scratch = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    listing = executable.hlo_modules()[0].to_string()
-    return Compiled(memory.argument_size_in_bytes + fresh_outputs + scratch, listing)
+    return int(memory.argument_size_in_bytes + fresh_outputs + scratch)
 
 
 def bytes_needed(complaint: str) -> int:

@@ -14,18 +14,23 @@ from xlatrain.tpu.compiler import HloProgram
 from xlatrain.trees import Tree, flatten
 
 
+def trace_as_one_of(replicas: int) -> None:
+    """From now on this process traces as one of so many would. It must run nothing."""
+    prepare_process()
+    xr.use_spmd()
+    upload(torch.zeros(1))  # The runtime starts here, on the CPU.
+    xr._WORLD_SIZE = replicas
+
+
 def lower_as_on_a_tpu(replicas: int) -> None:
-    """From now on this process traces as one of so many would on a TPU. It must run nothing.
+    """As `trace_as_one_of`, and for the TPU compiler.
 
     torch_xla lowers gathers, scatters and resizing by the device's type. For SPMD's virtual
     device it takes that type from the environment, each time anew.
     """
-    prepare_process()
-    xr.use_spmd()
-    upload(torch.zeros(1))  # The runtime starts here, on the CPU.
+    trace_as_one_of(replicas)
     os.putenv("PJRT_DEVICE", "TPU")  # Not os.environ, which would send Python to look for chips.
     os.environ[PLANNING] = "1"
-    xr._WORLD_SIZE = replicas
 
 
 @contextmanager
