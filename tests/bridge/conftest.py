@@ -13,6 +13,8 @@ _PATCHED = {
     transformers.TrainingArguments: ["__post_init__"],
     transformers.Trainer: ["_build_accelerator_args", "train", "evaluate", "evaluation_loop"],
     sys.modules["transformers.trainer"]: ["skip_first_batches", "get_last_checkpoint"],
+    transformers.quantizers.auto.Bnb4BitHfQuantizer: ["validate_environment"],
+    transformers.quantizers.auto.Bnb8BitHfQuantizer: ["validate_environment"],
 }
 
 

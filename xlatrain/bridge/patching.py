@@ -53,6 +53,9 @@ def patch_transformers(**keys: Any) -> None:
     _patch(trainer, "evaluation_loop", _evaluation_loop)
     _patch(module, "skip_first_batches", _skip_first_batches)
     _patch(module, "get_last_checkpoint", _last_whole_checkpoint)
+    quantizers = transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING
+    for method in ("bitsandbytes_4bit", "bitsandbytes_8bit"):
+        _patch(quantizers[method], "validate_environment", _refuse_bitsandbytes)
 
 
 def _import_without_a_device() -> Any:
@@ -99,6 +102,17 @@ def _stay_on_the_cpu(post_init: Callable[..., None], args: Any) -> None:
 def _without_autocast(build: Callable[..., Any], trainer: Any, **more: Any) -> dict[str, Any]:
     """The cores apply `bf16`. accelerate would wrap the model in the CPU's autocast."""
     return build(trainer, **more) | {"mixed_precision": "no"}
+
+
+def _refuse_bitsandbytes(_: Callable[..., None], quantizer: Any, *__: Any, **___: Any) -> None:
+    dtype = "nf4" if quantizer.quantization_config.load_in_4bit else "int8"
+    remove = "Remove quantization_config"
+    if quantizer.pre_quantized:
+        remove = "Load the model that this checkpoint was quantized from"
+    raise InputError(
+        f"bitsandbytes does not run on a TPU. {remove}, and have the cores quantize the base of "
+        f'your adapter:\n    xlatrain.patch_transformers(model={{"frozen_dtype": "{dtype}"}})'
+    )
 
 
 @contextmanager
