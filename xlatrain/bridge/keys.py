@@ -3,7 +3,7 @@
 from typing import Any
 
 from xlatrain.errors import InputError
-from xlatrain.recipe.loading import make_recipe
+from xlatrain.recipe.loading import from_plain
 from xlatrain.recipe.lookup import suggest
 
 # `TrainingArguments` and the trainer decide all the others.
@@ -24,5 +24,5 @@ def checked_keys(given: dict[str, Any]) -> dict[str, Any]:
             f"patch_transformers does not take {name}.{suggest(name, KEYS)} What to train, and "
             f"how, comes from the script's TrainingArguments. It takes {', '.join(KEYS)}."
         )
-    make_recipe(model="mlp", data="digits", **keys)
+    from_plain({"model": "mlp", "data": "digits"}, **keys)
     return keys

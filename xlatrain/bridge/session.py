@@ -21,7 +21,7 @@ from xlatrain.errors import InputError
 from xlatrain.hf.trl_logs import record_entries
 from xlatrain.launching.hardware import choose_hardware
 from xlatrain.models.building import refuse_gradient_hooks
-from xlatrain.recipe.loading import make_recipe
+from xlatrain.recipe.loading import from_plain
 from xlatrain.recipe.schema import Recipe
 from xlatrain.tpu.chips import find_chips
 from xlatrain.worker import requests
@@ -53,7 +53,7 @@ class Session:
         self.trainer, self.support = trainer, support_for(trainer)
         self.support.check(trainer, for_training=False)
         self._keys = ({"device": "cpu"} if trainer.args.use_cpu else {}) | keys
-        recipe = make_recipe(model="mlp", data="digits", **self._keys)
+        recipe = from_plain({"model": "mlp", "data": "digits"}, **self._keys)
         self.hardware = choose_hardware(recipe, find_chips())
         if self.hardware.hosts > 1:
             raise InputError("patch_transformers runs on one host. On a pod, use xlatrain.Trainer.")
@@ -203,7 +203,7 @@ class Session:
                 "log_grad_norm": True,
                 "output_dir": str(Path(args.output_dir, RUN_FOLDER).absolute()),
             }
-        return make_recipe(**keys | self._keys)
+        return from_plain(keys, **self._keys)
 
     def _read_constants(self) -> dict[Any, Any]:
         """What a callback might change, and a compiled step would not follow."""

@@ -11,7 +11,8 @@ from xlatrain.tpu.compiler import Compiled, HloProgram, as_mlir, memory_of, opti
 OPTIONS = {
     # Like the TPU compiler, schedule for memory, and keep the optimization barriers.
     "xla_cpu_enable_concurrency_optimized_scheduler": False,
-    "xla_disable_hlo_passes": "cse_barrier_expander",
+    # The second pass makes a small loop one kernel, which cannot hold a barrier.
+    "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
     # The machine code never runs.
     "xla_backend_optimization_level": 0,
 }
