@@ -13,6 +13,7 @@ from benchmarks.growth import growth_rows
 from benchmarks.grpo import grpo_rows
 from benchmarks.hf_rows import hf_rows
 from benchmarks.one_line import one_line_rows
+from benchmarks.quantized import quantized_rows
 from benchmarks.rows import Row, all_rows
 from benchmarks.start_rows import start_rows
 from benchmarks.turns import PeerError, Peers
@@ -64,6 +65,7 @@ def _rows(folder: Path, quick: bool) -> dict[str, Row]:
         **growth_rows(quick),
         **generation_rows(quick),
         **grpo_rows(quick),
+        **quantized_rows(quick),
     }
 
 

@@ -51,6 +51,30 @@ def peak_mebibytes(layers: int, optimizer: str, resumes: bool) -> float:
         return cost_of_children(trainer.fit).mebibytes
 
 
+def bf16_mebibytes(layers: int) -> float:
+    return state_mebibytes(layers, "sgd") / 2
+
+
+def nf4_mebibytes(layers: int) -> float:
+    """The peak of a LoRA run that loads its base in nf4 and takes no step, less a tiny model's.
+
+    On the CPU device the core's copy of the weights is in the host's memory, and counts too.
+    """
+
+    def peak(**model: Any) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = Trainer(
+                model={"name": "hf_causal_lm", "lora": True, "frozen_dtype": "nf4", **model},
+                data=_tokens_for_no_step,
+                **{"precision": "bf16", "batch_size": 1, "device": "cpu", "output_dir": folder},
+            )
+            return cost_of_children(trainer.fit).mebibytes
+
+    tiny = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_hidden_layers": 1}
+    tiny |= {"num_attention_heads": 2}
+    return peak(pretrained=_pretrained(layers)) - peak(args={"model_type": "llama", **tiny})
+
+
 def lora_kibibytes(pattern: str) -> float:
     """The size of the files that match `pattern`, in the folder of a LoRA run with AdamW."""
     with tempfile.TemporaryDirectory() as folder:
