@@ -82,7 +82,7 @@ class PolicyLoss:
     def __call__(self, model: Any, batch: Named) -> dict[str, Any]:
         config = hf_model_in(model).config.get_text_config()
         is_routed = hasattr(config, "output_router_logits")
-        balancing = is_routed and getattr(config, "router_aux_loss_coef", 0.0)
+        balancing = getattr(config, "router_aux_loss_coef", 0.0) if is_routed else 0.0
         options = {"output_router_logits": True} if balancing else {}
         log_probs, output = likelihood(model, batch, self.temperature, **options)
         found = self.of(log_probs, batch)

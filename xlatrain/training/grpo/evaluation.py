@@ -40,6 +40,9 @@ class RewardEvaluator(Validator):
     def has_data(self) -> bool:
         return self._prompts is not None
 
+    def try_out(self, model: PackedState) -> None:
+        """Nothing needs trying, as the first step samples and scores in the same way."""
+
     def validate(self, model: PackedState, step: int) -> Validation:
         if self._prompts is None:
             return Validation()

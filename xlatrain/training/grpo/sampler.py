@@ -98,9 +98,9 @@ class Sampler:
             found = self._score(examples, answers, texts, step)
         each = {name: as_groups(values, size) for name, values in found.rewards.items()}
         total = weighted_sum(each, self._section.reward_weights)
-        listed = found.metrics | {
+        listed: dict[str, list[float]] = found.metrics | {
             "completion_length": [len(answer.tokens) for answer in answers],
-            "cut_completions": [not answer.has_ended for answer in answers],
+            "cut_completions": [float(not answer.has_ended) for answer in answers],
         }
         sums = {name: [float(sum(values)), len(values)] for name, values in listed.items()}
         sums.pop("loss", None)  # A reward's own metric must not stand in for it.
