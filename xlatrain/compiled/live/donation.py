@@ -25,7 +25,7 @@ def unshare(tensors: Tensors, backend: Backend) -> None:
     _watch_copies(backend.device().type)
     for tensor in tensors:
         if _address(tensor) not in _unshared:  # One at a time: the state is never held twice.
-            copy = _copier(backend, tensor.device, tensor.shape, tensor.dtype)
+            copy = _copier(backend, tensor.device, tensor.shape, tensor.dtype)  # type: ignore[arg-type]
             backend.assign([tensor], [copy(tensor.detach())])
 
 
@@ -45,7 +45,7 @@ def note_replayed(tensors: Tensors) -> None:
 
 
 @cache
-def _copier(backend: Any, _: torch.device, shape: torch.Size, dtype: torch.dtype) -> Program:
+def _copier(backend: Backend, _: torch.device, shape: torch.Size, dtype: torch.dtype) -> Program:
     """A program that copies a tensor, for each core."""
     return backend.compile(torch.clone, backend.placeholder(torch.empty(0, dtype=dtype), shape))
 
