@@ -5,7 +5,7 @@ from benchmarks.turns import Calls, Entry
 
 
 def one_line_rows(quick: bool) -> dict[str, Row]:
-    steps = 4 if quick else 256
+    steps = 4 if quick else 128
     entries: dict[str, Entry] = {
         name: Calls("one_line", "seconds_to_train", {"is_patched": is_patched, "steps": steps})
         for name, is_patched in (("with the line", True), ("without it", False))

@@ -28,7 +28,11 @@ def _script(steps: int) -> float:
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0}, unk_token="<pad>"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_attention_heads": 2}
-    config = transformers.BertConfig(vocab_size=_VOCABULARY, num_hidden_layers=2, **sizes)
+    # Without the line each of dozens of shapes is compiled, so the model is kept quick to compile.
+    dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(
+        vocab_size=_VOCABULARY, num_hidden_layers=1, **dropout, **sizes
+    )
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
