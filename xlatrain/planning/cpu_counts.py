@@ -16,6 +16,9 @@ OPTIONS = {
     # The machine code never runs.
     "xla_backend_optimization_level": 0,
 }
+KEEPING_FP16 = OPTIONS | {
+    "xla_disable_hlo_passes": f"{OPTIONS['xla_disable_hlo_passes']},change-op-data-type"
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Counts:
 
 
 def count_on_cpu(source: HloProgram) -> Counts:
-    executable = _compile(source)
+    executable = _compile(source, as_mlir(source), 1, OPTIONS)
     costs, memory = executable.cost_analysis(), executable.get_compiled_memory_stats()
     return Counts(
         round(costs.get("flops", 0)),
@@ -44,20 +47,26 @@ def count_on_cpu(source: HloProgram) -> Counts:
 
 
 def compile_on_cpu(cores: int, source: HloProgram) -> Compiled:
-    """The memory on each of `cores`. The process must not have used JAX yet."""
+    """The memory on each of `cores`. The process must not have used JAX yet.
+
+    XLA:CPU would keep an fp32 copy of each bf16 array that it multiplies. So it is given fp16,
+    which has the same size, and told not to upcast that.
+    """
     import jax
 
     jax.config.update("jax_num_cpu_devices", cores)
-    return Compiled(memory_of(_compile(source, cores)), None, is_from_cpu=True)
+    module = as_mlir(source).replace(b"bf16>", b"f16>")
+    executable = _compile(source, module, cores, KEEPING_FP16)
+    return Compiled(memory_of(executable), None, is_from_cpu=True)
 
 
-def _compile(source: HloProgram, cores: int = 1) -> Any:
+def _compile(source: HloProgram, module: bytes, cores: int, settings: dict[str, object]) -> Any:
     import jax
     from jax._src.lib import xla_client
 
     devices = jax.devices("cpu")[:cores]
     options = options_for(source, devices)
-    options.env_option_overrides = list(OPTIONS.items())
+    options.env_option_overrides = list(settings.items())
     return devices[0].client.compile_and_load(
-        as_mlir(source), xla_client.DeviceList(tuple(devices)), options
+        module, xla_client.DeviceList(tuple(devices)), options
     )

@@ -18,7 +18,7 @@ from xlatrain.errors import InputError
 from xlatrain.launching.hardware import batch_size_per_core, refuse_what_needs_torch_xla
 from xlatrain.origins import is_framework, quote
 from xlatrain.planning.advice import advise, largest_batch
-from xlatrain.planning.cpu_counts import OPTIONS
+from xlatrain.planning.cpu_counts import KEEPING_FP16
 from xlatrain.planning.isolation import Crash, call_isolated
 from xlatrain.planning.plans import Plan, Target, Traced, add_evaluation, make_plan
 from xlatrain.recipe.schema import Recipe
@@ -67,7 +67,7 @@ class Planner:
         if isinstance(source, Compiled):
             return source
         if self._target == "jax":
-            return cached(tpu, source, OPTIONS, partial(_compile_on_cpu, tpu, source, what))
+            return cached(tpu, source, KEEPING_FP16, partial(_compile_on_cpu, tpu, source, what))
         return compile_apart(tpu, source, flags_for(tpu, self._recipe.parallel == "fsdp"), what)
 
     def _traced(self, cores: int, batch_size: int) -> Traced:

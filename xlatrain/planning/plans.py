@@ -15,7 +15,7 @@ Target = Literal["libtpu", "jax", "torch_tpu"]
 
 _COUNTED_ON_CPU = (
     "XLA's CPU compiler counted the memory, so there are no times. It has no attention kernel, "
-    "does not pad arrays to a TPU's tiles, and computes bf16 in fp32, so a TPU's count differs."
+    "and does not pad arrays to a TPU's tiles, so a TPU's count differs."
 )
 
 
