@@ -47,7 +47,8 @@ COLAB_TESTS := \
 	tests/optim/test_averaging.py \
 	tests/sharding/test_modes.py \
 	$(addprefix tests/hf/test_,training.py chat_training.py lora.py wrappers.py architectures.py) \
-	$(addprefix tests/hf/test_,answers.py prompts.py recomputing.py trl_logs.py)
+	$(addprefix tests/hf/test_,answers.py prompts.py quantized.py recomputing.py trl_logs.py) \
+	tests/planning/test_without_libtpu.py
 # Slow, but what a Colab user runs first.
 COLAB_FIRST_RUNS := tests/doctor/test_full.py tests/guides/test_notebooks.py
 
