@@ -25,14 +25,13 @@ DRAW = random.Random(0)
 ROWS = [torch.tensor(DRAW.choices(range(1, 9), k=DRAW.randint(3, 41))) for _ in range(64)]
 
 
-def decide(model, objective, rows, collate, batch_size=4):
+def decide(model, objective, rows, collate, batch_size=4, trains=True, keep=None):
     fetcher = Fetcher(rows, collate and Collate.shared(collate), 0)
     recipe = Trainer(model=model, data=[(0, 0)], objective=objective)._recipe
     inputs = Inputs(Splits(rows), model.train(), {}, [], [], None)
-    update = object()  # Only a recipe's own `step` looks at it.
-    return finding.find_padding(
-        recipe, inputs, update, sample_of(fetcher, 0, batch_size), 1
-    ), fetcher
+    update = object() if trains else None  # Only a recipe's own `step` looks at it.
+    sample = sample_of(fetcher, 0, batch_size)
+    return finding.find_padding(recipe, inputs, update, sample, 1, keep), fetcher
 
 
 def assert_harmless(model, objective, rows, collate, batch_size=4):
@@ -231,6 +230,10 @@ HARMFUL = {
         lambda m, x: {"loss": m.score(m.embed(x), x), "weight": x.numel()},
         "what the loss is a mean over",
     ),
+    "a crop to the last positions": (
+        lambda m, x: m.score(m.embed(x[:, -36:]), x[:, -36:]),
+        "the loss",
+    ),
     "a drawn position": (at_a_drawn_position, "the loss"),
 }
 
@@ -240,6 +243,46 @@ def test_padding_that_changes_something_is_refused(case):
     objective, changed = HARMFUL[case]
     with pytest.raises(Refused, match=f"more padding changes {changed}"):
         decide(Parts(), objective, ROWS, at_end)
+
+
+def test_an_accuracy_that_counts_padding_is_refused_while_it_is_still_zero():
+    def objective(is_masked, model, batch):
+        x, labels = batch
+        logits = F.pad(model.head(model.embed(x)), (0, 1), value=9)  # The class of no example.
+        hits = (logits.argmax(-1).view(-1) == labels.view(-1)).float()
+        accuracy = hits.sum() / (labels >= 0).sum() if is_masked else hits.mean()
+        return {"loss": F.cross_entropy(logits.mT, labels), "accuracy": accuracy}
+
+    def collate(rows):
+        return at_end(rows), pad_sequence(rows, batch_first=True, padding_value=-100)
+
+    assert_harmless(Parts(), lambda m, batch: objective(True, m, batch), ROWS, collate)
+    with pytest.raises(Refused, match="more padding changes the metric accuracy"):
+        decide(Parts(), lambda m, batch: objective(False, m, batch), ROWS, collate)
+
+
+def test_validation_is_not_padded_if_training_will_make_the_padding_count():
+    def outputs(model, _, batch):
+        hidden = model.embed(batch["examples"])
+        return {"output": hidden + model.gate * hidden.sum(1, True)}
+
+    model = Parts()
+    with pytest.raises(Refused, match="more padding changes the gradients"):
+        decide(
+            model, only_in_the_gradients, ROWS, at_end, 4, False, lambda _, score, __: score()[1]
+        )
+    nn.init.constant_(model.gate, 1e-6)  # As LayerScale starts.
+    with pytest.raises(Refused, match="more padding changes the model's outputs"):
+        decide(model, only_in_the_gradients, ROWS, at_end, 4, False, outputs)
+
+
+def test_no_batch_is_padded_across_the_length_at_which_rotary_rates_change():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    sizes = config(LLAMA, max_position_embeddings=36, rope_parameters=rope)
+    words, rows = texts()
+    collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+    with pytest.raises(Refused, match="changes its rates past 36 positions"):
+        decide(transformers.LlamaForCausalLM(sizes), own_loss, rows, collator)
 
 
 def test_no_batch_is_padded_past_the_models_positions():

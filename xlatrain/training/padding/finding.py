@@ -97,12 +97,16 @@ def find_padding(
         return None
     if update and recipe.data.cutmix:
         raise Refused("data.cutmix would place its boxes on the padding.")
+    positions = _positions(inputs.cpu_model)
+    longest = max(ragged.limit for ragged in paddings[0].axes)
+    if positions and longest > positions and _has_rates_by_length(inputs.cpu_model):
+        raise Refused(f"the model's rotary embedding changes its rates past {positions} positions.")
 
     def proved(runs: list[list[str]]) -> Padding:
         trial, refusals = Trial(HostRun(recipe, inputs, update, runs, keep), sample), []
         for padding in paddings:
             try:
-                padding = trial.with_limits(trial.prove(padding), _positions(inputs.cpu_model))
+                padding = trial.with_limits(trial.prove(padding), positions)
             except Untried:
                 raise
             except Refused as refusal:
@@ -121,14 +125,23 @@ def find_padding(
     return proved(runs)
 
 
+def _rope(hf_model: Any) -> dict[str, Any]:
+    return getattr(hf_model.config.get_text_config(), "rope_parameters", None) or {}
+
+
+def _has_rates_by_length(model: nn.Module) -> bool:
+    return any(_rope(m).get("rope_type") in ("dynamic", "longrope") for m in hf_models_in(model))
+
+
 def _positions(model: nn.Module) -> float | None:
     """The longest input that the Hugging Face models in `model` take alike; None without any."""
     limits: list[float] = []
     for inner in hf_models_in(model):
         config = inner.config.get_text_config()
         named: list[Any] = [getattr(c, n, None) for c in (config, inner.config) for n in _POSITIONS]
-        rope = getattr(config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":  # Past this, all positions turn at other rates.
+        if (rope := _rope(inner)).get(
+            "rope_type"
+        ) == "longrope":  # Past this, all positions turn at other rates.
             named.append(rope.get("original_max_position_embeddings"))
         limits.append(min((n for n in named if isinstance(n, int) and n > 0), default=math.inf))
     # Prompt tuning's tokens take positions too.

@@ -30,9 +30,16 @@ Keep = Callable[[nn.Module, Score, Batch], Tree]
 
 # The gradient of a larger weight, such as a vocabulary's, shows nothing that the others' do not.
 _MOST_DIFFERENTIATED = 2**24
-_SPREAD_OF_ZEROS = 0.02
-_LARGEST = ("amax", "max", "topk", "max_pool2d_with_indices", "adaptive_max_pool2d")
-_SMALLEST = ("amin", "min")
+# A weight that is all smaller than the first, as LayerScale starts, is drawn with the second.
+_NEAR_ZERO, _SPREAD_OF_ZEROS = 1e-3, 0.02
+_POOLS = (
+    *("max_pool2d_with_indices", "max_pool3d_with_indices"),
+    *("adaptive_max_pool2d", "adaptive_max_pool3d"),
+)
+_PREDICTIONS = ("argmax", "max", "topk")
+_LARGEST = ("amax", *_PREDICTIONS, *_POOLS)
+_SMALLEST = ("amin", "argmin", "min")
+_COPIES = ("clone", "_to_copy")
 # A value so far from being chosen counts as masked.
 _MASKED = -99
 
@@ -72,17 +79,18 @@ class HostRun(PlainLoss):
         model = host_model(inputs.cpu_model, runs)
         _prepare_weights(model)
         super().__init__(recipe, inputs, update, model, _SameDraws())
-        self._keep, self._found = keep, Findings()
+        self._keep, self._found, self._with_gradients = keep, Findings(), True
         # A skipped layer's weights are views of one number.
         self.parameters = sum(w.numel() for w in model.parameters() if all(w.stride()))
 
     def findings(self, batch: Batch, with_gradients: bool = True) -> Findings:
         self._found = found = Findings()
+        self._with_gradients = with_gradients
 
         @contextmanager
         def watching() -> Iterator[None]:
-            needs_gradients = self._is_training and (with_gradients or bool(self._step))
-            with torch.set_grad_enabled(needs_gradients), _NotingChoices(found.choices):
+            choices = _NotingChoices(found.choices)
+            with torch.set_grad_enabled(bool(self._step)), choices, _HalfRight():
                 yield
             if self._is_training:
                 found.buffers = {name: b.detach().clone() for name, b in self.model.named_buffers()}
@@ -103,8 +111,13 @@ class HostRun(PlainLoss):
         def score() -> tuple[Scores, list[Tree]]:
             assert self._objective is not None
             recording: Any = recording_outputs(self.model) if self._keep else nullcontext([])
-            with recording as outputs:
-                result.scores = scores = self._objective(self.model, examples, **context)
+            # In validation too: they show what padding will change once the weights have moved.
+            with torch.set_grad_enabled(self._with_gradients):
+                with recording as outputs:
+                    result.scores = scores = self._objective(self.model, examples, **context)
+                if (loss := weigh(scores, result.rows)[0]).requires_grad:
+                    loss.backward()
+                    result.note_gradients(list(self.model.parameters()))
             result.denominators += [scores.denominators] if scores.denominators else []
             return scores, outputs
 
@@ -113,9 +126,8 @@ class HostRun(PlainLoss):
                 self.model, score, Batch(indices=context["indices"], examples=examples)
             )
             self._found.kept = map_tensors(lambda tensor: tensor.detach().clone(), kept)
-        elif (loss := weigh(score()[0], result.rows)[0]).requires_grad:
-            loss.backward()
-            result.note_gradients(list(self.model.parameters()))
+        else:
+            score()
 
 
 def _prepare_weights(model: nn.Module) -> None:
@@ -126,7 +138,7 @@ def _prepare_weights(model: nn.Module) -> None:
         for weight in trained:
             if weight.numel() > max(_MOST_DIFFERENTIATED, smallest):
                 weight.requires_grad = False
-            elif not weight.any():
+            elif (weight.abs() < _NEAR_ZERO).all():
                 weight.normal_(std=_SPREAD_OF_ZEROS)
 
 
@@ -144,6 +156,33 @@ class _NotingChoices(TorchDispatchMode):
             count = int((values > (0 if (values >= 0).all() else _MASKED)).sum())
             self._choices.append(Choice(name, tensors_in(result)[0].shape, count))
         return result
+
+
+class _HalfRight(TorchDispatchMode):
+    """Makes a predicted class right wherever its label is even, and not negative.
+
+    An untrained model may get none right, and an accuracy of 0 hides what it is a mean over.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._predictions: set[torch.UntypedStorage] = set()
+
+    def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = operation(*args, **(kwargs or {})), operation.overloadpacket.__name__
+        if name in _PREDICTIONS and args[0].is_floating_point():
+            classes = (t for t in tensors_in(result) if t.dtype == torch.int64)
+            self._predictions.update(t.untyped_storage() for t in classes)
+        elif name in _COPIES and self._is_prediction(args[0]):
+            self._predictions.add(result.untyped_storage())
+        elif operation is torch.ops.aten.eq.Tensor and args[0].shape == args[1].shape:
+            labels = [tensor for tensor in args if not self._is_prediction(tensor)]
+            if len(labels) == 1:
+                return (labels[0] >= 0) & (labels[0] % 2 == 0)
+        return result
+
+    def _is_prediction(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and tensor.untyped_storage() in self._predictions
 
 
 class _SameDraws(TorchDispatchMode):

@@ -7,6 +7,7 @@ metrics, the gradients, the buffers and any outputs that are kept must come out 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -62,7 +63,10 @@ class Trial:
         return padding
 
     def with_limits(self, padding: Padding, positions: float | None) -> Padding:
-        """Raises each axis's limit as far as is safe. `positions` is what a model's config says."""
+        """Gives each axis the highest limit that is safe. `positions` is what a config says.
+
+        Raises Refused if a short batch changes when it is padded to the longest that was sampled.
+        """
         batch = next(self._short_batches(padding))
         if positions is not None and self._work(padding, batch) > _LITTLE_WORK:
             limits = [max(positions, ragged.limit) for ragged in padding.axes]
@@ -86,15 +90,17 @@ class Trial:
             return False
 
         first = replace(ragged, limit=math.inf).rounded(limit, LANES)
-        for length in (int(min(first * factor, most)) for factor in (1, 2, 4)):
+        for length in sorted({int(max(min(first * n, most), limit)) for n in (1, 2, 4)}):
             work = self._work(padding, batch) * sum(stretched(length)) / sum(own)
             is_long = length > max(_LONGEST_TRIED, 2 * first)
             if is_long or work > (_MOST_WORK if positions is None else _LITTLE_WORK):
                 break
-            if length > limit and fails(length):
+            if fails(length):
+                with suppress(Untried):  # Code that crops or branches may do so at a shorter one.
+                    self._compare(padding, batch, stretched(limit), with_gradients=False)
                 between = range(limit + ragged.unit, length, ragged.unit)
                 return limit + ragged.unit * bisect_left(between, True, key=fails)
-            limit = max(limit, length)
+            limit = length
         return max(limit, positions or 0)
 
     def _short_batches(self, padding: Padding) -> Iterator[Batch]:
