@@ -88,6 +88,12 @@ def test_donating_leaves_every_copy_and_alias_as_pytorch_does(both_ways):
         step = training_step(model, optimizer)
         step = wrap(step, modules=[model], optimizers=[optimizer], capture=True, donate=True)
         weight, held = next(model.parameters()), []
+
+        def restore():
+            for name, parameter in model.named_parameters():
+                parameter.data = held[0][0][name].clone()
+            return 0
+
         takes = [
             lambda: copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"])),
             lambda: weight.detach().view(-1).clone(),
@@ -95,6 +101,7 @@ def test_donating_leaves_every_copy_and_alias_as_pytorch_does(both_ways):
             lambda: torch.empty_like(weight).copy_(weight.detach()),
             torch.inference_mode()(lambda: weight.to(device, copy=True)),
             lambda: weight.detach().norm(),
+            restore,
             lambda: model.load_state_dict(held[0][0]) and 0,
             lambda: (model.state_dict(), weight.detach()[0]),
             lambda: 0,

@@ -64,6 +64,6 @@ def _watch_copies(device_type: str) -> None:
 
 def _note_copy(kernel: Kernel, *args: Any, **kwargs: Any) -> torch.Tensor:
     result = kernel(*args, **kwargs)
-    if not result.is_cpu:
-        _unshared.difference_update(_address(t) for t in args if torch.is_tensor(t))
+    if not result.is_cpu:  # The result may have the address of a storage that has been freed.
+        _unshared.difference_update(_address(t) for t in (*args, result) if torch.is_tensor(t))
     return result
