@@ -70,7 +70,8 @@ def test_a_step_with_cudas_scaler():
     def step(model, optimizers, batch):
         optimizer = optimizers["main"]
         optimizer.zero_grad()
-        scaler.scale(loss := F.cross_entropy(model(batch[0]), batch[1])).backward()
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        ((scaler.scale(loss) + loss * scaler.get_scale()) / 2).backward()
         scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()

@@ -117,6 +117,8 @@ _FLAGS = [
     _replaced("_lazy_init_scale_growth_tracker", _is_traced_live, _not_yet),
     _replaced("_maybe_opt_step", _is_traced_live, _step_if_finite),
     _replaced("scale", _is_off, lambda _, outputs: outputs),
+    _replaced("get_scale", _is_off, lambda _: 1.0),
+    _replaced("is_enabled", _is_off, lambda _: False),
     _replaced("unscale_", _is_off, lambda _, optimizer: None),
     _replaced("step", _is_off, lambda _, optimizer, *a, **k: optimizer.step(*a, **k)),
     _replaced("update", _is_off, lambda _, new_scale=None: None),
