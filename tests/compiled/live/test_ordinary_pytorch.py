@@ -148,6 +148,45 @@ def test_a_cpu_tensor_that_others_can_see_is_written_where_it_is(both_ways):
     both_ways(scenario)
 
 
+def test_a_cpu_tensor_is_followed_however_it_is_changed(both_ways):
+    def scenario(device, wrap):
+        weights, center, calls = torch.ones(6), torch.zeros(6), torch.zeros(6)
+        frozen = nn.Linear(6, 6).requires_grad_(False)
+        nn.init.eye_(frozen.weight), nn.init.ones_(frozen.bias)
+
+        def centered(x):
+            center.data = (center + x[0]) / 2
+            return x - center
+
+        def counted(x):
+            calls.data += 1
+            return x * calls
+
+        def reused(x):
+            row = torch.zeros(6)
+            return torch.stack([x[0] * row.add_(1) for _ in range(3)])
+
+        def added_up(x):
+            x, rows = x.clone().requires_grad_(), torch.zeros(2, 6)
+            rows[0] += x[1]
+            return torch.autograd.grad((rows * x[:2]).sum(), x)
+
+        x, weigh, found = X.to(device), wrap(lambda x: x * weights, capture=True), []
+        for change in (
+            lambda: weights.data.mul_(2),
+            lambda: weights.numpy().fill(5),
+            lambda: setattr(weights, "data", torch.arange(6.0)),
+        ):
+            change()
+            found.append(weigh(x))
+        for step in centered, counted, reused, added_up, lambda x: frozen.to(x.device)(x):
+            step = wrap(step)
+            found += [step(x * n) for n in (1, 2, 3)]
+        return found, center, calls
+
+    both_ways(scenario)
+
+
 DRAWS = {
     "randn": lambda x: x + torch.randn(x.shape),
     "moved": lambda x: torch.rand(64).to(x.device),
@@ -200,6 +239,25 @@ def test_a_loop_with_cudas_autocast_and_scaler(both_ways):
         return [step(X.to(device), Y.to(device)) for _ in range(3)], model.state_dict()
 
     assert both_ways(scenario, atol=5e-3)[0] == [(True, True)] * 3
+
+
+def test_a_scaler_may_be_updated_outside_the_step(both_ways):
+    def scenario(device, wrap):
+        model, scaler = small_net().to(device), torch.amp.GradScaler(device.type)
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            scaler.scale(model(x).square().mean()).backward()
+            scaler.step(optimizer)
+
+        step = wrap(step)
+        for _ in range(3):
+            step(X.to(device))
+            scaler.update()
+        return model.state_dict()
+
+    both_ways(scenario)
 
 
 def with_indices(net, x):

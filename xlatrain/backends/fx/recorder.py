@@ -30,6 +30,7 @@ Storage = torch.UntypedStorage
 
 _COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd")
 _COPIES = (aten._to_copy.default, aten.copy_.default)
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _FACTORIES = (aten.empty, aten.zeros, aten.ones, aten.full, aten.scalar_tensor, aten.arange)
 
 # How to make again what a factory made, so that a graph need not keep it as a constant.
@@ -325,6 +326,9 @@ class HostReadGuard(TorchFunctionMode):
     ) -> Any:
         if function in self._READS and self._recorder.is_traced(args[0]):
             raise Untraceable.host_read()
+        if function == _SET_DATA and [isinstance(t, FakeTensor) for t in args] == [False, True]:
+            # The user's own tensor would be left without values.
+            raise Untraceable("it assigns to a tensor's `.data`", "Change it in place, with copy_.")
         return function(*args, **kwargs or {})
 
 

@@ -26,6 +26,7 @@ _DRAW_ON_DEVICE = (
     "Draw on the device, as in torch.rand((), device=x.device), and choose with torch.where. Set "
     "any seed before the first step."
 )
+_DO_IT_ALL = "Move into the step whatever resets that between calls, such as `scaler.update()`."
 _ONLY_AT_FIRST = "Do what only the first call does before training, as by calling the model once."
 
 
@@ -126,7 +127,12 @@ def _try_out(
     for trial in range(2):
         backend.set_seed(trial)  # A step that reads or resets the seed then traces unalike.
         reads, fallbacks, generators = _counts(backend)
-        graphs.append(run())
+        try:
+            graphs.append(run())
+        except Exception:  # It may need what runs between two calls, such as a scaler's `update`.
+            if looks and (left := _changes_since(snapshot, looks[0])):
+                return _changed(left[0], _DO_IT_ALL), []
+            raise
         looks.append(state.look())
         suspicion = _fell_back(backend, fallbacks) or _read_on_host(backend, reads)
         if suspicion := suspicion or _drew(generators):

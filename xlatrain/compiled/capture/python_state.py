@@ -1,8 +1,10 @@
 """The Python state that a step can reach: what it is, what changed, and putting it back."""
 
+import ctypes
 import itertools
 import logging
 import threading
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +25,7 @@ from xlatrain.trees import Unusable
 # Larger things are data, not state: only their length or identity is watched.
 _MOST_ITEMS = 10_000
 MOST_ELEMENTS = 1_000_000
+_MOST_BYTES_READ = 2**20
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 # Other threads change these while a step runs.
@@ -218,7 +221,7 @@ def mark(value: Any) -> object:
     if isinstance(value, (*PLAIN, itertools.count, Unusable)):
         return repr(value)
     if isinstance(value, torch.Tensor):
-        return id(value), value._version
+        return id(value), value._version, _checksum(value)
     if isinstance(value, np.ndarray) and value.size <= MOST_ELEMENTS:
         return value.tobytes()
     if isinstance(value, GENERATOR_TYPES):
@@ -228,6 +231,16 @@ def mark(value: Any) -> object:
         # Binding a step's weights changes the model's parameters in place.
         return len(value), tuple(id(i) if isinstance(i, nn.Parameter) else mark(i) for i in items)
     return type(value) if isinstance(value, dict | MethodType) else id(value)
+
+
+def _checksum(tensor: torch.Tensor) -> int | None:
+    """Of a CPU tensor, as a write through `.data` or NumPy leaves its version as it was."""
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    if not (is_plain and tensor.is_cpu):
+        return None
+    storage = tensor.untyped_storage()  # A trace would take any other way to read it for its own.
+    address, size = storage.data_ptr(), storage.nbytes()
+    return address if size > _MOST_BYTES_READ else zlib.crc32(ctypes.string_at(address, size))
 
 
 def changes(before: dict[str, Entry], after: dict[str, Entry]) -> list[Slot]:

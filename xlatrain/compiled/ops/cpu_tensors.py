@@ -36,6 +36,7 @@ _CROSSING = {
     *(Tensor.to, Tensor.type_as, Tensor.new_tensor, Tensor.expand_as, Tensor.view_as),
     *(Tensor.reshape_as, Tensor.tensor_split, torch.tensor_split, F.ctc_loss),
     *(torch._pack_padded_sequence, torch._pad_packed_sequence),
+    torch._has_compatible_shallow_copy_type,  # `Module.to` asks it.
 }
 # And so do these, if the first is on the device.
 _INDEXING = {
@@ -45,7 +46,11 @@ _INDEXING = {
 _RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 _UNINITIALIZED = {torch.empty, torch.empty_like, Tensor.new_empty}
 _KEEP_STATISTICS = {F.batch_norm, F.instance_norm}
-_AUGMENTED = ("__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__")
+# `__set__` assigns to `.data` or `.grad`.
+_ASSIGNMENTS = (
+    *("__set__", "__setitem__"),
+    *("__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"),
+)
 
 # The state of the CPU's generator when the trace began. None where draws stay on the CPU.
 _generator_state: ContextVar[Tensor | None] = ContextVar("generator_state", default=None)
@@ -75,6 +80,8 @@ class CpuTensors:
     def __init__(self) -> None:
         # The CPU tensors that this step has made, by `id`.
         self._made: dict[int, Tensor] = {}
+        # Once it has, a CPU tensor's gradient may be the model's own.
+        self._has_written_on_cpu = False
 
     def __call__(self, call: Call) -> Any:
         if (device := _device_of(call.step)) is None:
@@ -110,13 +117,15 @@ class CpuTensors:
         """Bring all of a call's tensors to the device, or to the CPU if it must write there."""
         if not all(self._move(target, device) for target in _written(call)):
             call.args, call.kwargs = map_tensors(Tensor.cpu, (call.args, call.kwargs))
+            self._has_written_on_cpu = True
             return
 
         def uploaded(tensor: Tensor) -> Tensor:
             if not tensor.is_cpu or (call.function in _RECURRENT and tensor.dtype == torch.int64):
                 return tensor
             is_kept = call.function in _KEEP_STATISTICS and id(tensor) not in self._made
-            if is_kept or tensor.requires_grad or isinstance(tensor, nn.Parameter):
+            is_trained = tensor.requires_grad and (tensor.is_leaf or not self._has_written_on_cpu)
+            if is_kept or is_trained or isinstance(tensor, nn.Parameter):
                 raise at_users_line(_LEFT_BEHIND)
             return tensor.to(device)
 
@@ -153,7 +162,7 @@ def _are_mixed(call: Call, given: list[Tensor]) -> bool:
 
 def _written(call: Call) -> list[Tensor]:
     name = getattr(call.function, "__name__", "")
-    is_in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+    is_in_place = name in _ASSIGNMENTS or (name.endswith("_") and not name.endswith("__"))
     return tensors_in((call.args[:1] if is_in_place else (), call.kwargs.get("out")))
 
 
@@ -178,9 +187,8 @@ def _cast_on_device(call: Call) -> None:
     tensor, kind = call.args[0], call.args[1] if call.args[1:] else call.kwargs.get("dtype")
     if kind is None or isinstance(kind, torch.dtype) or call.step.backend is None:
         return
-    *place, name = (kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}").split(
-        "."
-    )
+    path = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    *place, name = path.split(".")
     if dtype := getattr(getattr(torch, name, None), "dtype", None):
         device = tensor.device if place == ["torch"] else call.step.backend.device()
         call.function, call.args, call.kwargs = Tensor.to, (tensor, device, dtype), {}
