@@ -53,7 +53,7 @@ def seconds_on(phase: str) -> float:
 
 
 def grpo_rows(quick: bool) -> dict[str, Row]:
-    task: Any = Task(new_tokens=2 if quick else 8)
+    task: Any = Task(new_tokens=2 if quick else 4)
     steps, on_xla = 2 if quick else 20, "TRL on the XLA device"
     title = f"GRPO, a Llama of 2 layers, 16 completions of {task.new_tokens} tokens"
     peers = {"xlatrain": "grpo", "TRL in PyTorch": "trl_grpo"}

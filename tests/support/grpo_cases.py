@@ -22,7 +22,9 @@ def prompts(count, seed=0):
 
 
 def closeness(completion_ids, target, **_):
-    return [-abs(ids[0] - wanted) / 10 for ids, wanted in zip(completion_ids, target, strict=True)]
+    """Roots, so that no reward is its group's mean, which TRL would round to either side."""
+    pairs = zip(completion_ids, target, strict=True)
+    return [-((abs(ids[0] - wanted) + 0.3) ** 0.5) / 3 for ids, wanted in pairs]
 
 
 def length(prompts, completions, target):

@@ -220,7 +220,9 @@ class _Rollouts:
             self._prompt_width *= 2
         longest = _settings(trainer, size).room(positions := most_positions(trainer.model))
         whole = lay_out(prompts, learned, row_width(self._prompt_width, longest, positions))
-        whole |= token_weights(whole["labels"], trainer.loss_type, trainer.max_completion_length)
+        whole |= token_weights(
+            whole["labels"], trainer.loss_type, trainer.max_completion_length or longest
+        )
         whole["advantages"] = scored["advantages"]
         if trainer.beta:
             whole["reference_log_probs"] = self._log_probs("reference", whole)
