@@ -15,7 +15,9 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import tokenizers
 import torch
+import transformers
 from hf_cases import END, ids, sentences, write_jsonl
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -367,3 +369,11 @@ def test_a_model_learns_from_raw_text(model):
     keys = {"optimizer": {"lr": 0.02}, "batch_size": 4, "cores": 2, "max_steps": 30}
     result = Trainer(model=model, data=data, capture=True, num_workers=0, **keys).fit()
     assert result.metrics["val_loss"] < 1.5  # Guessing among the 40 tokens gives 3.7.
+
+
+def test_a_tokenizer_with_a_closed_vocabulary_and_no_unknown_token():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"END": 0, "AC": 1, "GT": 2}))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="END")
+    data = load(GPT2, corpus(texts=["AC GT GT"]), tokenizer=tokenizer)
+    assert tokens(data.train) == [[1, 2, 2, 0]]

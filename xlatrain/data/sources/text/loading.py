@@ -29,7 +29,7 @@ from xlatrain.data.sources.text.fields import (
 from xlatrain.data.sources.text.in_memory import Table, holds_text, tables
 from xlatrain.data.sources.text.packing import PackedApart
 from xlatrain.data.sources.text.preferences import Pairs
-from xlatrain.data.sources.text.special_tokens import SpecialTokens
+from xlatrain.data.sources.text.special_tokens import SpecialTokens, known_word
 from xlatrain.data.sources.text.textfiles import Record, find_files, is_plain
 from xlatrain.data.sources.text.tokenising import Form, Source, examples_in, records_in, tokenise
 from xlatrain.data.sources.text.tokens import Bucket, Packed, Rows, Selected, Tokens
@@ -330,7 +330,8 @@ def _with_segments(
     buckets: list[Bucket], task: str, fields: list[str], tokenizer: Any
 ) -> list[Bucket]:
     """A pair of texts also gets the ids that tell them apart, if the tokenizer has any."""
-    if task == CLASSIFIER and len(fields) == 3 and "token_type_ids" in tokenizer("a", "b"):
+    is_pair = task == CLASSIFIER and len(fields) == 3
+    if is_pair and "token_type_ids" in tokenizer(*[known_word(tokenizer)] * 2):
         return [bucket | {"token_type_ids": bucket["input_ids"]} for bucket in buckets]
     return buckets
 

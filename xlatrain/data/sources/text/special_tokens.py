@@ -6,6 +6,13 @@ from typing import Any
 _MARKER = "xlatrain7c1f09text"
 
 
+def known_word(tokenizer: Any) -> str:
+    """A word to try a tokenizer on. One with no unknown token raises for any that it lacks."""
+    if tokenizer.convert_tokens_to_ids("a") is not None:
+        return "a"
+    return min(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys(), default="a")
+
+
 class SpecialTokens:
     """What a tokenizer puts around a text, and its template around a chat, found by trial.
 
@@ -14,7 +21,7 @@ class SpecialTokens:
 
     def __init__(self, tokenizer: Any, is_target: bool = False) -> None:
         self._tokenizer, self._key = tokenizer, "text_target" if is_target else "text"
-        found = tokenizer(**{self._key: "a"}, return_special_tokens_mask=True)
+        found = tokenizer(**{self._key: known_word(tokenizer)}, return_special_tokens_mask=True)
         ids, is_added = found["input_ids"], [*found["special_tokens_mask"], 0]
         first = is_added.index(0)
         self.suffix = [i for i, added in zip(ids[first:], is_added[first:], strict=False) if added]
