@@ -75,6 +75,24 @@ def test_ctrl_c_saves_and_the_resumed_run_has_the_same_dropout(patch):
 
 
 @pytest.mark.slow
+def test_the_script_keeps_its_handler_and_ctrl_c_writes_no_checkpoint_twice(patch):
+    class Signals(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            os.kill(os.getpid(), signal.SIGTERM if state.global_step == 1 else signal.SIGINT)
+
+    patch(cores=1)
+    trainer, seen = classifying("out", 4, given={"callbacks": [Signals()]}, save_steps=2), []
+    trainer.save_model = lambda folder, **_: (Path(folder).mkdir(), seen.append(folder))
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append("handled"))
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert seen == ["handled", "out/checkpoint-2"]
+
+
+@pytest.mark.slow
 def test_a_loss_that_reaches_past_the_core_s_model_fails_and_leaves_it_usable(patch):
     model = classifier()
 

@@ -1,5 +1,9 @@
 """Each script runs as it is on the CPU, and then patched, with its batch shared among the cores."""
 
+import copy
+import re
+from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -40,7 +44,11 @@ def assert_replayed():
     assert summary("patched/_xlatrain")["replayed"]
 
 
-def test_a_classifier_stops_early_and_loads_its_best_checkpoint(patch, cores):
+def restarts(capsys):
+    return re.findall("The script has changed (.*), so", capsys.readouterr().out)
+
+
+def test_a_classifier_stops_early_and_loads_its_best_checkpoint(patch, cores, capsys):
     def script(folder, batch_size):
         stopping = transformers.EarlyStoppingCallback(2, early_stopping_threshold=10)
         return classifying(
@@ -61,6 +69,7 @@ def test_a_classifier_stops_early_and_loads_its_best_checkpoint(patch, cores):
 
     patched, stock = trained_twice(script, patch, cores)
     assert patched.state.epoch == 3
+    assert restarts(capsys) == []
     assert_alike(patched, stock)
     assert_replayed()
     assert summary("patched/_xlatrain")["cores"] == cores
@@ -132,7 +141,7 @@ def test_a_subclass_with_a_teacher_that_logs_and_is_changed_by_a_callback(patch,
     class Distilling(transformers.Trainer):
         def __init__(self, **parts):
             super().__init__(**parts)
-            self.teacher, self.alpha = classifier(seed=1).eval(), 1.0
+            self.teacher, self.factors = classifier(seed=1).eval(), {"gap": 1.0}
 
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
             outputs = model(**inputs)
@@ -140,12 +149,12 @@ def test_a_subclass_with_a_teacher_that_logs_and_is_changed_by_a_callback(patch,
                 wanted = self.teacher(**inputs).logits
             gap = F.mse_loss(outputs.logits, wanted)
             self.log({"gap": gap.item()})
-            return outputs.loss + self.alpha * gap
+            return outputs.loss + self.factors["gap"] * gap
 
     def script(folder, batch_size):
         class Anneal(transformers.TrainerCallback):
             def on_epoch_end(self, *_, **__):
-                trainer.alpha /= 4
+                trainer.factors["gap"] /= 4
 
         given = {"callbacks": [Anneal()]}
         trainer = classifying(folder, batch_size, Distilling, 16, given, num_train_epochs=2)
@@ -159,7 +168,120 @@ def test_a_subclass_with_a_teacher_that_logs_and_is_changed_by_a_callback(patch,
 
 
 @pytest.mark.slow
+def test_a_trainer_s_own_state_is_shared_with_the_script(patch, capsys):
+    class Keeping(transformers.Trainer):
+        def __init__(self, **parts):
+            super().__init__(**parts)
+            self.factors, self.seen = {"loss": 1.0}, defaultdict(list)
+            self.running, self.total = torch.ones(()), 0.0
+
+        def compute_loss(self, model, inputs, **_):
+            loss = model(**inputs).loss
+            self.seen["raw"].append(loss.item())
+            self.total += loss.detach()
+            self.running = (self.running + loss.detach()) / 2
+            return self.factors["loss"] * loss / self.running
+
+        def log(self, logs, *more):
+            if "loss" in logs:
+                logs |= {"raw": np.mean(self.seen["raw"]), "total": float(self.total)}
+                self.seen.clear()
+                self.total = 0.0
+            super().log(logs, *more)
+
+    def script(folder, batch_size):
+        class Anneal(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if state.global_step == 4:
+                    trainer.factors["loss"] /= 4
+
+        given = {"callbacks": [Anneal()]}
+        trainer = classifying(folder, batch_size, Keeping, 24, given, max_steps=6, logging_steps=2)
+        return trainer
+
+    patched, stock = trained_twice(script, partial(patch, cores=1), cores=1)
+    assert_alike(patched, stock)
+    torch.testing.assert_close(patched.running, stock.running, rtol=1e-4, atol=0)
+    assert restarts(capsys) == []
+
+
+@pytest.mark.slow
+def test_a_callback_uses_the_loaders_and_reads_resets_and_replaces_the_optimizer(patch, capsys):
+    class Counting(transformers.DataCollatorWithPadding):
+        calls = 0
+
+        def __call__(self, examples):
+            self.calls += 1
+            return super().__call__(examples)
+
+    def script(folder, batch_size):
+        class Meddle(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, optimizer, **_):
+                if state.global_step == 1:
+                    trainer.saved = copy.deepcopy(optimizer.state_dict()["state"])
+                elif state.global_step == 2:
+                    optimizer.state.clear()
+                elif state.global_step == 3:
+                    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.2)
+                    trainer.lr_scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 1)
+
+            def on_evaluate(self, *_, train_dataloader, eval_dataloader, **__):
+                trainer.first = [
+                    next(iter(x))["labels"] for x in (train_dataloader, eval_dataloader)
+                ]
+
+        given = {"callbacks": [Meddle()], "data_collator": Counting(tokenizer())}
+        more = {"max_steps": 5, "eval_strategy": "epoch", "per_device_eval_batch_size": 20}
+        trainer = classifying(folder, batch_size, given=given, **more)
+        return trainer
+
+    patched, stock = trained_twice(script, partial(patch, cores=1), cores=1)
+    assert_alike(patched, stock)
+    assert restarts(capsys) == ["the optimizer's state", "the optimizer"]
+    torch.testing.assert_close(patched.saved, stock.saved, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(patched.first, stock.first)
+    assert patched.data_collator.calls == stock.data_collator.calls
+
+
+@pytest.mark.slow
+def test_transformers_own_adapter_is_evaluated_and_then_trained_twice(patch, cores):
+    def rows(count, seed):
+        return datasets.Dataset.from_dict(dict(tokenizer()(hf_cases.sentences(count, 8, seed))))
+
+    def run(folder, batch_size):
+        model = hf_cases.causal_model("llama")
+        model.add_adapter(lora())
+        arguments = transformers.TrainingArguments(
+            folder, per_device_train_batch_size=batch_size, max_steps=2, **ARGUMENTS
+        )
+        trainer = transformers.Trainer(
+            model,
+            arguments,
+            transformers.DataCollatorForLanguageModeling(tokenizer(), False, pad_to_multiple_of=16),
+            rows(16, 0),
+            {"one": rows(8, 1), "other": rows(11, 2)},
+            compute_metrics=lambda found: {"sum": found.predictions.sum()},
+            preprocess_logits_for_metrics=lambda logits, _: logits[:, 0].amax(-1),
+        )
+        before = trainer.evaluate()
+        trainer.train()
+        trainer.train()
+        return trainer, scores(before)
+
+    stock, expected = run("stock", 4 * cores)
+    patch()
+    patched, found = run("patched", 4)
+    assert found == pytest.approx(expected, rel=1e-4)
+    assert_alike(patched, stock)
+    assert Path("patched/checkpoint-2/adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
 def test_seq2seq_generates_its_predictions(patch, cores):
+    class Doubling(transformers.Seq2SeqTrainer):
+        def compute_loss(self, model, inputs, **more):
+            return 2 * super().compute_loss(model, inputs, **more)
+
     def pairs(count, seed):
         sources, targets = (hf_cases.sentences(count, longest, seed) for longest in (12, 6))
         return datasets.Dataset.from_dict(dict(tokenizer()(sources, text_target=targets)))
@@ -173,6 +295,9 @@ def test_seq2seq_generates_its_predictions(patch, cores):
         torch.manual_seed(0)
         config = hf_cases.config(hf_cases.T5, decoder_start_token_id=0, pad_token_id=0)
         model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+        model.accepts_loss_kwargs = (
+            False  # So the smoothed loss is a mean over each batch's labels.
+        )
         # Or a random model would only repeat its first token.
         model.generation_config.update(suppress_tokens=[0], repetition_penalty=10.0)
         arguments = transformers.Seq2SeqTrainingArguments(
@@ -184,10 +309,11 @@ def test_seq2seq_generates_its_predictions(patch, cores):
             eval_strategy="epoch",
             predict_with_generate=True,
             generation_max_length=8,
+            label_smoothing_factor=0.1,
             **ARGUMENTS,
         )
         collator = transformers.DataCollatorForSeq2Seq(tokenizer(), model)
-        return transformers.Seq2SeqTrainer(
+        return Doubling(
             model,
             arguments,
             collator,
@@ -195,6 +321,7 @@ def test_seq2seq_generates_its_predictions(patch, cores):
             pairs(10, 1),
             tokenizer(),
             compute_metrics=tokens,
+            preprocess_logits_for_metrics=lambda generated, _: generated + 1,
         )
 
     patched, stock = trained_twice(script, patch, cores)
@@ -255,7 +382,7 @@ TRL_ARGUMENTS |= {"per_device_eval_batch_size": 4}
     ],
     ids=["plain", "lora", "packed"],
 )
-def test_sft(patch, cores, more):
+def test_sft(patch, cores, more, capsys):
     model, more = saved_llama(), dict(more)
     adapter = more.pop("lora", False)
 
@@ -272,6 +399,7 @@ def test_sft(patch, cores, more):
     # Under accumulation these two are means over a step's tokens, and not over its rounds.
     assert_alike(patched, stock, but=("entropy", "mean_token_accuracy") if adapter else ())
     assert_replayed()
+    assert restarts(capsys) == []
     saved = f"patched/checkpoint-{stock.state.global_step}"
     loaded = transformers.AutoModelForCausalLM.from_pretrained(saved)
     ids = torch.tensor([[3, 4, 5]])

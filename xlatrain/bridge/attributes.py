@@ -1,10 +1,14 @@
-"""An object's attributes: replacing some for a while, and finding those that a method uses."""
+"""An object's attributes: replacing some for a while, seeing them change, and which are used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from inspect import unwrap
+from numbers import Number
 from typing import Any
+
+import numpy as np
+import torch
 
 from xlatrain.origins import names_in
 
@@ -21,6 +25,21 @@ def replaced(thing: object, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             own.pop(name, None)
         own.update(before)
+
+
+def snapshot(value: Any) -> Any:
+    """What equals a later snapshot unless the value has changed. It sees into no other objects."""
+    if value is None or isinstance(value, str | int | float):
+        return (value,)  # In a tuple, a NaN equals itself.
+    if isinstance(value, dict):
+        return {key: snapshot(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(snapshot, value))
+    if isinstance(value, torch.Tensor):
+        return id(value), value  # Kept, so that no other can take its id.
+    if isinstance(value, Number | np.ndarray):
+        return np.asarray(value).tobytes()
+    return None
 
 
 def names_in_step(trainer: Any) -> frozenset[str]:

@@ -29,7 +29,9 @@ def evaluation_loop(
     if (is_loss_only := prediction_loss_only) is None:
         is_loss_only = trainer.args.prediction_loss_only
     predictor = Predictor(session, dataloader, is_loss_only, ignore_keys, metric_key_prefix)
-    return original(trainer, predictor, description, is_loss_only, ignore_keys, metric_key_prefix)
+    found = original(trainer, predictor, description, is_loss_only, ignore_keys, metric_key_prefix)
+    trainer.callback_handler.eval_dataloader = dataloader  # Reading ours would run the cores.
+    return found
 
 
 class Predictor(DataLoaderStateMixin):

@@ -1,8 +1,9 @@
-"""The script's model while the cores hold its weights: it catches up when something reads it."""
+"""The script's model and optimizer while the cores train: each catches up when it is used."""
 
 import copy
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -81,6 +82,67 @@ class Mirror:
 
         methods = {"__torch_function__": classmethod(intercept), "__deepcopy__": deep_copy}
         return type(cls.__name__, (cls,), methods)
+
+
+class OptimizerMirror:
+    """Watches an optimizer's `state` in the same way. `download` gives it by parameter."""
+
+    def __init__(self, optimizer: Any, download: Callable[[], dict[Any, Any]]) -> None:
+        self._optimizer, self._download = optimizer, download
+        self._class = type(optimizer)
+        self._watching = self._watching_subclass()
+        # Taken when the script used the state, if it has since `watch`.
+        self._checksums: list[Any] | None = None
+        self.is_behind = False
+
+    def watch(self) -> None:
+        self._checksums, self._optimizer.__class__ = None, self._watching
+
+    def release(self) -> None:
+        self._optimizer.__class__ = self._class
+
+    def has_changed(self) -> bool:
+        return self._checksums is not None and self._checksums != self._read_checksums()
+
+    def catch_up(self) -> None:
+        self.release()
+        if self.is_behind:
+            self._optimizer.state.update(self._download())
+            self.is_behind = False
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For code that is known to change nothing, which spares the checksums."""
+        is_watched = type(self._optimizer) is self._watching
+        self.catch_up()
+        yield
+        if is_watched:
+            self.watch()
+
+    def _before_use(self) -> None:
+        self.catch_up()
+        self._checksums = self._read_checksums()
+
+    def _read_checksums(self) -> list[Any]:
+        return [
+            (id(weight), key, _checksum(value.flatten()) if torch.is_tensor(value) else repr(value))
+            for weight, entry in self._optimizer.state.items()
+            for key, value in entry.items()
+        ]
+
+    def _watching_subclass(self) -> type:
+        def get(optimizer: Any, name: str) -> Any:
+            if name in ("state", "load_state_dict", "__reduce_ex__"):
+                self._before_use()
+            return object.__getattribute__(optimizer, name)
+
+        def set_(optimizer: Any, name: str, value: Any) -> None:
+            if name == "state":
+                self._before_use()
+            object.__setattr__(optimizer, name, value)
+
+        methods = {"__getattribute__": get, "__setattr__": set_}
+        return type(self._class.__name__, (self._class,), methods)
 
 
 def _checksum(tensor: torch.Tensor) -> int:

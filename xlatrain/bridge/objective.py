@@ -3,11 +3,14 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
+from transformers.trainer_pt_utils import LabelSmoother
 
 from xlatrain import pickling
 from xlatrain.bridge.attributes import names_in_step, replaced
@@ -15,6 +18,7 @@ from xlatrain.bridge.trainers.base import Support
 from xlatrain.errors import InputError
 from xlatrain.hf.deferred_numbers import as_tensor
 from xlatrain.hf.trl_logs import DeferredLogs
+from xlatrain.hf.wrappers import hf_models_in
 from xlatrain.training.objectives.metrics import Mean
 from xlatrain.training.objectives.outputs import only_tensors
 from xlatrain.training.objectives.reductions import DenominatorWatcher
@@ -55,11 +59,26 @@ class Models(nn.Module):
         weights, fixed = self.named_parameters(), set(self.fixed)
         return {name: w for name, w in weights if w.requires_grad and name not in fixed}
 
+    def follow(self, trainer: Any) -> None:
+        """Keep the tensors that a step has assigned to the trainer, such as a running mean."""
+        for name, old in self.named_buffers(recurse=False):
+            if (new := getattr(trainer, name)) is old:
+                continue
+            if new is None or (new := as_tensor(new)).numel() != old.numel():
+                raise InputError(
+                    f"A step changes the size of the trainer's {name}, which a compiled step "
+                    "cannot follow. Keep its size, or append to a list."
+                )
+            self._buffers[name] = new.to(old).reshape(old.shape)
+
     def for_a_core(self) -> nn.Module:
         """As a recipe's `model`. The cores' process has its own copy to change."""
         for name in self.fixed:
             self.get_parameter(name).requires_grad_(False)
         self.model.train()
+        for model in hf_models_in(self.model):
+            # A recipe refuses transformers' own adapters, but here transformers saves them.
+            model._hf_peft_config_loaded = False
         return self
 
 
@@ -76,8 +95,11 @@ class TrainerObjective:
                 vars(self.trainer)[name] = value if _can_be_sent(value) else _left_behind(name)
         self.trainer.state = copy.copy(trainer.state)
         self.trainer.state.log_history = _left_behind("state.log_history")
+        if type(trainer.label_smoother) is LabelSmoother:
+            self.trainer.label_smoother = _Smoother(**vars(trainer.label_smoother))
         self.logs, self._support = DeferredLogs(self.trainer), support
-        self._sent = copy.deepcopy(self._own_values())
+        # As the script last had them.
+        self._shared = _shown(self._own_values())
         self._originals = _Originals(models.trained().values())
 
     def __call__(self, models: Models, batch: dict[str, Any]) -> dict[str, Any]:
@@ -118,19 +140,24 @@ class TrainerObjective:
 
     def changes(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The trainer's plain attributes that have changed here, and how to log TRL's terms."""
-        sent, now = self._sent, self._own_values()
-        changed = {
-            name: value for name, value in now.items() if repr(value) != repr(sent.get(name))
-        }
-        self._sent = copy.deepcopy(now)
+        values = tree_map_only(torch.Tensor, torch.Tensor.detach, self._own_values())
+        before, self._shared = self._shared, _shown(values)
+        changed = {k: value for k, value in values.items() if self._shared[k] != before.get(k)}
+        vars(self.trainer).update(changed)  # A tensor that is not detached cannot be copied.
         return changed, self.logs.entries
+
+    def assign(self, values: dict[str, Any]) -> None:
+        """Set attributes of the trainer, as the script has."""
+        vars(self.trainer).update(values)
+        self._shared |= _shown(values)
 
     def _own_values(self) -> dict[str, Any]:
         used, plain = names_in_step(self.trainer), int | float | str | list | dict
         return {
             name: value
             for name, value in vars(self.trainer).items()
-            if name in used and isinstance(value, plain)
+            if name in used
+            if isinstance(value, plain) or (torch.is_tensor(value) and value.ndim == 0)
         }
 
     @contextmanager
@@ -149,6 +176,7 @@ class TrainerObjective:
             self.logs.deferring() as terms,
         ):
             yield metrics
+            models.follow(trainer)
         metrics |= {TERM + name: value for name, value in terms.items()}
         metrics |= {name: as_tensor(v).to(device).float() for name, v in metrics.items()}
 
@@ -210,6 +238,23 @@ class _Watcher(DenominatorWatcher):
         if function in (F.cross_entropy, F.nll_loss):
             self._class_weights = kwargs["weight"]
         return super().__torch_function__(function, types, args, kwargs)
+
+
+class _Smoother(LabelSmoother):
+    """Divides by the count of labels once, so that the cores' losses are weighed by it."""
+
+    def __call__(
+        self, output: Any, labels: Any, shift_labels: bool = False, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        smoothed = partial(super().__call__, output, labels, shift_labels)
+        if num_items_in_batch is not None:
+            return smoothed(num_items_in_batch)
+        counted = labels[..., 1:] if shift_labels else labels
+        return smoothed(1) / counted.ne(self.ignore_index).sum()
+
+
+def _shown(values: dict[str, Any]) -> dict[str, str]:
+    return {name: repr(value) for name, value in values.items()}
 
 
 def _left_behind(name: str) -> Unusable:

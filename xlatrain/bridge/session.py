@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from xlatrain.bridge.attributes import names_in_step
+from xlatrain import pickling
+from xlatrain.bridge.attributes import names_in_step, snapshot
 from xlatrain.bridge.cores import Cores
-from xlatrain.bridge.mirror import Mirror
+from xlatrain.bridge.mirror import Mirror, OptimizerMirror
 from xlatrain.bridge.objective import LOGGED, TERM, Models, TrainerObjective
 from xlatrain.bridge.optimizer import OptimizerFactory, settings_of, unwrapped
 from xlatrain.bridge.trainers import support_for
@@ -24,6 +26,7 @@ from xlatrain.models.building import refuse_gradient_hooks
 from xlatrain.recipe.loading import from_plain
 from xlatrain.recipe.schema import Recipe
 from xlatrain.tpu.chips import find_chips
+from xlatrain.trees import tensors_in
 from xlatrain.worker import requests
 from xlatrain.worker.events import Record
 
@@ -31,7 +34,11 @@ from xlatrain.worker.events import Record
 RUN_FOLDER = "_xlatrain"
 # The script prepares the next steps while the cores take this one.
 _STEPS_AHEAD = 2
-_PLAIN = bool | int | float | str | None
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_STALE = (
+    "Note: The cores ended early, so trainer.model lacks their latest weights. To go on from a "
+    "checkpoint, call train(resume_from_checkpoint=True)."
+)
 
 
 class TrainingData(NamedTuple):
@@ -67,7 +74,11 @@ class Session:
         # How to pad each evaluated data set's batches.
         self.paddings: dict[Any, Padding | None] = {}
         self._cores: Cores | None = None
+        # While the cores train.
+        self.optimizer_mirror: OptimizerMirror | None = None
         self._unanswered = 0
+        # Whether steps may be changing the trainer's attributes, which the script must then see.
+        self._steps_change_trainer = True
         # The settings that have been seen to change, which each step then takes as inputs.
         self._moving: set[Setting] = set()
 
@@ -76,9 +87,13 @@ class Session:
         cores, settings = self._ready(), settings_of(self._optimizer)
         values = [settings[setting] for setting in self._inputs]
         cores.send([requests.Train(own, values, epoch) for own in batches])
-        self._mirror.is_behind = self._optimizer_is_behind = True
+        assert self.optimizer_mirror
+        self._mirror.is_behind = self.optimizer_mirror.is_behind = True
         self._unanswered += 1
         self._receive_steps(_STEPS_AHEAD)
+        if self._steps_change_trainer:
+            self._steps_change_trainer = False
+            self.flush()
 
     def position(self) -> dict[str, float]:
         """Inputs of each batch, which a core's trainer finds in its `state`."""
@@ -94,7 +109,9 @@ class Session:
                 record_entries(self.trainer, entries.get(mode, []), totals)
             self._totals.clear()
             vars(self.trainer).update(changes)
-            self._constants |= {k: v for k, v in self._read_constants().items() if k in changes}
+            if changes:
+                self._constants |= {k: v for k, v in self._read_constants().items() if k in changes}
+                self._steps_change_trainer = True
 
     def ask_some(self, each: Sequence[Any]) -> list[Any]:
         """Send the first few replicas a request each, and give their replies."""
@@ -113,27 +130,22 @@ class Session:
             if mode == "train" and name.startswith(LOGGED):
                 self.logged[name.removeprefix(LOGGED)].append(value)
 
-    def update_optimizer(self) -> None:
-        """Give the script's optimizer the state that the cores' has."""
-        if self._cores and self._optimizer_is_behind:
-            state = self._ask_master(requests.Download(of_optimizer=True))
-            self._optimizer.state.update(
-                {weight: state[name] for name, weight in self._optimized.items() if state[name]}
-            )
-            self._optimizer_is_behind = False
-
     def close(self) -> None:
         """Bring all that was trained back to the script, and end the cores' processes."""
         if (cores := self._cores) is None:
             return
+        mirrors = [mirror for mirror in (self._mirror, self.optimizer_mirror) if mirror]
         try:
             if cores.is_running:
                 self.flush()
-                self._mirror.catch_up()
-                self.update_optimizer()
+                for mirror in mirrors:
+                    mirror.catch_up()
         finally:
-            self._mirror.release()
-            self._cores = None
+            for mirror in mirrors:
+                mirror.release()
+            if self._mirror.is_behind:
+                print(_STALE)
+            self._cores = self.optimizer_mirror = None
             self._unanswered = 0
             cores.close()
 
@@ -142,10 +154,14 @@ class Session:
         return unwrapped(self.trainer.optimizer)
 
     def _ready(self) -> Cores:
-        if self._cores and (changed := self._changed_constant()):
-            print(f"Note: The script has changed {changed}, so the step is compiled again.")
+        if self._cores and (changed := self._changed_constants()) and not self._assign(changed):
+            first = changed[0]
+            what = f"the optimizer's {first.key}" if isinstance(first, Setting) else first
+            print(f"Note: The script has changed {what}, so the step is compiled again.")
             self.close()
         cores = self._cores or self._start()
+        if self.optimizer_mirror:
+            self.optimizer_mirror.watch()
         if tensors := self._mirror.watch():
             self._ask([requests.Upload(tensors)] * self.hardware.replicas)
         return cores
@@ -159,10 +175,15 @@ class Session:
         self._cores = Cores(self._recipe(objective), self.hardware.replicas, beginning)
         tensors = dict(models.named_parameters()) | dict(models.named_buffers())
         self._mirror = Mirror(tensors, lambda: self._ask_master(requests.Download()))
-        self._constants, self._optimizer_is_behind = self._read_constants(), False
+        self._constants = self._read_constants()
         if self.training:
+            self.optimizer_mirror = OptimizerMirror(self._optimizer, self._download_optimizer)
             self._ask_master(requests.FindPadding(self.training.sample(), None))
         return self._cores
+
+    def _download_optimizer(self) -> dict[Any, Any]:
+        state = self._ask_master(requests.Download(of_optimizer=True))
+        return {weight: state[name] for name, weight in self._optimized.items() if state[name]}
 
     def _beginning(self, examples: int | None) -> requests.Beginning:
         optimizer, self._optimized = self._optimizer, self._models.trained()
@@ -212,24 +233,37 @@ class Session:
         held = {name: vars(trainer).get(name) for name in used - ours}
         held |= {f"args.{name}": vars(trainer.args).get(name) for name in {*used, "max_grad_norm"}}
         for path, module in self._models.named_modules():
-            held |= {f"{path}.{name}": v for name, v in vars(module).items() if name != "training"}
-        found: dict[Any, Any] = {name: v for name, v in held.items() if isinstance(v, _PLAIN)}
+            own = (item for item in vars(module).items() if item[0] not in _OF_EVERY_MODULE)
+            held |= {f"{path}.{name}": v for name, v in chain(own, module._buffers.items())}
+        found: dict[Any, Any] = snapshot(held)
         found |= {name: id(vars(trainer).get(name)) for name in self._models.held()}
         weights = self._models.named_parameters()
         found["which parameters are trained"] = [id(w) for _, w in weights if w.requires_grad]
         if self.training:
+            found["the optimizer"] = self._optimizer
             settings = settings_of(self._optimizer)
             found |= {s: value for s, value in settings.items() if s not in self._inputs}
         return found
 
-    def _changed_constant(self) -> str | None:
+    def _changed_constants(self) -> list[Any]:
         before, now = self._constants, self._read_constants()
         changed = [name for name, value in before.items() if now.get(name) != value]
         added = [name for name in now if isinstance(name, Setting) and name not in before]
         self._moving |= {name for name in changed if isinstance(name, Setting)}
-        for name in changed + added:
-            return f"the optimizer's {name.key}" if isinstance(name, Setting) else name
-        return None
+        if self.optimizer_mirror and self.optimizer_mirror.has_changed():
+            changed.append("the optimizer's state")
+        return changed + added
+
+    def _assign(self, names: list[Any]) -> bool:
+        """Try to set the trainer's attributes on the running cores, as when a log clears a list."""
+        own = vars(self.trainer)
+        values = {name: own[name] for name in names if name in own.keys() - self._models.held()}
+        if len(values) < len(names) or tensors_in(values):
+            return False
+        if not all(self._ask([requests.Assign(pickling.dumps(values))] * self.hardware.replicas)):
+            return False
+        self._constants |= snapshot(values)
+        return True
 
     def _ask(self, each: Sequence[Any]) -> list[Any]:
         assert self._cores

@@ -6,7 +6,7 @@ To transformers, the cores look like one device whose batch is a *round*: a batc
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from statistics import fmean
@@ -32,7 +32,7 @@ _REPLACED = (
     *("get_train_dataloader", "get_total_train_batch_size", "get_batch_samples", "training_step"),
     *("floating_point_ops", "log", "_track_num_input_tokens", "_clip_grad_norm", "_get_grad_norm"),
     *("_prepare_for_training", "_maybe_log_save_evaluate", "_save_optimizer_and_scheduler"),
-    "_finalize_training",
+    *("_save_checkpoint", "_finalize_training"),
 )
 
 
@@ -68,6 +68,9 @@ class Training:
         self._grad_norm: float | None = None
         self._flops: dict[Any, int] = {}
         self._signal: int | None = None
+        self._saved_step: int | None = None
+        # The optimizer whose `step` is replaced.
+        self._optimizer: Any = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -103,7 +106,7 @@ class Training:
         trainer, session = self._trainer, self._session
         session.close()
         model, loader = original(*args, **kwargs)
-        self._exits.enter_context(replaced(trainer.optimizer, step=self._step))
+        trainer.callback_handler.train_dataloader = loader.loader
         data = trainer.train_dataset
         sample = partial(sample_batches, loader, self._batch_size, self._as_a_step)
         examples = len(data) if hasattr(data, "__len__") else None
@@ -142,7 +145,12 @@ class Training:
     def clip_grad_norm(self, *_: Any, **__: Any) -> None:
         """The cores clip, and their records have the norm."""
 
-    get_grad_norm = clip_grad_norm
+    def get_grad_norm(self, *_: Any, **__: Any) -> None:
+        """The last call before the optimizer's step. A callback may have made a new optimizer."""
+        if self._optimizer is not (optimizer := self._trainer.optimizer):
+            self._optimizer, step = optimizer, partial(self._step)
+            vars(step)["_wrapped_by_lr_sched"] = True  # Or a new scheduler would wrap it.
+            self._exits.enter_context(replaced(optimizer, step=step))
 
     def maybe_log_save_evaluate(
         self, original: Method, loss: torch.Tensor, _: Any, model: Any, *args: Any, **kwargs: Any
@@ -153,8 +161,9 @@ class Training:
         original(loss, self._grad_norm, model, *args, **kwargs)
         if self._signal:
             if trainer.args.save_strategy != "no":
-                trainer._save_checkpoint(model, trainer._trial)
-                step = trainer.state.global_step
+                # A kill may follow, and would spoil a checkpoint that is being written again.
+                if (step := trainer.state.global_step) != self._saved_step:
+                    trainer._save_checkpoint(model, trainer._trial)
                 print(f"Saved step {step}. To resume, call train(resume_from_checkpoint=True).")
             raise _as_exception(self._signal)
 
@@ -168,8 +177,13 @@ class Training:
         original(logs, *args, **kwargs)
 
     def save_optimizer_and_scheduler(self, original: Method, *args: Any, **kwargs: Any) -> None:
-        self._session.update_optimizer()
+        mirror = self._session.optimizer_mirror
+        with mirror.reading() if mirror else nullcontext():
+            original(*args, **kwargs)
+
+    def save_checkpoint(self, original: Method, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
+        self._saved_step = self._trainer.state.global_step
 
     def finalize_training(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         self._end()
@@ -265,8 +279,11 @@ class Training:
                 raise _as_exception(number)
             self._signal = number
 
-        is_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
+        numbers = [signal.SIGINT]
+        if not callable(signal.getsignal(signal.SIGTERM)):  # The script's own handler stays.
+            numbers.append(signal.SIGTERM)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         previous = {number: signal.signal(number, stop) for number in numbers}
         try:
             yield

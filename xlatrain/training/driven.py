@@ -4,6 +4,7 @@
 """
 
 import copy
+import pickle
 import secrets
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -193,8 +194,12 @@ class _Model:
                     return self._decoder(state.of_model(), prompts, settings, seeds, rows)
             case requests.Download() if self._worker.is_master:
                 return self.download(state.only("weights", "buffers"))
-            case requests.Inspect() if self._worker.is_master:
+            case requests.Inspect():
                 return self._worker.backend.download(self._objective.changes())
+            case requests.Assign(pickled):
+                if is_retraced := self._forward.python_state.may_change:
+                    self._objective.assign(pickle.loads(pickled))
+                return is_retraced
         return None
 
     def download(self, state: PackedState) -> Named:

@@ -92,7 +92,14 @@ class Upload:
 
 @dataclass(frozen=True)
 class Inspect:
-    """The master replies with the objective's `changes()`."""
+    """Reply with the objective's `changes()`."""
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Call the objective's `assign`, unless a program is replayed. Reply whether it was called."""
+
+    pickled: bytes
 
 
 def send(connection: Connection, value: Any) -> None:

@@ -46,15 +46,31 @@ class Seq2Seq(Support):
             faults.append(f"predict_with_generate=True: {error}{beams}")
         return faults
 
+    def prediction_step(
+        self, trainer: Any, model: Any, inputs: Inputs, is_loss_only: bool, ignored: Any
+    ) -> Prediction:
+        """Beside generated tokens, transformers gives the model's loss, and not `compute_loss`."""
+        if not _generates(trainer, is_loss_only):
+            return super().prediction_step(trainer, model, inputs, is_loss_only, ignored)
+        with trainer.compute_loss_context_manager():
+            outputs = model(**inputs)
+        if trainer.label_smoother is not None:
+            return trainer.label_smoother(outputs, inputs["labels"]).mean(), None, None
+        return outputs["loss" if isinstance(outputs, dict) else 0].mean(), None, None
+
     def predict(self, predictor: "Predictor", batches: list[Inputs]) -> list[Prediction]:
         trainer = predictor.session.trainer
-        if predictor.is_loss_only or not getattr(trainer.args, "predict_with_generate", False):
+        if not _generates(trainer, predictor.is_loss_only):
             return super().predict(predictor, batches)
         losses = [None] * len(batches)
         if "labels" in batches[0]:
-            losses = [loss for loss, _, _ in predictor.predict(batches, is_loss_only=True)]
+            losses = [loss for loss, _, _ in super().predict(predictor, batches)]
         found = zip(batches, _generate(predictor, batches), losses, strict=True)
         return [_as_its_own(trainer, inputs, tokens, loss) for inputs, tokens, loss in found]
+
+
+def _generates(trainer: Any, is_loss_only: bool) -> bool:
+    return not is_loss_only and getattr(trainer.args, "predict_with_generate", False)
 
 
 def _settings(model: Any, given: dict[str, Any]) -> Settings:
@@ -88,4 +104,8 @@ def _as_its_own(trainer: Any, inputs: Inputs, tokens: torch.Tensor, loss: Any) -
         replaced(trainer.model, generate=lambda **_: tokens),
         replaced(trainer, label_smoother=None),  # The loss is smoothed already.
     ):
-        return Seq2SeqTrainer.prediction_step(trainer, lambda **_: (loss,), inputs, False)
+        found = Seq2SeqTrainer.prediction_step(trainer, lambda **_: (loss,), inputs, False)
+    loss, padded, labels = found
+    if padded is not None and trainer.preprocess_logits_for_metrics is not None:
+        padded = trainer.preprocess_logits_for_metrics(padded, labels)
+    return loss, padded, labels
