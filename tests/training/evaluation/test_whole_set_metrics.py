@@ -157,7 +157,7 @@ def test_numbers(width):
 
 def test_every_name_tells_its_direction():
     lower = {name for name in names.METRICS if is_higher_better(f"val_{name}") is not True}
-    assert lower == {"rmse", "mae"}
+    assert lower == {"rmse", "mae", "wer"}
 
 
 @pytest.mark.parametrize(
