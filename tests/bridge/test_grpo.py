@@ -37,7 +37,8 @@ def script(model, rewards, **arguments):
     )
 
 
-@pytest.mark.parametrize("adapter", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("adapter", [True, False])
 def test_it_trains_and_evaluates_as_trl_does(patch, cores, adapter, monkeypatch):
     model = transformers.AutoModelForCausalLM.from_pretrained(save_base())
     if adapter:

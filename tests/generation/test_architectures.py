@@ -141,6 +141,7 @@ def _trials(generate):
         generate(causal("llama", rope_parameters=rope), **prompts())
 
 
+@pytest.mark.slow
 def test_other_models_are_decoded_only_if_they_pass_a_trial(backend):
     on_backend(backend, _trials)
 

@@ -6,6 +6,7 @@ import time
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.nn.functional as F
 from devices import on_device
@@ -243,6 +244,7 @@ def run(case, followed, device="cpu", wrap=lambda step: step):
     return [r for r in results if isinstance(r, float)], loop.weight.detach().cpu()
 
 
+@pytest.mark.slow
 def test_each_piece_of_advice(backend):
     cases = {name: case for name, case in CASES.items() if (name, backend) != ("lacking", "torch")}
 
