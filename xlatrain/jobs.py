@@ -38,6 +38,7 @@ from xlatrain.worker.events import (
     Started,
     Stepped,
     TakeFolder,
+    WriteSummary,
 )
 from xlatrain.worker.job import Hardware, Job, Task
 from xlatrain.worker.requests import Beginning
@@ -88,12 +89,19 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
         if CompileCache.is_wanted(hardware.backend):
             cache = stack.enter_context(closing(CompileCache(folder, hardware.device)))
 
+        def write_summary(outcome: dict[str, Any]) -> None:
+            is_pruned = callbacks.pruned and outcome["status"] == "finished"
+            run.end(**outcome | ({"status": "pruned"} if is_pruned else {}))
+            writer.finish()
+
         def on_event(event: Event) -> Any:
             """Gives rewards, the callbacks' metrics, or else whether those ask to stop."""
             if isinstance(event, Sampled):
                 return rewards(event, run.summary["total_steps"])
             if isinstance(event, TakeFolder):
                 writer.take_folder()
+            if isinstance(event, WriteSummary):
+                write_summary(event.outcome)
             run.update(event)
             writer(event)
             console(event)
@@ -124,12 +132,9 @@ def train(recipe: Recipe, name: str, how_to_resume: Callable[[str], str]) -> Tra
                 console.print(f"Stopped without saving. {how_to_resume(folder.location)}")
             raise
         outcome, signal_number = finished.outcome, finished.signal_number
-        if callbacks.pruned and outcome["status"] == "finished":
-            outcome["status"] = "pruned"
         if cache and outcome["status"] != "interrupted":
             cache.discard()
-        run.end(**outcome)
-        writer.finish()
+        write_summary(outcome)
         console.close()
         for finding in run.summary["findings"]:
             console.print(f"Finding: {finding['text']}")

@@ -30,6 +30,11 @@ def data():
         file.write(b")")
     return reference.blobs(100), reference.blobs(37, seed=1)
 
+def slow_disk(event, arguments):
+    if event == "os.rename" and "summary.json" in str(arguments):
+        time.sleep(1)
+
+sys.addaudithook(slow_disk)
 seen = []
 trainer = Trainer(
     model=reference.small_net(seed=int(host)), data=data, optimizer={"name": "sgd", "lr": 0.1},
@@ -37,6 +42,7 @@ trainer = Trainer(
     capture=True,
 )
 result = trainer.fit()
+assert pathlib.Path("run/summary.json").exists(), "fit returned before the run was whole"
 loads = pathlib.Path(f"loaded-{host}").read_text()
 outputs = trainer.predict(reference.blobs(37, seed=1)[0])
 found = result.model.state_dict(), result.metrics, len(result.history), len(seen), loads, outputs

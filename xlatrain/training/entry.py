@@ -17,7 +17,7 @@ from xlatrain.training import driven, loop
 from xlatrain.training.evaluation import inference
 from xlatrain.training.grpo.loop import GrpoLoop
 from xlatrain.training.verify.steps import check
-from xlatrain.worker.events import Connected, Done
+from xlatrain.worker.events import Connected, Done, WriteSummary
 from xlatrain.worker.explanations import describe_exception
 from xlatrain.worker.identity import Worker
 from xlatrain.worker.job import Job, Launch, Task
@@ -27,7 +27,10 @@ from xlatrain.worker.sharing import Once, SharedValues
 
 
 def _train(worker: Worker, job: Job) -> dict[str, Any]:
-    return loop.map_fn(worker, job, GrpoLoop if job.recipe.grpo else loop.Loop)
+    outcome = loop.map_fn(worker, job, GrpoLoop if job.recipe.grpo else loop.Loop)
+    if worker.is_master and worker.hardware.hosts > 1:  # Other hosts may open the run at once.
+        worker.link.ask(WriteSummary(outcome))
+    return outcome
 
 
 _TASKS: dict[Task, Callable[[Worker, Job], dict[str, Any]]] = {

@@ -79,6 +79,13 @@ class TakeFolder(Event):
 
 
 @dataclass(frozen=True)
+class WriteSummary(Event):
+    """On a pod, the master asks its own caller to finish the run's files before any host ends."""
+
+    outcome: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Started(Event):
     """Training begins, with facts for the summary and a resumed run's earlier records."""
 
