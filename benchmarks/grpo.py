@@ -2,18 +2,16 @@
 
 import random
 import time
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from benchmarks.hf_workloads import llama
 from benchmarks.rows import Bar, Row
-from benchmarks.turns import Entry, Laps
+from benchmarks.turns import Entry, Laps, Sample
 
-PHASES = ("generating", "scoring", "training")
 # Each peer adds to these the seconds that its own process has spent on each phase.
-SPENT: dict[str, float] = defaultdict(float)
+SPENT = dict.fromkeys(("generating", "scoring", "training"), 0.0)
 
 
 @dataclass(frozen=True)
@@ -48,26 +46,24 @@ def even_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
 
-def seconds_on(phase: str) -> float:
-    return SPENT[phase]
+def seconds_by_phase() -> dict[str, float]:
+    return dict(SPENT)
 
 
 def grpo_rows(quick: bool) -> dict[str, Row]:
     task: Any = Task(new_tokens=2 if quick else 4)
     steps, on_xla = 2 if quick else 20, "TRL on the XLA device"
     title = f"GRPO, a Llama of 2 layers, 16 completions of {task.new_tokens} tokens"
-    peers = {"xlatrain": "grpo", "TRL in PyTorch": "trl_grpo"}
-    speeds: dict[str, Entry] = {
-        name: Laps(peer, task, steps, time.perf_counter) for name, peer in peers.items()
-    }
-    speeds[on_xla] = Laps("trl_grpo_on_xla", task, 1, time.perf_counter)
-    phases: dict[str, Entry] = {
-        f"{name}, {phase}": Laps(peer, task, steps, partial(seconds_on, phase))
-        for name, peer in peers.items()
-        for phase in PHASES
-    }
+
+    def entries(clock: Callable[[], Sample]) -> dict[str, Entry]:
+        return {
+            "xlatrain": Laps("grpo", task, steps, clock),
+            "TRL in PyTorch": Laps("trl_grpo", task, steps, clock),
+            on_xla: Laps("trl_grpo_on_xla", task, 1, clock),
+        }
+
     bars = [Bar("xlatrain", (on_xla,), 10)]
     return {
-        "grpo": Row(title, "steps/s", speeds, bars, lambda seconds: 1 / seconds),
-        "grpo-phases": Row(title, "ms a step", phases, [], lambda seconds: 1000 * seconds),
+        "grpo": Row(title, "steps/s", entries(time.perf_counter), bars, lambda s: 1 / s),
+        "grpo-phases": Row(title, "ms a step", entries(seconds_by_phase), [], lambda s: 1000 * s),
     }

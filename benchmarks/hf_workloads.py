@@ -11,6 +11,18 @@ from torch import Tensor, nn
 
 # AdamW, without decay and with clipping: the defaults of transformers' `Trainer`.
 LR, CLIP_NORM = 5e-5, 1.0
+# transformers' arguments for a run that neither logs nor saves, and ends when it is told to.
+TRAINING_ARGUMENTS: dict[str, Any] = {
+    "max_steps": 10**6,
+    "learning_rate": LR,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": CLIP_NORM,
+    "optim": "adamw_torch",  # Its default is fused, which XLA lacks.
+    "logging_strategy": "no",
+    "save_strategy": "no",
+    "disable_tqdm": True,
+    "dataloader_pin_memory": False,
+}
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EXAMPLES, _VOCABULARY, _CLASSES = 2048, 8192, 10
 

@@ -20,8 +20,10 @@ from xlatrain.tpu.runtimes import installed_version
 
 _ENVIRONMENT = {"PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
 
+# One reading, or several by name.
+Sample = float | dict[str, float]
 # Hands in a sample (None after the warm-up), waits, and says whether another is wanted.
-Turn = Callable[[float | None], bool]
+Turn = Callable[[Sample | None], bool]
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,24 @@ class Laps:
     peer: str
     workload: Workload
     steps: int
-    clock: Callable[[], float]
+    clock: Callable[[], Sample]
     keys: dict[str, Any] = field(default_factory=dict)
 
     def run(self, peer: ModuleType, turn: Turn) -> None:
-        start: float | None = None
+        start: Sample | None = None
 
         def lap() -> bool:
             nonlocal start
-            goes_on = turn(None if start is None else (self.clock() - start) / self.steps)
+            goes_on = turn(None if start is None else self._per_step(start, self.clock()))
             start = self.clock()
             return goes_on
 
         peer.train(self.workload, self.steps, lap, **self.keys)
+
+    def _per_step(self, start: Any, end: Any) -> Any:
+        if isinstance(end, dict):
+            return {name: self._per_step(start[name], end[name]) for name in end}
+        return (end - start) / self.steps
 
 
 @dataclass(frozen=True)
@@ -154,7 +161,7 @@ def _serve(name: str, connection: Connection, log: Path) -> None:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
 
-    def turn(sample: float | None) -> bool:
+    def turn(sample: Sample | None) -> bool:
         connection.send(sample)
         return connection.recv()
 

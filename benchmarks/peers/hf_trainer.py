@@ -9,7 +9,7 @@ import torch_xla.core.xla_model as xm
 from torch.utils.data import StackDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from benchmarks.hf_workloads import CLIP_NORM, LR, HfWorkload
+from benchmarks.hf_workloads import TRAINING_ARGUMENTS, HfWorkload
 from benchmarks.meters import Lap
 from benchmarks.peers import WARM_UP_STEPS
 
@@ -32,15 +32,7 @@ def make_trainer(workload: HfWorkload, folder: str, callback: TrainerCallback) -
     arguments = TrainingArguments(
         folder,
         per_device_train_batch_size=workload.batch_size,
-        max_steps=10**6,
-        learning_rate=LR,
-        lr_scheduler_type="constant",
-        max_grad_norm=CLIP_NORM,
-        optim="adamw_torch",  # Its default is fused, which XLA lacks.
-        logging_strategy="no",
-        save_strategy="no",
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
+        **TRAINING_ARGUMENTS,
     )
     assert arguments.device.type == "xla"
     data = StackDataset(**workload.data())

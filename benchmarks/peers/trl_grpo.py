@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.grpo import SPENT, Task, even_tokens
-from benchmarks.hf_workloads import CLIP_NORM, LR
+from benchmarks.hf_workloads import TRAINING_ARGUMENTS
 from benchmarks.meters import Lap
 from benchmarks.peers import WARM_UP_STEPS
 
@@ -50,17 +50,9 @@ def train_on(
             per_device_train_batch_size=task.batch_size,
             num_generations=task.num_generations,
             max_completion_length=task.new_tokens,
-            max_steps=10**6,
-            learning_rate=LR,
-            lr_scheduler_type="constant",
-            max_grad_norm=CLIP_NORM,
-            optim="adamw_torch",  # Its default is fused, which XLA lacks.
             bf16=False,
             gradient_checkpointing=False,
-            logging_strategy="no",
-            save_strategy="no",
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
+            **TRAINING_ARGUMENTS,
         )
         assert arguments.device.type == device
         data, more = Dataset.from_list(task.prompts()), {"processing_class": task.tokenizer()}
