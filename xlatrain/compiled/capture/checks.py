@@ -1,9 +1,10 @@
 """Tracing a function, and checking that its graph can stand for every later call."""
 
+import re
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -112,6 +113,21 @@ def capture(
         snapshot.restore()
     _make_unusable(scratch)
     return graph
+
+
+def with_advice_for_updates(unsafe: Unsafe, optimizers: Iterable[object]) -> Unsafe:
+    """For the reads that decide on an update, which `torch.where` cannot stand in for."""
+    if unsafe.cause != Untraceable.host_read().cause:
+        return unsafe
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+        return replace(unsafe, fix="LBFGS always does. Only another optimizer can be replayed.")
+    if re.search(r"if\b.*is(nan|inf|finite)", unsafe.line or ""):
+        fix = (
+            "To skip an update that is not finite, use a torch.amp.GradScaler(device.type) in "
+            "place of the `if`. To replace a value, use torch.where."
+        )
+        return replace(unsafe, fix=fix)
+    return unsafe
 
 
 def _try_out(

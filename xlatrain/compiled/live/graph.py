@@ -1,9 +1,7 @@
 """A user's step as a graph over its live objects: capturing one, and replaying it."""
 
-import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from xlatrain.backends.protocols import Backend, Graph, Profiler, Program, Untraceable
 from xlatrain.compiled.asserts import Asserts
-from xlatrain.compiled.capture.checks import Unsafe, capture
+from xlatrain.compiled.capture.checks import Unsafe, capture, with_advice_for_updates
 from xlatrain.compiled.capture.python_state import PLAIN, Slot, changes
 from xlatrain.compiled.capture.snapshot import Snapshot
 from xlatrain.compiled.context import step_context
@@ -95,7 +93,7 @@ class LiveGraph:
             generators.enter_context(keeping_generators())
             verdict = capture(backend, step, examples, self._live.python_state(), is_alone=False)
             if isinstance(verdict, Unsafe):
-                return _with_better_advice(verdict, self._live)
+                return with_advice_for_updates(verdict, self._live.optimizers)
             if backend.device().type != "cpu":  # There the trial has seeded the host's generator.
                 generators.pop_all()  # The step drew nothing, and a loader's draws must stand.
             self.graph = verdict
@@ -204,21 +202,6 @@ class LiveGraph:
             fix = "Return tensors and numbers, alone or in tuples, lists and dicts."
             return Unsafe(f"it returns a {self._returned_object}", fix)
         return None
-
-
-def _with_better_advice(unsafe: Unsafe, live: LiveObjects) -> Unsafe:
-    """For the reads that decide on an update, which `torch.where` cannot stand in for."""
-    if unsafe.cause != Untraceable.host_read().cause:
-        return unsafe
-    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in live.optimizers):
-        return replace(unsafe, fix="LBFGS always does. Only another optimizer can be replayed.")
-    if re.search(r"if\b.*is(nan|inf|finite)", unsafe.line or ""):
-        fix = (
-            "To skip an update that is not finite, use a torch.amp.GradScaler(device.type) in "
-            "place of the `if`. To replace a value, use torch.where."
-        )
-        return replace(unsafe, fix=fix)
-    return unsafe
 
 
 def are_sharded(tensors: Tensors, backend: Profiler) -> bool:
