@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import wraps
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ def patch_transformers(**keys: Any) -> None:
     checked = checked_keys(keys)
     preload_with("transformers.trainer")
     transformers = _import_without_a_device()
+    import_module("xlatrain.compiled.ops.autocast")  # Before the script makes any decorator.
     trainer = transformers.Trainer
     if missing := [name for name in _PRIVATE_METHODS if not hasattr(trainer, name)]:
         raise InputError(

@@ -241,6 +241,27 @@ def test_a_loop_with_cudas_autocast_and_scaler(both_ways):
     assert both_ways(scenario, atol=5e-3)[0] == [(True, True)] * 3
 
 
+@pytest.mark.filterwarnings("ignore:.*(CUDA is not available|is deprecated)")
+def test_cudas_autocast_as_a_decorator(both_ways):
+    def scenario(device, wrap):
+        kind = "cuda" if isinstance(wrap, partial) else "cpu"
+        model, compile_ = small_net().to(device), partial(wrap, capture=True)
+        exact = torch.autocast(kind, enabled=False)(model.forward)
+
+        @torch.autocast(kind)
+        def step(x):
+            return model(x), exact(x), model(x)
+
+        if kind == "cuda":
+            early = torch.autocast(kind, enabled=False)
+            del early._was_asked_for  # As if it were made before xlatrain was imported.
+            with pytest.raises(xlatrain.InputError, match="inside the function"):
+                compile_(torch.autocast(kind)(early(model.forward)))(X.to(device))
+        return [(y.dtype == torch.bfloat16, y.float()) for y in compile_(step)(X.to(device))]
+
+    assert [is_bf16 for is_bf16, _ in both_ways(scenario, atol=2e-2)] == [True, False, True]
+
+
 def test_a_scaler_may_be_updated_outside_the_step(both_ways):
     def scenario(device, wrap):
         model, scaler = small_net().to(device), torch.amp.GradScaler(device.type)
