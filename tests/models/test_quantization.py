@@ -6,6 +6,7 @@ import hf_cases
 import peft
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rounding import round_layers, rounded
@@ -13,10 +14,13 @@ from torch import nn
 
 from xlatrain.errors import InputError
 from xlatrain.models import quantization
+from xlatrain.models.building import build_model
 from xlatrain.models.frozen import base_of, quantize_frozen
 from xlatrain.models.quantization import dequantize, quantize
 from xlatrain.models.quantized_layers import count_parameters, quantized_layers
 from xlatrain.recipe.loading import make_recipe
+from xlatrain.recipe.schema import Model
+from xlatrain.sharding.deferred import Deferred, as_stored
 
 FORMATS = ["int8", "nf4"]
 
@@ -94,6 +98,35 @@ def test_only_plain_frozen_layers_of_the_base_are_quantized():
     model.adapted.lora_A.requires_grad_(False)
     found = set(quantized_layers(quantized(adapted, "int8"))) - {model.trained.original_module}
     assert found == {model.adapted.base_layer, model.plain}
+
+
+def test_a_model_may_cast_its_input_to_the_type_of_its_first_parameter():
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 2))
+    model, x = peft.get_peft_model(layers, peft.LoraConfig(target_modules=["1"])), torch.randn(3, 8)
+    expected = model(x)
+    quantized(model, "int8")
+    torch.testing.assert_close(model(x.to(next(model.parameters()))), expected, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("held", [torch.bfloat16, torch.float16])
+def test_a_users_model_in_16_bits_is_quantized_with_no_copy_in_fp32(held):
+    given = hf_cases.causal_model("qwen2").to(held).eval()
+    section = Model(name=given, lora=True, frozen_dtype="nf4")
+    model = build_model(section, None, None, deferred=True)
+    base = [weight for weight in model.parameters() if weight.ndim > 1 and not weight.requires_grad]
+    assert {(type(weight), as_stored(weight).dtype) for weight in base} == {(Deferred, held)}
+    assert given.dtype == held
+    tokens, expected = torch.arange(3, 15)[None], round_layers(given.float(), "nf4")
+    torch.testing.assert_close(quantized(model, "nf4")(tokens).logits, expected(tokens).logits)
+
+
+def test_a_checkpoint_of_bitsandbytes_is_refused_with_the_way_out():
+    config = hf_cases.causal_model("qwen2").config
+    config.quantization_config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    config.save_pretrained("base")
+    with pytest.raises(InputError, match=r"'base' is quantized by bitsandbytes.*frozen_dtype"):
+        build_model(Model(name="hf_causal_lm", pretrained="base", lora=True), None, None)
 
 
 def test_it_is_refused_where_it_cannot_apply():

@@ -31,6 +31,13 @@ _COMMON_ARGS = {"attn_implementation", "decoder_start_token_id", "tie_word_embed
 
 def build(section: Model, num_classes: int | None, deferred: bool) -> nn.Module:
     config = read_config(section)
+    quantization = getattr(config, "quantization_config", None) or {}
+    if section.pretrained and quantization.get("quant_method") == "bitsandbytes":
+        raise InputError(
+            f"model.pretrained: '{section.pretrained}' is quantized by bitsandbytes, which does "
+            "not run on a TPU. Name the model that it was made from, and set model.frozen_dtype "
+            "to nf4 or int8."
+        )
     if section.name not in CLASSIFIERS and section.num_classes:
         raise InputError(f"model.num_classes has no effect with {section.name}. Remove it.")
     if num_classes:

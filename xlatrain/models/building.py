@@ -16,6 +16,7 @@ from xlatrain.hf.vocabulary import grow_vocabulary
 from xlatrain.hf.wrappers import adapters_in, hf_models_in
 from xlatrain.models import small, timm_models
 from xlatrain.models.copying import copy_model
+from xlatrain.models.memory import defer_upcast
 from xlatrain.models.modes import run_on_zeros
 from xlatrain.patterns import matching
 from xlatrain.recipe.lookup import is_builtin, resolve, suggest
@@ -35,7 +36,8 @@ def build_model(
 ) -> nn.Module:
     """Build the model. `input_shape`, `num_classes` and `vocab_size` are what the data tells.
 
-    With `deferred`, a Hugging Face model's pretrained weights stay in their files.
+    With `deferred`, a Hugging Face model's pretrained weights stay in their files, and a user's
+    model that is to be quantized gets no copy in fp32.
     """
     if section.pretrained and (not is_builtin(section.name) or section.name in SMALL):
         raise InputError(
@@ -46,6 +48,8 @@ def build_model(
         if model is resolve(section.name):
             refuse_gradient_hooks(model)
             model = copy_model(model)
+        if deferred and section.is_quantized:
+            defer_upcast(model)
         for inner in hf_models_in(model.cpu()):
             hf.settled(inner)
         for adapted in adapters_in(model).values():

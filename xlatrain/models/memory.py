@@ -21,6 +21,15 @@ def load_all(model: nn.Module) -> None:
             replace_values(weight, loaded(weight))
 
 
+def defer_upcast(model: nn.Module) -> None:
+    """Make fp32 of the matrices that are in 16 bits, but convert each only when it is read."""
+    for weight in filter(_is_ordinary, model.parameters()):
+        if weight.ndim == 2 and weight.dtype in (torch.bfloat16, torch.float16):
+            read = weight.data.contiguous().clone
+            with suppress(RuntimeError):  # Something else refers to it, as an RNN does.
+                replace_values(weight, Deferred(weight.shape, torch.float32, read, weight.dtype))
+
+
 def spill(model: nn.Module) -> None:
     """Move large weights that are in memory to a file with no name, which ends with the process.
 
@@ -28,16 +37,19 @@ def spill(model: nn.Module) -> None:
     """
     with suppress(OSError):
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - The weights keep it open.
-        for weight in model.parameters():
-            has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
-            is_ordinary = type(weight) is nn.Parameter and weight.is_cpu and not has_hooks
-            if is_ordinary and weight.nbytes >= _LEAST_SPILLED_BYTES and _is_alone(weight):
+        for weight in filter(_is_ordinary, model.parameters()):
+            if weight.nbytes >= _LEAST_SPILLED_BYTES and _is_alone(weight):
                 read = partial(_read, file, file.tell(), weight.shape, weight.dtype)
                 rest = bytes_of(weight.detach().contiguous())
                 while rest:
                     rest = rest[file.write(rest) :]
                 with suppress(RuntimeError):
                     replace_values(weight, Deferred(weight.shape, weight.dtype, read))
+
+
+def _is_ordinary(weight: nn.Parameter) -> bool:
+    has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    return type(weight) is nn.Parameter and weight.is_cpu and not has_hooks
 
 
 def _is_alone(weight: torch.Tensor) -> bool:

@@ -41,7 +41,9 @@ class QuantizedLinear(nn.Linear):
         matrix = matrix.T if layer.is_transposed else matrix
         layer.out_features, layer.in_features = matrix.shape
         codes, scales = quantize(matrix, dtype)
-        layer.weight, layer.weight_scales = nn.Parameter(codes, False), nn.Parameter(scales, False)
+        # The scales come first, as models cast their input to the type of their first parameter.
+        del layer.weight
+        layer.weight_scales, layer.weight = nn.Parameter(scales, False), nn.Parameter(codes, False)
         layer.__class__ = cls
         trim_heap_after(matrix)
 

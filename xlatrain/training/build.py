@@ -74,9 +74,10 @@ class Source:
 
     def model(self, facts: dict[str, Any]) -> nn.Module:
         # An adapter's base then goes from its files to bf16, and is never whole in fp32.
-        deferred = self.recipe.parallel == "fsdp" or self.recipe.model.lora is not None
+        section = self.recipe.model
+        deferred = self.recipe.parallel == "fsdp" or bool(section.lora) or section.is_quantized
         with DeviceGuard():
-            return build_model(self.recipe.model, **facts, deferred=deferred)
+            return build_model(section, **facts, deferred=deferred)
 
     def synchronize(self, inputs: "Inputs", task: Task) -> None:
         """Check that all workers have the same data, and give them the master's weights."""
