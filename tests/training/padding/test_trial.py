@@ -285,6 +285,36 @@ def test_no_batch_is_padded_across_the_length_at_which_rotary_rates_change():
         decide(transformers.LlamaForCausalLM(sizes), own_loss, rows, collator)
 
 
+@pytest.mark.parametrize("kind", ["dynamic", "longrope", "by layer"])
+def test_a_batch_that_was_not_sampled_draws_no_other_across_that_length(kind):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    sizes = {"max_position_embeddings": 64, "head_dim": 8, "rope_parameters": rope}
+    if kind == "longrope":
+        rope |= {"rope_type": kind, "short_factor": [1] * 4, "long_factor": [9] * 4}
+        rope["original_max_position_embeddings"], sizes["max_position_embeddings"] = 64, 128
+    elif kind == "by layer":
+        sizes["rope_parameters"] = {"full_attention": rope, "sliding_attention": dict(rope)}
+        sizes |= {"model_type": "gemma3_text", "num_key_value_heads": 1}
+    model = transformers.AutoModelForCausalLM.from_config(config(LLAMA, **sizes))
+    words, rows = texts()
+    collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+    padding, fetcher = decide(model, own_loss, rows, collator)
+    short = fetcher[0, [0, 1, 2, 3]].tree
+    assert padding.bucket([short, padding.padded(short, (65,))]) is None
+    fits = padding.bucket([short, padding.padded(short, (62,))])
+    assert fits == ((64,) if kind == "longrope" else (63,))
+
+
+def test_nor_across_the_length_at_which_a_trial_changed():
+    def cropped(model, x):
+        return model.score(model.embed(x[:, -50:]), x[:, -50:])
+
+    padding, fetcher = decide(Parts(), cropped, ROWS, at_end)
+    short = fetcher[0, [0, 1, 2, 3]].tree
+    assert padding.bucket([short, padding.padded(short, (50,))]) == (50,)
+    assert padding.bucket([short, padding.padded(short, (51,))]) is None
+
+
 def test_no_batch_is_padded_past_the_models_positions():
     def objective(model, x):
         return model.score(model.embed(x) + model.places(torch.arange(x.shape[1])), x)

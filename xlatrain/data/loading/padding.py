@@ -33,6 +33,8 @@ class RaggedAxis:
     # All of its lengths are multiples of this, which the model may rely on.
     unit: int = 1
     at_start: bool = False
+    # Results are known to change past `limit`, so no batch is padded to match a longer one.
+    is_strict: bool = False
 
     def rounded(self, length: int, coarsest: float = np.inf) -> int:
         return int(max(min(round_up(length, self.unit, coarsest), self.limit), length))
@@ -58,7 +60,10 @@ class Padding:
             {tensors[p.tensor].shape[p.axis] + p.offset for p in ragged.places}
             for ragged in self.axes
         ]
-        return tuple(map(min, found)) if all(len(sizes) == 1 for sizes in found) else None
+        for ragged, (length, *others) in zip(self.axes, found, strict=True):
+            if others or (ragged.is_strict and length > ragged.limit):
+                return None
+        return tuple(map(min, found))
 
     def bucket(self, batches: Sequence[Tree]) -> Lengths | None:
         """The lengths to pad all of `batches` to, or None if any cannot be padded."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -26,6 +27,7 @@ _POSITIONS = (
     *("max_position_embeddings", "max_seq_len", "max_source_positions", "max_target_positions"),
     *("max_encoder_position_embeddings", "max_decoder_position_embeddings"),
 )
+_RATES_BY_LENGTH = {"dynamic", "longrope"}
 
 
 def pad_if_ragged(
@@ -99,7 +101,10 @@ def find_padding(
         raise Refused("data.cutmix would place its boxes on the padding.")
     positions = _positions(inputs.cpu_model)
     longest = max(ragged.limit for ragged in paddings[0].axes)
-    if positions and longest > positions and _has_rates_by_length(inputs.cpu_model):
+    kinds = {rope.get("rope_type") for m in hf_models_in(inputs.cpu_model) for rope in _ropes(m)}
+    # The longest input that has the first rates. A dynamic embedding returns to them only below it.
+    steady = positions - ("dynamic" in kinds) if positions and kinds & _RATES_BY_LENGTH else None
+    if positions and steady and longest > positions:
         raise Refused(f"the model's rotary embedding changes its rates past {positions} positions.")
 
     def proved(runs: list[list[str]]) -> Padding:
@@ -112,6 +117,7 @@ def find_padding(
             except Refused as refusal:
                 refusals.append(refusal)
             else:
+                padding = _stopping_at(padding, steady) if steady else padding
                 return with_buckets(padding, sample.batches, batches_in_step)
         raise refusals[0]
 
@@ -125,12 +131,15 @@ def find_padding(
     return proved(runs)
 
 
-def _rope(hf_model: Any) -> dict[str, Any]:
-    return getattr(hf_model.config.get_text_config(), "rope_parameters", None) or {}
+def _stopping_at(padding: Padding, length: float) -> Padding:
+    axes = (replace(a, limit=min(a.limit, length), is_strict=True) for a in padding.axes)
+    return replace(padding, axes=tuple(axes))
 
 
-def _has_rates_by_length(model: nn.Module) -> bool:
-    return any(_rope(m).get("rope_type") in ("dynamic", "longrope") for m in hf_models_in(model))
+def _ropes(hf_model: Any) -> list[dict[str, Any]]:
+    """The settings of its rotary embeddings: one, or one for each type of layer."""
+    rope = getattr(hf_model.config.get_text_config(), "rope_parameters", None) or {}
+    return [rope, *(value for value in rope.values() if isinstance(value, dict))]
 
 
 def _positions(model: nn.Module) -> float | None:
@@ -139,10 +148,9 @@ def _positions(model: nn.Module) -> float | None:
     for inner in hf_models_in(model):
         config = inner.config.get_text_config()
         named: list[Any] = [getattr(c, n, None) for c in (config, inner.config) for n in _POSITIONS]
-        if (rope := _rope(inner)).get(
-            "rope_type"
-        ) == "longrope":  # Past this, all positions turn at other rates.
-            named.append(rope.get("original_max_position_embeddings"))
+        for rope in _ropes(inner):
+            if rope.get("rope_type") == "longrope":  # Past this, all positions turn at other rates.
+                named.append(rope.get("original_max_position_embeddings"))
         limits.append(min((n for n in named if isinstance(n, int) and n > 0), default=math.inf))
     # Prompt tuning's tokens take positions too.
     configs = (c for m in model.modules() for c in getattr(m, "peft_config", {}).values())

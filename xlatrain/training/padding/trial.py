@@ -15,7 +15,7 @@ import torch
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from xlatrain.data.loading.buckets import LANES, Lengths
-from xlatrain.data.loading.padding import Padding
+from xlatrain.data.loading.padding import Padding, RaggedAxis
 from xlatrain.data.loading.ragged import Sample
 from xlatrain.training.padding.host import Findings, HostRun
 from xlatrain.training.step.batches import Batch
@@ -69,13 +69,14 @@ class Trial:
         """
         batch = next(self._short_batches(padding))
         if positions is not None and self._work(padding, batch) > _LITTLE_WORK:
-            limits = [max(positions, ragged.limit) for ragged in padding.axes]
+            axes = [replace(ragged, limit=max(positions, ragged.limit)) for ragged in padding.axes]
         else:
-            limits = [self._limit(padding, batch, n, positions) for n in range(len(padding.axes))]
-        axes = (replace(a, limit=limit) for a, limit in zip(padding.axes, limits, strict=True))
+            axes = [self._limited(padding, batch, n, positions) for n in range(len(padding.axes))]
         return replace(padding, axes=tuple(axes))
 
-    def _limit(self, padding: Padding, batch: Batch, number: int, positions: float | None) -> float:
+    def _limited(
+        self, padding: Padding, batch: Batch, number: int, positions: float | None
+    ) -> RaggedAxis:
         ragged, own = padding.axes[number], _lengths(padding, batch)
         limit, most = int(ragged.limit), positions or math.inf
 
@@ -99,9 +100,10 @@ class Trial:
                 with suppress(Untried):  # Code that crops or branches may do so at a shorter one.
                     self._compare(padding, batch, stretched(limit), with_gradients=False)
                 between = range(limit + ragged.unit, length, ragged.unit)
-                return limit + ragged.unit * bisect_left(between, True, key=fails)
+                limit += ragged.unit * bisect_left(between, True, key=fails)
+                return replace(ragged, limit=limit, is_strict=True)
             limit = length
-        return max(limit, positions or 0)
+        return replace(ragged, limit=max(limit, positions or 0))
 
     def _short_batches(self, padding: Padding) -> Iterator[Batch]:
         """The shortest, where padding shows most, and a more usual one: pairs before the rest."""
