@@ -23,6 +23,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from multiprocessing.connection import Client
 from multiprocessing.process import BaseProcess
+from pathlib import Path
+from types import ModuleType
 
 from xlatrain.backends import load_backend
 from xlatrain.errors import RunError
@@ -63,7 +65,7 @@ def main() -> None:
 
 def _preload_and_wait(preload: Preload) -> Launch:
     """Import the libraries, and wait for a job. Start afresh if it would import them otherwise."""
-    started_with, is_loaded = dict(os.environ), False
+    started_with, started_at, is_loaded = dict(os.environ), time.time(), False
     with suppress(Exception):  # After a fresh start, the job reports it.
         import_module("xlatrain.training.entry")
         load_backend(preload.backend)
@@ -76,7 +78,9 @@ def _preload_and_wait(preload: Preload) -> Launch:
     except EOFError:  # The caller has ended.
         os._exit(0)
     late = settings_to_add(started_with, os.environ, environment)
+    added_by_imports = [folder for folder in sys.path if folder not in preload.import_path]
     is_same = is_loaded and launch.hardware.backend == preload.backend
+    is_same = is_same and not _has_edited_module(started_at, added_by_imports)
     if late is None or not is_same or _finds_other_modules(preload.import_path, launch.import_path):
         with tempfile.TemporaryFile() as file:
             pickle.dump((launch, None), file)
@@ -84,9 +88,20 @@ def _preload_and_wait(preload: Preload) -> Launch:
             os.dup2(file.fileno(), 0)
         os.execve(sys.executable, sys.orig_argv, environment)
     os.environ.update(late)
-    added_by_imports = [folder for folder in sys.path if folder not in preload.import_path]
     sys.path[:] = launch.import_path + added_by_imports
     return launch
+
+
+def _has_edited_module(since: float, own_folders: list[str]) -> bool:
+    """Whether an imported file has been changed, outside the folders where imports write theirs."""
+    modules = (m for m in list(sys.modules.values()) if isinstance(m, ModuleType))
+    specs = (vars(module).get("__spec__") for module in modules)
+    for spec in specs:
+        if spec and spec.has_location and not spec.origin.startswith(tuple(own_folders)):
+            with suppress(OSError):  # It is in an archive.
+                if Path(spec.origin).stat().st_mtime > since:
+                    return True
+    return False
 
 
 def _finds_other_modules(old_path: list[str], new_path: list[str]) -> bool:

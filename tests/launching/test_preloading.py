@@ -40,7 +40,10 @@ import importlib.util, os, psutil, xlatrain
 os.umask(0o22)
 xlatrain.preload()
 xlatrain.preload()
-(waiting,) = (p for p in psutil.Process().children() if "launcher" in str(p.cmdline()))
+found = []
+while not found:  # A process has no command line for a moment after it has started.
+    found = [p for p in psutil.Process().children() if "launcher" in str(p.cmdline())]
+(waiting,) = found
 print(waiting.pid, flush=True)
 {between}
 cores = 2 if importlib.util.find_spec("torch_xla") else 1  # More would need another back end.
@@ -71,10 +74,16 @@ def run(script, monkeypatch):
             {"setting": "late"},
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            "os.utime('site/sitecustomize.py', (2**32, 2**32))",
+            ["same", "same"],
+            {},
+            marks=pytest.mark.slow,
+        ),
         pytest.param("os.umask(0o77)", ["new"], {"umask": 0o77}, marks=COLD),
         ("waiting.kill(); os.waitid(os.P_PID, waiting.pid, os.WEXITED | os.WNOWAIT)", ["new"], {}),
     ],
-    ids=["real imports", "no change", "a variable", "the umask", "killed"],
+    ids=["real imports", "no change", "a variable", "an imported file", "the umask", "killed"],
 )
 def test_a_job_runs_in_the_preloaded_process_if_that_is_as_a_new_one(
     between, starts, seen, monkeypatch
