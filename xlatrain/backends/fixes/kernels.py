@@ -37,8 +37,10 @@ host_runs: Counter[str] = Counter()
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _registering = threading.Lock()
-# By dispatch key. A library's kernels stay registered for as long as it is kept.
-_libraries: dict[str, list[torch.library.Library]] = {}
+# By dispatch key, each fixed operation's kernel.
+_fixed: dict[str, dict[OpOverload, "Kernel"]] = {}
+# A library's kernels stay registered for as long as it is kept.
+_libraries: list[torch.library.Library] = []
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,14 @@ class OpFixes:
     def register_kernels(self) -> None:
         """Register `kernels` with the dispatcher, from now until the process ends."""
         with _registering:
-            if self.dispatch_key not in _libraries:
-                _libraries[self.dispatch_key] = register(self.kernels, self.dispatch_key)
+            if self.dispatch_key not in _fixed:
+                _register(self.kernels, self.dispatch_key)
 
     def register_more(self, table: Table) -> None:
-        """Register `kernels` again, wrapped in the rows of `table`."""
+        """Register the rows of `table` too. They wrap those of `kernels`."""
+        self.register_kernels()
         with _registering:
-            more = register([*table, *self.kernels], self.dispatch_key)
-            _libraries.setdefault(self.dispatch_key, []).extend(more)
+            _register(table, self.dispatch_key)
 
 
 @dataclass(frozen=True)
@@ -101,12 +103,13 @@ def when(condition: Callable[..., Any], fix: Fix) -> Fix:
     return run
 
 
-def register(table: Table, key: str) -> list[torch.library.Library]:
-    """Fix each operation, in place and with `out=` too, for as long as the result is kept."""
+def _register(table: Table, key: str) -> None:
+    """Fix each operation, in place and with `out=` too, around any fix that it already has."""
+    earlier = _fixed.get(key, {})
     kernels: dict[OpOverload, Kernel] = {}
     for fix, names in reversed(table):
         for operation in (found for name in names.split() for found in _named(name)):
-            inner = kernels.get(operation) or unfixed(operation)
+            inner = kernels.get(operation) or earlier.get(operation) or unfixed(operation)
             kernels[operation] = Kernel(operation, partial(fix, inner))
 
     libraries = {
@@ -118,9 +121,10 @@ def register(table: Table, key: str) -> list[torch.library.Library]:
             impl = partial(libraries[operation.namespace].impl, allow_override=True)
             impl(operation, _unobserved(operation, kernel), key)
             for variant, adapt in _variants(operation):
-                if variant not in kernels:
+                if variant not in kernels and variant not in earlier:
                     impl(variant, _unobserved(operation, partial(adapt, kernel)), key)
-    return list(libraries.values())
+    _libraries.extend(libraries.values())
+    _fixed[key] = earlier | kernels
 
 
 def unfixed(operation: OpOverload) -> Kernel:
