@@ -94,12 +94,19 @@ def test_donating_leaves_every_copy_and_alias_as_pytorch_does(both_ways):
                 parameter.data = held[0][0][name].clone()
             return 0
 
+        def copied_at_once():
+            torch._foreach_copy_(copies := [torch.empty_like(weight)], [weight.detach()])
+            return copies
+
         takes = [
             lambda: copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"])),
             lambda: weight.detach().view(-1).clone(),
             lambda: weight.detach().to(device, copy=True),
             lambda: torch.empty_like(weight).copy_(weight.detach()),
             torch.inference_mode()(lambda: weight.to(device, copy=True)),
+            copied_at_once,
+            lambda: weight.detach().repeat(1, 1),
+            lambda: nn.functional.pad(weight.detach(), (0, 0)),
             lambda: weight.detach().norm(),
             restore,
             lambda: model.load_state_dict(held[0][0]) and 0,
@@ -111,6 +118,44 @@ def test_donating_leaves_every_copy_and_alias_as_pytorch_does(both_ways):
             step(*batch)
             held.append(take())
         return held, teacher.state_dict(), model.state_dict()
+
+    both_ways(scenario)
+
+
+def test_a_donating_step_may_meet_a_weight_twice(both_ways):
+    def scenario(device, wrap):
+        weight = X[:2].clone().to(device)
+        alias = weight.detach()
+
+        def step(x):
+            weight.add_(x * 0.1)
+            return alias.sum()
+
+        step = wrap(step, donate=True)
+        scale = wrap(lambda x: weight.mul_(x.sigmoid()).sum(), capture=True, donate=True)
+        return [call(weight.detach()) for call in [step, scale] * 3], weight
+
+    both_ways(scenario)
+
+
+def test_a_state_dict_that_was_taken_earlier_follows_the_weights_inside_the_step(both_ways):
+    def scenario(device, wrap):
+        model = small_net().to(device)
+        if device.type == "cpu":  # Neighbours in one buffer share no memory.
+            flat = nn.utils.parameters_to_vector(model.parameters()).detach()
+            nn.utils.vector_to_parameters(flat, model.parameters())
+        optimizer, state = optim.SGD(model.parameters(), 0.1), model.state_dict()
+        train, average = training_step(model, optimizer), copy.deepcopy(state)
+
+        def averaging(*batch):
+            train(*batch)
+            for name, value in state.items():
+                average[name].lerp_(value, 0.5)
+
+        unread = wrap(lambda *batch: (len(state), train(*batch)), capture=True)
+        for step, batch in zip([wrap(averaging), unread] * 2, batches(device, 4), strict=True):
+            step(*batch)
+        return average, state
 
     both_ways(scenario)
 

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -185,6 +186,49 @@ def test_a_cpu_tensor_is_followed_however_it_is_changed(both_ways):
         return found, center, calls
 
     both_ways(scenario)
+
+
+def test_large_tensors_and_arrays_on_the_host_are_followed(both_ways):
+    def scenario(device, wrap):
+        size = 1_100_000
+        tensor, array = torch.ones(size), np.ones(size, np.float32)
+        counts, tally, bank = torch.zeros(size), np.zeros(size, np.float32), torch.zeros(size)
+
+        def counted(x):
+            counts.data += 1
+            return x * counts[:6]
+
+        def tallied(x):
+            tally[:6] += 1
+            return x * torch.tensor(tally[:6])
+
+        def banked(x):
+            bank[:6] += x[0].cpu()
+            return x
+
+        x, found = X.to(device), []
+        steps = lambda x: x * tensor[-6:], lambda x: x * torch.from_numpy(2 * array[-6:])
+        steps = [wrap(step, capture=True) for step in steps]
+        for change in (lambda: 0, lambda: tensor.data.mul_(2), lambda: array.fill(3)):
+            change()
+            found += [step(x) for step in steps]
+        for step in map(wrap, (counted, tallied, banked)):
+            found += [step(x) for _ in range(3)]
+        return found, counts[:6], tally[:6], bank[:6]
+
+    both_ways(scenario)
+
+
+def test_data_too_large_to_follow_is_refused_only_if_the_step_reads_it(backend):
+    def run():
+        tensor, array = torch.empty(2**24 + 1), np.empty(2**24 + 1, np.float32)
+        x = X.to(load_backend(backend).device())
+        wrap = partial(xlatrain.compile_step, backend=backend, capture=True)
+        assert wrap(lambda x: x * len(array) / tensor.shape[0])(x).cpu().allclose(X)
+        with pytest.raises(xlatrain.InputError, match="array, which is over 64 MiB on the host"):
+            wrap(lambda x: x * torch.from_numpy(array[:6]))(x)
+
+    on_device(run)
 
 
 DRAWS = {

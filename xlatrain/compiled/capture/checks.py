@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from xlatrain.backends.fixes.kernels import host_runs
 from xlatrain.backends.protocols import Backend, Graph, Untraceable, is_on_device
 from xlatrain.compiled.capture.generators import GENERATOR_TYPES
+from xlatrain.compiled.capture.large_values import Large
 from xlatrain.compiled.capture.locating import first_line_where
 from xlatrain.compiled.capture.python_state import Entry, PythonState, Slot, changes
 from xlatrain.compiled.capture.snapshot import Snapshot
@@ -80,6 +81,7 @@ def capture(
     `is_alone` promises that no other thread reads a device or draws a random number meanwhile.
     """
     snapshot = Snapshot(state, copies_all=backend.device().type == "cpu")
+    function = snapshot.large.watching(function)
     run = partial(backend.trace, function, *arguments)
     try:
         with backend.without_collectives() as collectives:
@@ -91,10 +93,11 @@ def capture(
                     verdict, scratch = _try_out(backend, run, arguments, snapshot, state)
             if isinstance(verdict, _Suspicion):
                 changed = _changes_since(snapshot, state.look())
+                changes_state = bool(changed) or snapshot.large.changed()
                 verdict = _scheduled(changed, state) or verdict
                 snapshot.restore()
                 line = first_line_where(verdict.watch(), run) if verdict.watch else None
-                return Unsafe(verdict.cause, verdict.fix, line, bool(changed), bool(collectives))
+                return Unsafe(verdict.cause, verdict.fix, line, changes_state, bool(collectives))
         graph = run() if collectives else verdict
     except Untraceable as stop:
         # The trace stopped short, so only a real call can show what else the function does.
@@ -103,15 +106,17 @@ def capture(
         with backend.without_collectives() as collectives, keeping_generators():
             function(*map_tensors(torch.clone, arguments))
             changed = _changes_since(snapshot, state.look())
+            changes_state = bool(changed) or snapshot.large.changed()
             if (why := _scheduled(changed, state)) and why.watch:
                 snapshot.restore()
                 copies = map_tensors(torch.clone, arguments)
                 line = first_line_where(why.watch(), partial(function, *copies))
         cause, fix = (why or stop).cause, (why or stop).fix
-        return Unsafe(cause, fix, line, bool(changed), bool(collectives))
+        return Unsafe(cause, fix, line, changes_state, bool(collectives))
     finally:
         snapshot.restore()
     _make_unusable(scratch)
+    state.large = snapshot.large.used
     return graph
 
 
@@ -140,6 +145,7 @@ def _try_out(
     """Trace twice and compare. Also give the slots that each call writes before it reads them."""
     graphs: list[Graph] = []
     looks: list[dict[str, Entry]] = []
+    checksums: dict[Large, int | None] = {}
     for trial in range(2):
         backend.set_seed(trial)  # A step that reads or resets the seed then traces unalike.
         reads, fallbacks, generators = _counts(backend)
@@ -153,6 +159,10 @@ def _try_out(
         suspicion = _fell_back(backend, fallbacks) or _read_on_host(backend, reads)
         if suspicion := suspicion or _drew(generators):
             return suspicion, []
+        for large in snapshot.large.used:
+            if checksums.setdefault(large, now := large.checksum()) != now:
+                written = _changed(Slot(large.path, large, "value"))
+                return replace(written, watch=_watcher(large.checksum)), []
 
     # What only the first call changes is a cache, as long as both calls trace alike.
     changing = changes(*looks)

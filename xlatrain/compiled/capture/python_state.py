@@ -19,13 +19,17 @@ from torch.utils.data import DataLoader, Dataset
 
 from xlatrain.backends.protocols import Uploader, is_on_device
 from xlatrain.compiled.capture.generators import GENERATOR_TYPES, generator_state
+from xlatrain.compiled.capture.large_values import (
+    MOST_BYTES_READ,
+    MOST_ELEMENTS,
+    Large,
+    is_plain_on_cpu,
+)
 from xlatrain.origins import is_installed, is_users_own, names_in
 from xlatrain.trees import Unusable
 
-# Larger things are data, not state: only their length or identity is watched.
+# A longer container is data, not state: only its length and its first items are watched.
 _MOST_ITEMS = 10_000
-MOST_ELEMENTS = 1_000_000
-_MOST_BYTES_READ = 2**20
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 # Other threads change these while a step runs.
@@ -112,6 +116,8 @@ class PythonState:
         self.roots, self.managed, self._hidden = dict(roots), managed, hidden
         # Once a traced step may change it, no replay may rely on it.
         self.may_change = False
+        # The large values that the last capture used, whose contents no `mark` sums up.
+        self.large: list[Large] = []
         # Every object met by the last `look`; and by its path, the first that was met there.
         self.objects: list[Any] = []
         self.reached: dict[str, Any] = {}
@@ -235,12 +241,11 @@ def mark(value: Any) -> object:
 
 def _checksum(tensor: torch.Tensor) -> int | None:
     """Of a CPU tensor, as a write through `.data` or NumPy leaves its version as it was."""
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    if not (is_plain and tensor.is_cpu):
+    if not is_plain_on_cpu(tensor):
         return None
     storage = tensor.untyped_storage()  # A trace would take any other way to read it for its own.
     address, size = storage.data_ptr(), storage.nbytes()
-    return address if size > _MOST_BYTES_READ else zlib.crc32(ctypes.string_at(address, size))
+    return address if size > MOST_BYTES_READ else zlib.crc32(ctypes.string_at(address, size))
 
 
 def changes(before: dict[str, Entry], after: dict[str, Entry]) -> list[Slot]:

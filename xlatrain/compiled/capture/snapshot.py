@@ -13,20 +13,22 @@ from xlatrain.compiled.capture.generators import (
     generator_state,
     set_generator_state,
 )
-from xlatrain.compiled.capture.python_state import MISSING, MOST_ELEMENTS, PythonState, mark
+from xlatrain.compiled.capture.large_values import MOST_ELEMENTS, LargeValues
+from xlatrain.compiled.capture.python_state import MISSING, PythonState, mark
 
 
 class Snapshot:
     """A copy of the Python state as it is now, which `restore` puts back."""
 
     def __init__(self, state: PythonState, copies_all: bool = False) -> None:
-        """Large tensors on the CPU are taken for data and left out, unless it `copies_all`."""
+        """Large tensors on the CPU are left to `large`, unless it `copies_all`."""
         self._state = state
         self.entries = state.look()
         objects = state.objects
         self._contents = [
             (value, _copy_contents(value, copies_all), mark(value)) for value in objects
         ]
+        self.large = LargeValues(objects, state.reached)
         self._holders = {id(h) for v in objects for h in (v, getattr(v, "__dict__", None))}
 
     def restore(self) -> None:
@@ -38,6 +40,7 @@ class Snapshot:
         for value, contents, old_mark in self._contents:
             if contents is not None and mark(value) != old_mark:
                 _put_contents(value, contents)
+        self.large.restore()
         # Last, as a dict that the step added to and then replaced is only now within reach again.
         for path, entry in self._state.look().items():
             if path not in self.entries and id(entry.slot.holder) in self._holders:

@@ -2,7 +2,7 @@
 
 import atexit
 import sys
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial, update_wrapper
@@ -151,6 +151,8 @@ class _LiveStep(Wrapper, Generic[P, R]):
         self._state: frozenset[Hashable] = frozenset()
         # The last calls that needed a new graph, with the values that each saw.
         self._recent: deque[tuple[int, dict[str, Any]]] = deque(maxlen=_MOST_VALUES)
+        # How often each large value on the host has been written to.
+        self._writes: Counter[str] = Counter()
         self._asserts: list[Asserts] = []
         atexit.register(_check_unread, self._asserts, backend)  # Those of a loop's last calls.
         self._calls = 0
@@ -220,14 +222,30 @@ class _LiveStep(Wrapper, Generic[P, R]):
             if backend.lazy:
                 backend.lazy.materialize([*live.tensors, *inputs.gradients, *tensors])
             grad_mode = torch.is_grad_enabled(), autocast
-            key = self._state, arguments.key, inputs.with_gradient, settings_key, grad_mode
-            if not captures and (replay := cache.programs.get(key)):
+            key = (
+                self._state,
+                arguments.key,
+                inputs.with_gradient,
+                settings_key,
+                grad_mode,
+                self._writes.total(),
+            )
+            replay = cache.programs.get(key)
+            traced = replay.traced if replay else cache.graphs.get(key)
+            if not captures and traced and (written := traced.outdated_by()):
+                self._writes.update(written)
+                return self._find(arguments, seed)
+            if not captures and replay:
                 return replay, live, inputs
             find_graph = partial(
                 cache.find_graph, key, partial(self._capture, live, arguments, inputs)
             )
             if key in cache.graphs:
-                seen = {"an argument": arguments.values, "an optimizer's setting": settings_key}
+                seen: dict[str, Any] = {
+                    "an argument": arguments.values,
+                    "an optimizer's setting": settings_key,
+                }
+                seen |= {f"the contents of {path}": n for path, n in self._writes.items()}
                 if captures and (unsafe := self._changes_too_often(live.summary | seen)):
                     cache.give_up(unsafe)
                 replay = cache.find_program(key, partial(_compile, find_graph, inputs, seed))

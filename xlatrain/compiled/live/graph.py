@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from xlatrain.backends.protocols import Backend, Graph, Profiler, Program, Untraceable
 from xlatrain.compiled.asserts import Asserts
 from xlatrain.compiled.capture.checks import Unsafe, capture, with_advice_for_updates
+from xlatrain.compiled.capture.large_values import MOST_BYTES_WATCHED, Large
 from xlatrain.compiled.capture.python_state import PLAIN, Slot, changes
 from xlatrain.compiled.capture.snapshot import Snapshot
 from xlatrain.compiled.context import step_context
@@ -24,6 +25,10 @@ from xlatrain.trees import Tensors, flatten, map_tensors
 
 _RESULTS = (torch.Tensor, torch.dtype, torch.device, *PLAIN)
 _NO_BACKWARD = b"A compiled step's results have no graph. Call backward() inside the step."
+_READS_ALIAS = Unsafe(
+    "it changes a tensor, and reads another that shares its memory",
+    "Use the tensor itself, or take its view or its `state_dict()` inside the step.",
+)
 
 
 class Inputs(NamedTuple):
@@ -63,6 +68,8 @@ class LiveGraph:
         self._function, self._live, self._settings = function, live, settings
         self._backend, self._attention = backend, attention
         self._donates = donate and backend.device().type != "cpu"
+        # Only a trace of lazy tensors shows a write in the tensor's aliases.
+        self._aliases = [] if backend.lazy else live.aliases()
         # What tracing finds: which live tensors change; which results required a gradient; the
         # plain values that every call sets, as `model.eval()` does; and the parameters whose
         # optimizer took a step.
@@ -71,8 +78,9 @@ class LiveGraph:
         self._differentiable: list[bool] = []
         self._assignments: dict[str, tuple[Slot, Any]] = {}
         self._updated: set[int] = set()
-        self._changes_arguments = self._clears_gradients = False
+        self._changes_arguments = self._clears_gradients = self._reads_alias = False
         self._returned_object: str | None = None
+        self._large: list[Large] = []
 
     def capture(self, arguments: Arguments, inputs: Inputs) -> "LiveGraph | Unsafe":
         """Trace and check the step. Give this object, or the reason why it may not be replayed."""
@@ -91,18 +99,25 @@ class LiveGraph:
             examples = self._examples(inputs)
             generators = stack.enter_context(ExitStack())
             generators.enter_context(keeping_generators())
-            verdict = capture(backend, step, examples, self._live.python_state(), is_alone=False)
+            state = self._live.python_state()
+            verdict = capture(backend, step, examples, state, is_alone=False)
             if isinstance(verdict, Unsafe):
                 return with_advice_for_updates(verdict, self._live.optimizers)
             if backend.device().type != "cpu":  # There the trial has seeded the host's generator.
                 generators.pop_all()  # The step drew nothing, and a loader's draws must stand.
-            self.graph = verdict
+            self.graph, self._large = verdict, state.large
             self._changed = list(verdict.result_placeholders().effects.changed)
             self._unchanged = sorted(set(range(len(inputs.live))).difference(self._changed))
             self._clears_gradients = bool(self._updated) and not self._reads_gradients(
                 step, examples
             )
-        return self._escapes() or self
+        if self._reads_alias:
+            return _READS_ALIAS
+        return self._escapes() or self._too_large() or self
+
+    def outdated_by(self) -> list[str]:
+        """The large values on the host that it holds as constants, and that have changed since."""
+        return [large.path for large in self._large if large.changed()]
 
     def compile(self, inputs: Inputs, seed: torch.Tensor | None) -> Program:
         """Compile the graph, with the tensors that the step changes as the program's state."""
@@ -122,10 +137,11 @@ class LiveGraph:
         self, program: Program, live: LiveObjects, inputs: Inputs, seed: Any, given: Tensors
     ) -> tuple[Any, Asserts]:
         """Run `program`. Leave the live objects and the `given` arguments as the step would."""
-        changed, *rest = self._operands(inputs)
+        changed, *rest, arguments = self._operands(inputs)
+        state = changed
         if self._donates:
-            donation.prepare(changed, self._backend)
-        outputs: _Outputs = program(changed, *rest, seed)
+            state, arguments = donation.prepare(changed, arguments, self._backend)
+        outputs: _Outputs = program(state, *rest, arguments, seed)
         live.apply(outputs.effects)
         if self._donates:
             donation.note_replayed(changed)
@@ -174,7 +190,10 @@ class LiveGraph:
             kept = backend.is_unchanged(now, inputs.arguments)
             written = {place: now[place] for place, is_kept in enumerate(kept) if not is_kept}
             result = map_tensors(lambda t: t.detach().to(backend.device(), copy=True), result)
-            return _Outputs(effects, written, result, step.asserts)
+            outputs = _Outputs(effects, written, result, step.asserts)
+            if outdated := [inputs.live[j] for i, j in self._aliases if i in effects.changed]:
+                self._reads_alias |= backend.depends_on(flatten(outputs)[1], outdated)
+            return outputs
 
     def _reads_gradients(self, step: Callable[..., _Outputs], examples: Inputs) -> bool:
         """Trace once more with a gradient on every parameter, to see whether any is read."""
@@ -201,6 +220,16 @@ class LiveGraph:
         if self._returned_object:
             fix = "Return tensors and numbers, alone or in tuples, lists and dicts."
             return Unsafe(f"it returns a {self._returned_object}", fix)
+        return None
+
+    def _too_large(self) -> Unsafe | None:
+        for large in self._large:
+            if not large.is_watched:
+                return Unsafe(
+                    f"it uses {large.path}, which is over {MOST_BYTES_WATCHED >> 20} MiB on the "
+                    "host, where a change to it would go unseen",
+                    "Move it to the device once, outside the step.",
+                )
         return None
 
 

@@ -1,9 +1,10 @@
 """The modules, optimizers and other tensors that a user's own step reaches, and keeps using."""
 
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import permutations
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -126,6 +127,15 @@ class LiveObjects:
         found = {i: grad for i in self.trained if (grad := self.tensors[i].grad) is not None}
         return Places(found), list(found.values())
 
+    def aliases(self) -> list[tuple[int, int]]:
+        """Each pair of tensors whose memory overlaps, in both orders."""
+        by_storage = defaultdict(list)
+        for place, tensor in enumerate(self.tensors):
+            if tensor.layout == torch.strided and tensor.numel():
+                by_storage[tensor.untyped_storage()].append((place, _span(tensor)))
+        pairs = (pair for group in by_storage.values() for pair in permutations(group, 2))
+        return [(i, j) for (i, a), (j, b) in pairs if a.start < b.stop and b.start < a.stop]
+
     @contextmanager
     def bound(self, values: Tensors, places: Places, gradients: Tensors) -> Iterator[None]:
         """Put a trace's inputs into the live tensors, and afterwards what they held before."""
@@ -230,6 +240,15 @@ class LiveObjects:
 
     def _is_on_host(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and not is_on_device(value, self._backend)
+
+
+def _span(tensor: torch.Tensor) -> range:
+    """The bytes of its storage, from its first element to its last."""
+    first, size = int(tensor.storage_offset()), tensor.element_size()
+    last = first + sum(
+        (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return range(first * size, (last + 1) * size)
 
 
 def _unused_attributes(step: Callable[..., Any], roots: dict[str, Any]) -> Callable[[Slot], bool]:
