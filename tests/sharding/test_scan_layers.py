@@ -179,6 +179,18 @@ def test_by_default_layers_are_scanned_where_it_pays(model, keys, is_scanned, mo
 
 
 @slow
+def test_by_default_a_run_needs_no_protobuf(monkeypatch):
+    hidden = "import sys; sys.modules['google.protobuf'] = None\n"
+    hidden += "sys.modules['xlatrain.backends.xla.rolling'] = None"  # The tests' forks have it.
+    Path("sitecustomize.py").write_text(hidden)
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=":")
+    model, data = tower(8), reference.blobs(64)
+    result = Trainer(model=model, data=data, optimizer=SGD, max_steps=2, batch_size=16).fit()
+    expected, _ = reference.train(model, data, 2, 16, lambda p: torch.optim.SGD(p, 0.1, 0.9))
+    reference.assert_same_weights(result.model, expected)
+
+
+@slow
 def test_norms_stay_each_layers_own():
     model = transformer(layers=4)
     with torch.no_grad():

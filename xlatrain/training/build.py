@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -180,6 +181,8 @@ def _scanning_can_pay(worker: Worker, job: Job) -> bool:
     The TPU compiler has not seen its loops, and fsdp would hold whole stacks on the host. A step
     that is retraced, and each generated token, would copy every layer out of the stacks.
     """
+    if not (find_spec("google") and find_spec("google.protobuf")):  # Only the xla extra brings it.
+        return False
     recipe = job.recipe
     is_replayed_training = job.task == "train" and recipe.capture is not False
     is_on_cpu_replicas = worker.hardware.device == "cpu" and recipe.parallel == "replicas"
