@@ -82,6 +82,9 @@ class ChunkedCrossEntropy:
     ) -> tuple[torch.Tensor, torch.Tensor, HeadInputs]:
         """Each token's loss and prediction, and the `wanted` gradients of `losses * scales`."""
         hidden, weight = head.hidden.to(self.dtype), head.weight.to(self.dtype)
+        if wanted.hidden and not wanted.weight:
+            # Or XLA would make its copies of a frozen head ahead of the steps' loop, and keep them.
+            hidden, weight = self.barrier([hidden, weight])
         bias = None if head.bias is None else head.bias.to(self.dtype)
         scales = scales * (labels != self.ignore_index)
         chunks: list[Named] = []
