@@ -74,12 +74,17 @@ def test_a_model_larger_than_this_machines_memory_is_told_not_to_fit(runtime):
 
 
 @pytest.mark.slow
-def test_a_base_in_bf16_is_not_counted_again_in_fp32():
-    if not find_spec("jax"):
-        pytest.skip("needs JAX's compiler")
-    found = plan(model={"lora": {"r": 1}, "args": {"layers": 4}}, precision="bf16")
+def test_a_base_in_bf16_is_not_counted_again_in_fp32(runtime):
+    found = plan(model={"lora": {"r": 1}, "args": {"layers": 4}}, precision="bf16", backend=runtime)
     assert found.memory["weights"] == pytest.approx(8 * MIB, rel=0.03)
     assert found.memory["activations"] < 10 * MIB  # The copies would take 16.
+
+
+@pytest.mark.slow
+def test_the_state_is_counted_once_as_a_step_updates_it_in_place(runtime):
+    keys = {"optimizer": "adamw", "steps_per_execution": 1, "backend": runtime}
+    found = plan(model={"args": {"layers": 2}}, **keys)
+    assert found.memory["activations"] < found.memory["weights"] + found.memory["optimizer"]
 
 
 @pytest.mark.slow

@@ -47,17 +47,22 @@ def count_on_cpu(source: HloProgram) -> Counts:
 
 
 def compile_on_cpu(cores: int, source: HloProgram) -> Compiled:
-    """The memory on each of `cores`. The process must not have used JAX yet.
-
-    XLA:CPU would keep an fp32 copy of each bf16 array that it multiplies. So it is given fp16,
-    which has the same size, and told not to upcast that.
-    """
+    """The memory on each of `cores`. The process must not have used JAX yet."""
     import jax
 
     jax.config.update("jax_num_cpu_devices", cores)
-    module = as_mlir(source).replace(b"bf16>", b"f16>")
+    module = in_fp16(as_mlir(source).decode()).encode()
     executable = _compile(source, module, cores, KEEPING_FP16)
     return Compiled(memory_of(executable), None, is_from_cpu=True)
+
+
+def in_fp16(module: str) -> str:
+    """MLIR with fp16 in place of bf16, to compile with `KEEPING_FP16`.
+
+    XLA:CPU makes an fp32 copy of each bf16 array that it multiplies or gathers from, and a TPU
+    does not. fp16 has the same size, and XLA:CPU can be told to leave it as it is.
+    """
+    return module.replace("bf16>", "f16>")
 
 
 def _compile(source: HloProgram, module: bytes, cores: int, settings: dict[str, object]) -> Any:

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from xlatrain.backends.fx.graph import Graph
+from xlatrain.backends.fx.graph import Graph, trace
 from xlatrain.backends.protocols import Untraceable
 from xlatrain.backends.torch_tpu.backend import TorchTpuBackend
 from xlatrain.errors import InputError, RunError
 from xlatrain.origins import users_line
-from xlatrain.planning.cpu_counts import OPTIONS
+from xlatrain.planning.cpu_counts import KEEPING_FP16, in_fp16
 from xlatrain.planning.shapes_only import Exported
 from xlatrain.tpu.compiler import Compiled
 from xlatrain.tpu.runtimes import INTERNALS_MOVED
-from xlatrain.trees import Tree, map_tensors
+from xlatrain.trees import Tree, flatten, map_tensors
 
 
 class TorchTpuShapes(TorchTpuBackend):
@@ -30,7 +30,7 @@ class TorchTpuShapes(TorchTpuBackend):
     def __init__(self, reports: Path) -> None:
         super().__init__()
         self._reports = reports
-        options = OPTIONS | {"xla_dump_to": reports, "xla_dump_hlo_module_re": "xlatrain"}
+        options = KEEPING_FP16 | {"xla_dump_to": reports, "xla_dump_hlo_module_re": "xlatrain"}
         for name, value in options.items():
             text = str(value).lower() if isinstance(value, bool) else value
             os.environ["XLA_FLAGS"] += f' --{name}="{text}"'
@@ -61,9 +61,12 @@ class TorchTpuShapes(TorchTpuBackend):
         """Only the TPU compiler's times need labels."""
 
     def compile(self, function: Callable[..., Tree], *examples: Tree, donate: bool = False) -> Any:
+        assert self._lowering
+        graph = trace(self, function, examples, is_pure=True)
+        module = self._lowering.lower_whole(graph, len(flatten(examples[0])[1]) if donate else 0)
         pattern = "*memory-usage-report.txt"
         earlier = set(self._reports.glob(pattern))
-        super().compile(function, *examples, donate=donate)
+        self._lowering.compile_text(in_fp16(module))
         texts = [report.read_text() for report in set(self._reports.glob(pattern)) - earlier]
         if len(texts) != 1 or not (found := re.search(r"Total bytes used: (\d+)", texts[0])):
             raise RunError("XLA's CPU plugin wrote no report of the step's memory.")

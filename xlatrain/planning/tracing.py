@@ -88,11 +88,6 @@ def _trace(recipe: Recipe, hardware: Hardware, backend: ShapesOnly) -> Traced:
     cores, notes = hardware.cores, list[str]()
     worker = planning_worker(hardware, backend, notes)
     backend.set_matmul_precision(recipe.matmul_precision)
-    if hardware.backend == "torch_tpu" and recipe.precision == "bf16":
-        notes.append(
-            "On TorchTPU this count includes fp32 copies of bf16 weights, which a TPU does not "
-            "make. They can be most of it, so a plan that does not fit may still run."
-        )
     if recipe.capture is False:
         notes.append(f"The step has capture: false. {HOST_BOUND}")
     recipe = recipe.model_copy(update={"num_workers": 0})

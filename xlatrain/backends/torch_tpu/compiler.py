@@ -21,6 +21,7 @@ from torch_tpu._internal.compile.tpu_torch_compile import (
     ScanDirection,
     build_mlir,
     clear_export_mode_default_device_generators,
+    compile_mlir,
     create_scan_op,
     get_device_state_tensor,
     make_export_mode_device_generator,
@@ -52,6 +53,7 @@ _WHILE = """
     return {results} : {types}
   }}
 """
+_ARGUMENT = r"%arg\d+: (tensor<[\w<>]*>)"
 _lowers: dict[Any, bool] = {}
 
 
@@ -96,6 +98,23 @@ def compile_whole(graph: Graph, donated: int) -> Callable[[Tensors], Tensors]:
         return executable(*operands[:donated], *map(as_buffer, operands[donated:]))
 
     return execute
+
+
+def lower_whole(graph: Graph, donated: int) -> str:
+    """The StableHLO of the program that `compile_whole` makes, for `compile_text`."""
+    examples = [placeholder(*shape) for shape in graph.input_shapes + shapes(graph.constants)]
+    with torch.no_grad(), torch.autocast("tpu", enabled=False), _noting_operations() as generator:
+        arguments = [*examples, get_device_state_tensor(generator)]
+        results = graph.module.forward(*(tensor.clone() for tensor in examples))
+        module = serialize_mlir_text(build_mlir(list(map(_copy, results)), arguments))
+    before, main, rest = module.partition("func.func @main(")
+    if donated:
+        rest = re.sub(_ARGUMENT, r"\g<0> {jax.buffer_donor = true}", rest, count=donated)
+    return re.sub(r"module @\S+", "module @xlatrain", before, count=1) + main + rest
+
+
+def compile_text(module: str) -> Any:
+    return compile_mlir(parse_mlir_text(module))
 
 
 @contextmanager
@@ -177,7 +196,7 @@ def _row(column: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 def _looped(module: str, count: int) -> str:
     """Make a module's `main` the body of a loop, which carries its first `count` arguments."""
     signature = next(line for line in module.splitlines() if "func.func @main(" in line)
-    types = re.findall(r"%arg\d+: (tensor<[\w<>]*>)", signature)
+    types = re.findall(_ARGUMENT, signature)
     given, carried = [f"%a{i}" for i in range(len(types))], [f"%v{i}" for i in range(count)]
     name = f"body_{hashlib.sha256(module.encode()).hexdigest()[:16]}"
     main = _WHILE.format(
@@ -196,13 +215,13 @@ def _looped(module: str, count: int) -> str:
 
 
 @contextmanager
-def _noting_operations() -> Iterator[None]:
+def _noting_operations() -> Iterator[torch.Generator]:
     """As while TorchTPU compiles: no operation runs, and the real generator is left alone."""
     generator = torch.tpu.default_generators[torch.accelerator.current_device_index()]  # type: ignore[attr-defined]
     set_export_mode_default_device_generator(make_export_mode_device_generator(generator))
     try:
         with execution_mode.set_eager_mode(execution_mode.EagerMode._INTERNAL_COMPILE_FX_GRAPH):
-            yield
+            yield generator
     finally:
         clear_export_mode_default_device_generators()
 
