@@ -3,6 +3,8 @@
 from benchmarks.rows import Bar, Row
 from benchmarks.turns import Calls, Entry
 
+AS_PLANNED, WITH_COPIES, OF_A_CHIP = "as planned", "with fp32 copies", "of a v5e"
+
 
 def quantized_rows(quick: bool) -> dict[str, Row]:
     return {
@@ -12,24 +14,21 @@ def quantized_rows(quick: bool) -> dict[str, Row]:
     }
 
 
-def _step(**keys: object) -> Entry:
-    return Calls("quantized", "step_gibibytes", keys)
-
-
 def _on_one_chip(layers: int) -> Row:
-    entries = {
-        "nf4": _step(dtype="nf4", layers=layers, tokens=2048, remat=True),
-        "a v5e": Calls("quantized", "chip_gibibytes", {}),
-    }
-    title = f"LoRA on Llama 3.1 8B, {layers} layers, 2,048 tokens, by XLA:CPU's count"
-    bar = Bar("nf4", ("a v5e",), 14 / 16, is_ceiling=True)
+    keys = {"dtype": "nf4", "layers": layers, "tokens": 2048, "remat": True}
+    entries: dict[str, Entry] = {"memory": Calls("quantized", "gibibytes_beside_a_chip", keys)}
+    title = f"LoRA on Llama 3.1 8B in nf4, {layers} layers, 2,048 tokens, by XLA:CPU's count"
+    bar = Bar(f"memory, {WITH_COPIES}", (f"memory, {OF_A_CHIP}",), 14 / 16, is_ceiling=True)
     return Row(title, "GiB", entries, [bar], is_exact=True)
 
 
 def _against_bf16(layers: int) -> Row:
     """The vocabulary is small, so that the linear layers are most of the weights."""
     keys = {"layers": layers, "tokens": 128, "remat": False, "vocab_size": 4096}
-    entries = {dtype: _step(dtype=dtype, **keys) for dtype in ("int8", "bf16")}
+    entries: dict[str, Entry] = {
+        dtype: Calls("quantized", "planned_gibibytes", keys | {"dtype": dtype})
+        for dtype in ("int8", "bf16")
+    }
     title = f"LoRA on {layers} layers of Llama 3.1 8B, 128 tokens, by XLA:CPU's count"
     bar = Bar("int8", ("bf16",), 0.65, is_ceiling=True)
     return Row(title, "GiB", entries, [bar], is_exact=True)
