@@ -40,6 +40,17 @@ def trained_twice(script, patch, cores):
     return patched, stock
 
 
+def trained_as_on_gpus(script, patch, cores):
+    """As `trained_twice`, but the stock one takes the cores' batches in turn, and averages them."""
+
+    def accumulating(folder, batch_size):
+        trainer = script(folder, 4)
+        trainer.args.gradient_accumulation_steps *= batch_size // 4
+        return trainer
+
+    return trained_twice(accumulating, patch, cores)
+
+
 def assert_replayed():
     assert summary("patched/_xlatrain")["replayed"]
 
@@ -132,8 +143,52 @@ def test_a_subclass_with_its_own_loss_optimizer_and_callback(patch, cores):
         length = {"num_train_epochs": 2, "gradient_accumulation_steps": 2}
         return classifying(folder, batch_size, Weighted, 19, given, **length)
 
-    assert_alike(*trained_twice(script, patch, cores))
+    assert_alike(*trained_as_on_gpus(script, patch, cores), but=["epoch"])
     assert_replayed()
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param("contrastive", marks=pytest.mark.slow), "own labels"]
+)
+def test_any_loss_is_the_mean_of_each_batch_s_own(patch, cores, kind):
+    class Own(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            labels, logits = inputs.pop("labels"), model(**inputs).logits
+            if kind == "contrastive":
+                return (logits @ logits.T).logsumexp(1).mean()
+            return F.cross_entropy(logits, labels.where(labels == 1, 7), ignore_index=7)
+
+    def uneven(rows):
+        """As a collator that drops examples, or cuts them in pieces, gives batches of any size."""
+        kept = rows[: 3 + rows[0]["label"] % 2] if kind == "contrastive" else rows
+        return transformers.DataCollatorWithPadding(tokenizer(), "max_length", 16)(kept)
+
+    def script(folder, batch_size):
+        # The batches have 4, 0, 1 and 2 labels of class 1, and three or four rows.
+        labels = [1, 1, 1, 1, 0, 2, 0, 2, 0, 1, 2, 2, 1, 0, 1, 2] * 3
+        rows = labelled(48, seed=0).remove_columns("label").add_column("label", labels)
+        given = {"train_dataset": rows, "data_collator": uneven}
+        more = {"train_sampling_strategy": "sequential", "gradient_accumulation_steps": 2}
+        return classifying(folder, batch_size, Own, given=given, max_steps=2, **more)
+
+    # For a batch with no labels, transformers logs a number of its own in place of NaN.
+    but = ["loss", "train_loss"] * (kind == "own labels")
+    assert_alike(*trained_as_on_gpus(script, patch, cores), but=but)
+    assert_replayed()
+
+
+@pytest.mark.slow
+def test_a_loss_that_gathers_is_refused(patch, cores):
+    class Gathering(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            logits = model(**inputs).logits
+            return (logits @ self.accelerator.gather(logits).T).logsumexp(1).mean()
+
+    if cores == 1:
+        pytest.skip("One core has all the examples.")
+    patch()
+    with pytest.raises(xlatrain.InputError, match="gathers or reduces"):
+        classifying("patched", 4, Gathering).train()
 
 
 @pytest.mark.slow
@@ -324,8 +379,7 @@ def test_seq2seq_generates_its_predictions(patch, cores):
             preprocess_logits_for_metrics=lambda generated, _: generated + 1,
         )
 
-    patched, stock = trained_twice(script, patch, cores)
-    assert_alike(patched, stock)
+    assert_alike(*trained_as_on_gpus(script, patch, cores))
     assert_replayed()
 
 

@@ -3,14 +3,13 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
-from transformers.trainer_pt_utils import LabelSmoother
 
 from xlatrain import pickling
 from xlatrain.bridge.attributes import names_in_step, replaced
@@ -21,8 +20,8 @@ from xlatrain.hf.trl_logs import DeferredLogs
 from xlatrain.hf.wrappers import hf_models_in
 from xlatrain.training.objectives.metrics import Mean
 from xlatrain.training.objectives.outputs import only_tensors
-from xlatrain.training.objectives.reductions import DenominatorWatcher
-from xlatrain.trees import Unusable, tensors_in
+from xlatrain.training.objectives.reductions import label_normalizer
+from xlatrain.trees import Unusable
 
 # Before the names of the terms of what TRL gathers, and of values given to `self.log`.
 TERM, LOGGED = "term/", "logged/"
@@ -85,7 +84,9 @@ class Models(nn.Module):
 class TrainerObjective:
     """Calls a copy of the trainer's `compute_loss` or `prediction_step` on one core's batch."""
 
-    def __init__(self, trainer: Any, models: Models, support: Support, hidden: set[str]) -> None:
+    def __init__(
+        self, trainer: Any, models: Models, support: Support, hidden: set[str], replicas: int
+    ) -> None:
         """`hidden` names the attributes that the bridge has put on the trainer."""
         self.trainer: Any = object.__new__(type(trainer))
         for name, value in vars(trainer).items():
@@ -95,9 +96,8 @@ class TrainerObjective:
                 vars(self.trainer)[name] = value if _can_be_sent(value) else _left_behind(name)
         self.trainer.state = copy.copy(trainer.state)
         self.trainer.state.log_history = _left_behind("state.log_history")
-        if type(trainer.label_smoother) is LabelSmoother:
-            self.trainer.label_smoother = _Smoother(**vars(trainer.label_smoother))
         self.logs, self._support = DeferredLogs(self.trainer), support
+        self._replicas = replicas
         # As the script last had them.
         self._shared = _shown(self._own_values())
         self._originals = _Originals(models.trained().values())
@@ -105,32 +105,28 @@ class TrainerObjective:
     def __call__(self, models: Models, batch: dict[str, Any]) -> dict[str, Any]:
         """A training batch's loss and metrics. `Training._weighed` explains its numbers."""
         inputs, rounds, share = dict(batch["inputs"]), batch["rounds"], batch["share"]
-        rows = len(tensors_in(inputs)[0])
         with (
-            _Watcher(rows, self._originals) as watcher,
+            _Watcher(self._originals),
             self._bound(models, batch) as metrics,
             replaced(self.trainer, current_gradient_accumulation_steps=rounds),
             self.trainer.compute_loss_context_manager(),
         ):
             items = batch["num_items_in_batch"]
             loss = self._support.compute_loss(self.trainer, models.model, inputs, items)
-        weight, found = share, watcher.denominators(loss)
-        if found and found.is_alone:
-            weight = found.last.count / watcher.round_total(batch) * (share > 0)
         means = {
             name: Mean(value * (share > 0), torch.ones_like(share))
             if name.startswith(TERM)
             else Mean(value, share)
             for name, value in metrics.items()
         }
-        return {"loss": loss * batch["scale"], "weight": weight, **means}
+        return {"loss": loss * batch["scale"], "weight": share, **means}
 
     def predict(
         self, models: Models, batch: dict[str, Any], is_loss_only: bool, ignored: Any
     ) -> tuple[Any, dict[str, Any]]:
         """What `prediction_step` gives, after `preprocess_logits_for_metrics`, and the metrics."""
         trainer, ignore_keys = self.trainer, None if ignored is None else list(ignored)
-        with _Watcher(1, self._originals), self._bound(models, batch) as metrics:
+        with _Watcher(self._originals), self._bound(models, batch) as metrics:
             loss, logits, labels = self._support.prediction_step(
                 trainer, models.model, dict(batch["inputs"]), is_loss_only, ignore_keys
             )
@@ -164,13 +160,14 @@ class TrainerObjective:
     def _bound(self, models: Models, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """Give the trainer this core's model and position. The dict gets what it logs."""
         trainer, device = self.trainer, batch["step"].device
+        accelerator = _OneCore(device, self._replicas)
         metrics: dict[str, Any] = {}
 
         def log(logs: dict[str, Any], start_time: float | None = None) -> None:
             metrics.update({LOGGED + name: value for name, value in logs.items()})
 
         with (
-            replaced(trainer, **models.held(), accelerator=_OneCore(device), log=log),
+            replaced(trainer, **models.held(), accelerator=accelerator, log=log),
             replaced(trainer.args, _setup_devices=device),
             replaced(trainer.state, global_step=batch["step"], epoch=batch["epoch"]),
             self.logs.deferring() as terms,
@@ -186,13 +183,23 @@ class _OneCore:
 
     num_processes, process_index, is_main_process, parallelism_config = 1, 0, True, None
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, replicas: int) -> None:
+        self.device, self._replicas = device, replicas
 
     def unchanged(self, value: Any, *_: Any, **__: Any) -> Any:
         return value
 
-    gather = gather_for_metrics = pad_across_processes = reduce = unwrap_model = unchanged
+    def gather(self, value: Any, *_: Any, **__: Any) -> Any:
+        if self._replicas > 1:
+            raise InputError(
+                "The loss gathers or reduces a tensor over all cores, but each core computes its "
+                "own. For the log, give self.log this core's mean. For a loss over all cores' "
+                'examples, call patch_transformers(parallel="spmd") or cores=1.'
+            )
+        return value
+
+    gather_for_metrics = reduce = gather
+    pad_across_processes = unwrap_model = unchanged
 
     def autocast(self) -> nullcontext[None]:
         return nullcontext()
@@ -211,21 +218,12 @@ class _Originals:
         return set(map(id, self._weights))
 
 
-class _Watcher(DenominatorWatcher):
-    """Also notes class weights, and refuses a loss that reaches the script's own model."""
+class _Watcher(TorchFunctionMode):
+    """Refuses a loss that reaches the script's own model, and lets a batch have no labels."""
 
-    def __init__(self, rows: int, originals: _Originals) -> None:
-        super().__init__(rows)
+    def __init__(self, originals: _Originals) -> None:
+        super().__init__()
         self._originals = originals.ids()
-        self._class_weights: torch.Tensor | None = None
-
-    def round_total(self, batch: dict[str, Any]) -> torch.Tensor:
-        """The count of the labels on all cores, or their weight if the classes have weights."""
-        weights, by_class = self._class_weights, batch["round_by_class"]
-        if weights is None or weights.shape != by_class.shape:
-            return batch["round_count"]
-        total = (by_class * weights.to(by_class)).sum()
-        return torch.where(total > 0, total, batch["round_count"])
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -235,22 +233,17 @@ class _Watcher(DenominatorWatcher):
                 "The loss uses the script's own model, which the cores do not train. In "
                 "compute_loss, use its `model` parameter or self.model."
             )
-        if function in (F.cross_entropy, F.nll_loss):
-            self._class_weights = kwargs["weight"]
-        return super().__torch_function__(function, types, args, kwargs)
+        if function in (F.cross_entropy, F.nll_loss) and _trains_on_a_mean(*args, **kwargs):
+            # With no labels PyTorch's mean is NaN, which would stop the run, and its gradient 0.
+            count = label_normalizer(args[1], kwargs["ignore_index"], kwargs["weight"])
+            return function(*args, **kwargs | {"reduction": "sum"}) / count.where(count > 0, 1)
+        return function(*args, **kwargs or {})
 
 
-class _Smoother(LabelSmoother):
-    """Divides by the count of labels once, so that the cores' losses are weighed by it."""
-
-    def __call__(
-        self, output: Any, labels: Any, shift_labels: bool = False, num_items_in_batch: Any = None
-    ) -> torch.Tensor:
-        smoothed = partial(super().__call__, output, labels, shift_labels)
-        if num_items_in_batch is not None:
-            return smoothed(num_items_in_batch)
-        counted = labels[..., 1:] if shift_labels else labels
-        return smoothed(1) / counted.ne(self.ignore_index).sum()
+def _trains_on_a_mean(scores: torch.Tensor, labels: torch.Tensor, **options: Any) -> bool:
+    is_legacy = options["size_average"] is not None or options["reduce"] is not None
+    is_mean = options["reduction"] == "mean" and not is_legacy
+    return is_mean and scores.requires_grad and not labels.is_floating_point()
 
 
 def _shown(values: dict[str, Any]) -> dict[str, str]:

@@ -170,7 +170,9 @@ class Session:
         refuse_moved({"model": self.trainer.model})
         refuse_gradient_hooks(self.trainer.model)
         self._models = models = Models(self.trainer)
-        objective = TrainerObjective(self.trainer, models, self.support, self.hidden)
+        objective = TrainerObjective(
+            self.trainer, models, self.support, self.hidden, self.hardware.replicas
+        )
         beginning = self._beginning(self.training.examples) if self.training else None
         self._cores = Cores(self._recipe(objective), self.hardware.replicas, beginning)
         tensors = dict(models.named_parameters()) | dict(models.named_buffers())
