@@ -65,11 +65,13 @@ def test_ctrl_c_saves_and_the_resumed_run_has_the_same_dropout(patch):
         return classifying(folder, 4, examples=32, given=given, max_steps=5)
 
     patch()
-    whole, stopped, resumed = script("whole"), script("out", Interrupt()), script("out")
+    whole = script("whole")
     whole.train()
+    stopped = script("out", Interrupt())
     with pytest.raises(KeyboardInterrupt):
         stopped.train()
     assert_same_weights(stopped.model, whole.model.from_pretrained("out/checkpoint-3"))
+    resumed = script("out")
     resumed.train(resume_from_checkpoint=True)
     assert_alike(resumed, whole, but=["train_loss"])
 

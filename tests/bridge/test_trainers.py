@@ -332,6 +332,31 @@ def test_transformers_own_adapter_is_evaluated_and_then_trained_twice(patch, cor
 
 
 @pytest.mark.slow
+def test_each_call_draws_anew_unless_the_script_sets_a_seed(patch):
+    class Drawing(transformers.Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, **_):
+            drawn = torch.rand(4, device=inputs["labels"].device)
+            loss = 0 * model.classifier.bias.sum() + drawn.mean()
+            return (loss, {"logits": drawn}) if return_outputs else loss
+
+        def get_train_dataloader(self):
+            """One that leaves the script's generator alone."""
+            rows = [{"labels": 0}] * 4
+            return torch.utils.data.DataLoader(rows, 4, generator=torch.Generator())
+
+    patch(cores=1)
+    given = {"compute_metrics": None, "data_collator": transformers.default_data_collator}
+    trainer = classifying(
+        "patched", 4, Drawing, given=given, max_steps=1, per_device_eval_batch_size=4
+    )
+    first, second = (trainer.train().training_loss for _ in range(2))
+    transformers.set_seed(trainer.args.seed)
+    assert trainer.train().training_loss == first != second
+    drawn = [trainer.predict([{"labels": 0}] * 8).predictions for _ in range(2)]
+    assert len(np.unique(drawn)) == 16
+
+
+@pytest.mark.slow
 def test_seq2seq_generates_its_predictions(patch, cores):
     class Doubling(transformers.Seq2SeqTrainer):
         def compute_loss(self, model, inputs, **more):

@@ -9,9 +9,11 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from xlatrain.bridge.attributes import replaced
 from xlatrain.bridge.sampling import sample_batches
+from xlatrain.bridge.seeds import script_seed
 from xlatrain.bridge.session import Session
 from xlatrain.bridge.trainers.base import Inputs, Prediction
 from xlatrain.data.loading.batches import groups
+from xlatrain.seeding import Purpose
 from xlatrain.worker.requests import Collated, FindPadding, Predict
 
 
@@ -81,15 +83,17 @@ class Predictor(DataLoaderStateMixin):
         """Run the trainer's `prediction_step` on each batch, each on its own core."""
         session, options = self.session, (is_loss_only, self._ignored)
         padding = self._padding(options)
-        replies = session.ask_some(
-            [
-                Predict(Collated(self._complete(one), find_batch_size(one) or 1), options, padding)
-                for one in batches
-            ]
-        )
+        requests = []
+        for place, one in enumerate(batches, self.batches_done):
+            batch = Collated(self._complete(one), find_batch_size(one) or 1)
+            requests.append(Predict(batch, options, padding, self.seed(place)))
+        replies = session.ask_some(requests)
         for _, metrics in replies:
             session.record("eval", {name: float(value) for name, value in metrics.items()})
         return [prediction for prediction, _ in replies]
+
+    def seed(self, *position: int) -> int:
+        return script_seed(Purpose.EVALUATION, self.session.trainer.state.global_step, *position)
 
     def _complete(self, inputs: Inputs) -> dict[str, Any]:
         return {"inputs": dict(inputs), **self.session.position()}

@@ -120,7 +120,8 @@ def _refuse_bitsandbytes(_: Callable[..., None], quantizer: Any, *__: Any, **___
 @contextmanager
 def _session_of(trainer: Any) -> Iterator[Any]:
     """The outermost call owns the cores, and those inside it share them."""
-    from xlatrain.bridge.session import Session  # It imports torch.
+    from xlatrain.bridge.seeds import moving_on  # These import torch.
+    from xlatrain.bridge.session import Session
 
     if id(trainer) in _sessions:
         yield _sessions[id(trainer)]
@@ -128,7 +129,8 @@ def _session_of(trainer: Any) -> Iterator[Any]:
     with closing(Session(trainer, dict(_keys))) as session, session.support.installed(session):
         _sessions[id(trainer)] = session
         try:
-            yield session
+            with moving_on():
+                yield session
         finally:
             del _sessions[id(trainer)]
 

@@ -14,6 +14,7 @@ from xlatrain.bridge.cores import Cores
 from xlatrain.bridge.mirror import Mirror, OptimizerMirror
 from xlatrain.bridge.objective import LOGGED, TERM, Models, TrainerObjective
 from xlatrain.bridge.optimizer import OptimizerFactory, settings_of, unwrapped
+from xlatrain.bridge.seeds import script_seed
 from xlatrain.bridge.trainers import support_for
 from xlatrain.compiled.ops.devices import refuse_moved
 from xlatrain.compiled.transforms.optimizer_settings import Setting
@@ -25,6 +26,7 @@ from xlatrain.launching.hardware import choose_hardware
 from xlatrain.models.building import refuse_gradient_hooks
 from xlatrain.recipe.loading import from_plain
 from xlatrain.recipe.schema import Recipe
+from xlatrain.seeding import Purpose
 from xlatrain.tpu.chips import find_chips
 from xlatrain.trees import tensors_in
 from xlatrain.worker import requests
@@ -86,7 +88,8 @@ class Session:
         """Launch a step, with a list of batches for each replica."""
         cores, settings = self._ready(), settings_of(self._optimizer)
         values = [settings[setting] for setting in self._inputs]
-        cores.send([requests.Train(own, values, epoch) for own in batches])
+        seed = script_seed(Purpose.STEP)
+        cores.send([requests.Train(own, values, epoch, seed) for own in batches])
         assert self.optimizer_mirror
         self._mirror.is_behind = self.optimizer_mirror.is_behind = True
         self._unanswered += 1

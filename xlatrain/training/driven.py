@@ -26,7 +26,6 @@ from xlatrain.data.splits import Collate
 from xlatrain.generation.decoder import Decoder
 from xlatrain.optim.schedules import Steps, Values
 from xlatrain.runs.checkpoints import Checkpoint
-from xlatrain.seeding import Purpose, derive
 from xlatrain.sharding.shards import Shards, join
 from xlatrain.training.agreement import Proposal
 from xlatrain.training.build import Inputs, build
@@ -122,7 +121,7 @@ class DrivenLoop(Loop):
 
     def _chunk(self, request: requests.Train) -> DeviceChunk:
         self._settings.append(request.settings)
-        self._at.epoch = request.epoch
+        self._at.epoch, self._step.seed = request.epoch, request.seed
         trees, padding = list(map(_as_batch, request.batches)), self._feed.padding
         if padding and (lengths := padding.bucket(trees)):
             trees = [padding.padded(tree, lengths) for tree in trees]
@@ -239,8 +238,7 @@ class _Model:
         if padding and (lengths := padding.bucket([batch])):
             batch, added = padding.padded(batch, lengths), padding.added(batch, lengths)
         on_device = self._packing.placement.upload_batches(batch, 0, request.batch.rows, False)
-        seed = derive(self._recipe.seed, Purpose.EVALUATION)
-        _, result = self._functions[options](signature_of(batch), seed, state, on_device)
+        _, result = self._functions[options](signature_of(batch), request.seed, state, on_device)
         asserts, output = self._worker.backend.download(result)
         raise_if_failed(asserts)
         return map_tensors(torch.clone, padding.unpadded(output, added) if added else output)

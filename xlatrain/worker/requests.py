@@ -36,6 +36,7 @@ class Train:
     batches: list[Collated]
     settings: list[float]
     epoch: int
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Predict:
     batch: Collated
     options: tuple[Any, ...]
     padding: Any
+    seed: int = 0
 
 
 @dataclass(frozen=True)

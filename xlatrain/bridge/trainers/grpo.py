@@ -14,6 +14,7 @@ import torch
 
 from xlatrain.bridge.arguments import TRAINING_ARGUMENTS, Fields, Rule, honoured, refused
 from xlatrain.bridge.attributes import replaced
+from xlatrain.bridge.seeds import script_seed
 from xlatrain.bridge.trainers.base import Inputs, Prediction, Support, overrides
 from xlatrain.data.loading.batches import groups
 from xlatrain.data.loading.buckets import row_width
@@ -112,7 +113,7 @@ class GRPO(Support):
     def predict(self, predictor: "Predictor", batches: list[Any]) -> list[Prediction]:
         rows = [row for batch in batches for row in batch]
         rollouts: _Rollouts = predictor.session.trainer._prepare_inputs
-        loss = rollouts.evaluate(rows, predictor.batches_done)
+        loss = rollouts.evaluate(rows, predictor.seed(predictor.batches_done))
         return [(loss, None, None)] * len(batches)
 
     def compute_loss(self, trainer: Any, model: Any, inputs: Inputs, items: Any) -> Any:
@@ -174,7 +175,7 @@ class _Rollouts:
             )
         uses = count * args.num_iterations
         if self._taken % (uses * self._cores) == 0 or not self._batches:
-            seed = derive(args.seed, Purpose.ROLLOUT, self._taken)
+            seed = script_seed(Purpose.ROLLOUT, self._taken)
             whole = self._roll_out(given["prompts"].rows, trainer.num_generations, seed)
             if in_step % uses:
                 whole["old_log_probs"] = self._log_probs("policy", whole)
@@ -186,10 +187,9 @@ class _Rollouts:
         self._taken += 1
         return self._batches[(self._taken - 1) % len(self._batches)]
 
-    def evaluate(self, rows: list[dict[str, Any]], place: int) -> torch.Tensor:
+    def evaluate(self, rows: list[dict[str, Any]], seed: int) -> torch.Tensor:
         """Gives the loss. With no KL term, that does not depend on the log-probabilities."""
         trainer = self._trainer
-        seed = derive(trainer.args.seed, Purpose.EVALUATION, place)
         whole = self._roll_out(rows, trainer.num_generations_eval, seed)
         log_probs = torch.zeros(whole["labels"].shape)
         if trainer.beta:

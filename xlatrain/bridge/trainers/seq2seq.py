@@ -13,7 +13,6 @@ from xlatrain.generation.generate import as_sequences, read_prompts
 from xlatrain.generation.models import check_model
 from xlatrain.generation.settings import Settings, read_settings
 from xlatrain.hf.wrappers import without_peft
-from xlatrain.seeding import Purpose, derive
 from xlatrain.worker.requests import Generate
 
 if TYPE_CHECKING:
@@ -91,7 +90,7 @@ def _generate(predictor: "Predictor", batches: list[Inputs]) -> list[torch.Tenso
     for place, inputs in enumerate(batches, predictor.batches_done):
         prompts = read_prompts(model, inputs[main], inputs.get("attention_mask"), settings)
         rows = range(len(prompts.values))
-        seeds = [derive(trainer.args.seed, Purpose.EVALUATION, place, row) for row in rows]
+        seeds = [predictor.seed(place, row) for row in rows]
         size = max(len(rows), trainer.args.eval_batch_size)
         requests.append(Generate(prompts, settings, seeds, size))
     replies = zip(requests, predictor.session.ask_some(requests), strict=True)

@@ -96,6 +96,8 @@ class CompiledStep(ABC):
 
     def __post_init__(self) -> None:
         self.backend, self.placement = self.worker.backend, self.forward.model.placement
+        # A caller that drives the run gives each step its own.
+        self.seed = self.recipe.seed
         # Once a schedule has changed: the first step of the chunk whose scalars follow it, or -1.
         self._rescheduled: int | None = None
 
@@ -126,7 +128,7 @@ class CompiledStep(ABC):
 
     def scalars(self, first: int, count: int) -> StepScalars:
         """The seeds and scheduled values of `count` steps from step `first` on, on the host."""
-        seed, replica = self.recipe.seed, self.worker.replica
+        seed, replica = self.seed, self.worker.replica
         steps, rounds = range(first, first + count), range(self.recipe.accumulate)
         return StepScalars(
             torch.arange(first, first + count),
