@@ -73,8 +73,7 @@ def test_it_trains_and_evaluates_as_trl_does(patch, cores, adapter, monkeypatch)
 
 def test_what_the_cores_cannot_do_is_refused(patch):
     patch()
-    trainer = script(
-        save_base(), closeness, loss_type="cispo", importance_sampling_level="sequence"
-    )
-    with pytest.raises(InputError, match=r"(?s)importance_sampling_level.*loss_type='cispo'"):
+    refused = {"loss_type": "cispo", "importance_sampling_level": "sequence"}
+    trainer = script(save_base(), closeness, neftune_noise_alpha=5, **refused)
+    with pytest.raises(InputError, match=r"(?s)neftune.*importance_sampling_level.*='cispo'"):
         trainer.train()

@@ -433,6 +433,25 @@ def test_a_stream_with_smoothing_adafactor_and_a_plateau_schedule(patch, cores):
     assert_alike(patched, stock, but=["epoch"])
 
 
+@pytest.mark.slow
+def test_neftune_s_noise_is_scaled_by_the_collator_s_length(patch, capsys):
+    class Measuring(transformers.Trainer):
+        def compute_loss(self, model, inputs, **more):
+            embed, mask = model.get_input_embeddings(), inputs["attention_mask"]
+            noise = embed(inputs["input_ids"]) - embed.weight[inputs["input_ids"]]
+            power = (noise.square().sum(-1) * mask).sum() / mask.sum()
+            self.log({"alpha": (3 * power * mask.any(0).sum()).sqrt().item()})
+            return super().compute_loss(model, inputs, **more)
+
+    patch()
+    trainer = classifying("patched", 4, Measuring, 48, neftune_noise_alpha=5, num_train_epochs=1)
+    trainer.train()
+    alphas = [line["alpha"] for line in trainer.state.log_history[:-1]]
+    assert alphas == pytest.approx([5] * len(alphas), rel=0.08)
+    assert "Batches are padded" in capsys.readouterr().out
+    assert_replayed()
+
+
 def saved_llama():
     hf_cases.causal_model("llama").save_pretrained("llama")
     tokenizer().save_pretrained("llama")

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from xlatrain import pickling
+from xlatrain.bridge import neftune
 from xlatrain.bridge.attributes import names_in_step, replaced
 from xlatrain.bridge.trainers.base import Support
 from xlatrain.errors import InputError
@@ -75,6 +76,7 @@ class Models(nn.Module):
         for name in self.fixed:
             self.get_parameter(name).requires_grad_(False)
         self.model.train()
+        neftune.replace_hooks(self.model)
         for model in hf_models_in(self.model):
             # A recipe refuses transformers' own adapters, but here transformers saves them.
             model._hf_peft_config_loaded = False
@@ -105,6 +107,7 @@ class TrainerObjective:
     def __call__(self, models: Models, batch: dict[str, Any]) -> dict[str, Any]:
         """A training batch's loss and metrics. `Training._weighed` explains its numbers."""
         inputs, rounds, share = dict(batch["inputs"]), batch["rounds"], batch["share"]
+        neftune.note_padding(models.model, inputs, batch["width"])
         with (
             _Watcher(self._originals),
             self._bound(models, batch) as metrics,

@@ -17,6 +17,7 @@ import torch
 from transformers.trainer_pt_utils import find_batch_size
 
 from xlatrain.bridge.attributes import replaced
+from xlatrain.bridge.neftune import width_of
 from xlatrain.bridge.optimizer import unwrapped
 from xlatrain.bridge.sampling import sample_batches
 from xlatrain.bridge.session import Session, TrainingData
@@ -236,6 +237,7 @@ class Training:
                 share = size / sum(rows) if by_rows else 1 / len(batches)
                 numbers = {
                     "share": share,
+                    "width": width_of(inputs),
                     "num_items_in_batch": None if items is None else float(items) * share,
                 }
                 weighed.append(Collated({"inputs": dict(inputs)} | step | numbers, size))

@@ -77,6 +77,7 @@ class GRPO(Support):
             """,
             "The cores sample. Remove it.",
         ),
+        **refused("neftune_noise_alpha", "The cores sample without that noise. Remove it."),
         "loss_type": Rule(f"Choose one of {', '.join(LOSS_TYPES)}.", LOSS_TYPES.__contains__),
     }
 
