@@ -39,7 +39,7 @@ def script(model, rewards, **arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("adapter", [True, False])
-def test_it_trains_and_evaluates_as_trl_does(patch, cores, adapter, monkeypatch):
+def test_it_trains_and_evaluates_as_trl_does(patch, cores, adapter, monkeypatch, capsys):
     model = transformers.AutoModelForCausalLM.from_pretrained(save_base())
     if adapter:
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj", "up_proj"]))
@@ -53,6 +53,7 @@ def test_it_trains_and_evaluates_as_trl_does(patch, cores, adapter, monkeypatch)
     trainer.train()
     calls, lines = list(recorder.calls), trainer.state.log_history[:-1]
     scores = trainer.evaluate()
+    assert "compiled again" not in capsys.readouterr().out
 
     # The peer runs unpatched.
     for name, method in stock.items():

@@ -2,8 +2,10 @@
 
 import copy
 import re
+import sys
 from collections import defaultdict
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import datasets
@@ -28,6 +30,23 @@ from trainer_cases import (
 )
 
 import xlatrain
+
+SETTINGS = """
+import transformers
+
+FACTOR = 1.0
+
+def scaled(loss):
+    return FACTOR * loss
+
+class Loss(transformers.Trainer):
+    power, last = 1.0, 0.0
+
+    def compute_loss(self, model, inputs, **_):
+        loss = scaled(model(**inputs).loss) ** self.power * getattr(model.config, "extra", 1)
+        self.last = loss.detach()
+        return loss
+"""
 
 
 def trained_twice(script, patch, cores):
@@ -189,6 +208,47 @@ def test_a_loss_that_gathers_is_refused(patch, cores):
     patch()
     with pytest.raises(xlatrain.InputError, match="gathers or reduces"):
         classifying("patched", 4, Gathering).train()
+
+
+@pytest.mark.slow
+def test_the_cores_see_whatever_a_callback_changes(patch, capsys, monkeypatch, request):
+    Path("settings.py").write_text(SETTINGS)
+    monkeypatch.syspath_prepend(Path.cwd())
+    settings = import_module("settings")
+    request.addfinalizer(partial(sys.modules.pop, "settings"))
+
+    def script(folder, batch_size):
+        settings.FACTOR, settings.Loss.power, factor = (
+            2.0,
+            1.5,
+            1.0,
+        )  # Not as the cores import them.
+
+        class Own(settings.Loss):
+            def compute_loss(self, model, inputs, **more):
+                return factor * super().compute_loss(model, inputs, **more)
+
+        class Change(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, model, **_):
+                nonlocal factor
+                if state.global_step == 2:
+                    model.config.extra = 3.0
+                elif state.global_step == 3:
+                    settings.FACTOR = 0.5
+                elif state.global_step == 4:
+                    factor = 4.0
+
+        more = {"max_steps": 5, "save_steps": 1, "max_grad_norm": 0}
+        collator = transformers.DataCollatorWithPadding(tokenizer(), "max_length", 16)
+        given = {"callbacks": [Change()], "data_collator": collator}
+        return classifying(folder, batch_size, Own, given=given, **more)
+
+    patched, stock = trained_twice(script, partial(patch, cores=1), cores=1)
+    assert_alike(patched, stock)
+    paths = ["trainer.model.config.extra", "settings.FACTOR", "compute_loss's factor"]
+    assert [path[-len(end) :] for path, end in zip(restarts(capsys), paths, strict=True)] == paths
+    with pytest.raises(xlatrain.InputError, match="last is set inside a compiled step"):
+        float(patched.last)
 
 
 @pytest.mark.slow
@@ -357,7 +417,7 @@ def test_each_call_draws_anew_unless_the_script_sets_a_seed(patch):
 
 
 @pytest.mark.slow
-def test_seq2seq_generates_its_predictions(patch, cores):
+def test_seq2seq_generates_its_predictions(patch, cores, capsys):
     class Doubling(transformers.Seq2SeqTrainer):
         def compute_loss(self, model, inputs, **more):
             return 2 * super().compute_loss(model, inputs, **more)
@@ -405,6 +465,7 @@ def test_seq2seq_generates_its_predictions(patch, cores):
         )
 
     assert_alike(*trained_as_on_gpus(script, patch, cores))
+    assert restarts(capsys) == []
     assert_replayed()
 
 
@@ -522,7 +583,7 @@ def test_sft_in_its_default_bf16_with_noise_on_a_model_that_is_stored_so(patch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("adapter", [False, True], ids=["synced reference", "lora"])
-def test_dpo(patch, cores, adapter):
+def test_dpo(patch, cores, adapter, capsys):
     model = saved_llama()
     more = {} if adapter else {"sync_ref_model": True, "ref_model_sync_steps": 2}
 
@@ -539,6 +600,7 @@ def test_dpo(patch, cores, adapter):
 
     # While the model is its reference, rounding decides which answer it prefers.
     assert_alike(*trained_twice(script, patch, cores), but=["rewards/accuracies"])
+    assert restarts(capsys) == []
     assert_replayed()
 
 

@@ -1,16 +1,16 @@
-"""An object's attributes: replacing some for a while, seeing them change, and which are used."""
+"""An object's attributes: replacing some for a while, and which a trainer's step uses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from inspect import unwrap
-from numbers import Number
+from types import CodeType
 from typing import Any
 
-import numpy as np
-import torch
-
 from xlatrain.origins import names_in
+
+# A step that names these methods of the trainer means something else, such as `model.train()`.
+NOT_IN_STEP = ("log", "train", "evaluate", "predict")
 
 
 @contextmanager
@@ -27,19 +27,9 @@ def replaced(thing: object, **attributes: Any) -> Iterator[None]:
         own.update(before)
 
 
-def snapshot(value: Any) -> Any:
-    """What equals a later snapshot unless the value has changed. It sees into no other objects."""
-    if value is None or isinstance(value, str | int | float):
-        return (value,)  # In a tuple, a NaN equals itself.
-    if isinstance(value, dict):
-        return {key: snapshot(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(snapshot, value))
-    if isinstance(value, torch.Tensor):
-        return id(value), value  # Kept, so that no other can take its id.
-    if isinstance(value, Number | np.ndarray):
-        return np.asarray(value).tobytes()
-    return None
+def names_and_strings(code: CodeType) -> set[str]:
+    """The names that it may use, also through `getattr`."""
+    return names_in(code) | {constant for constant in code.co_consts if isinstance(constant, str)}
 
 
 def names_in_step(trainer: Any) -> frozenset[str]:
@@ -49,12 +39,12 @@ def names_in_step(trainer: Any) -> frozenset[str]:
 
 @cache
 def _names_in_step(classes: tuple[type, ...]) -> frozenset[str]:
-    found, waiting = {"log"}, ["compute_loss", "prediction_step"]
+    found, waiting = {*NOT_IN_STEP}, ["compute_loss", "prediction_step"]
     while waiting:
         if (name := waiting.pop()) not in found:
             found.add(name)
             members = (vars(cls)[name] for cls in classes if name in vars(cls))
             for member in members:
                 if code := getattr(unwrap(getattr(member, "fget", member)), "__code__", None):
-                    waiting += names_in(code)
+                    waiting += names_and_strings(code)
     return frozenset(found)

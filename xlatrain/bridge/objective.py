@@ -1,7 +1,8 @@
 """A core's copy of the script's trainer, as a recipe's model and objective."""
 
 import copy
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -71,8 +72,15 @@ class Models(nn.Module):
                 )
             self._buffers[name] = new.to(old).reshape(old.shape)
 
+    def bring(self, imported: Iterable[tuple[str | type, str, Any]]) -> None:
+        """Take along what `Reach.imported` gives."""
+        self._imported = [one for one in imported if _can_be_sent(one)]
+
     def for_a_core(self) -> nn.Module:
         """As a recipe's `model`. The cores' process has its own copy to change."""
+        for owner, name, value in vars(self).pop("_imported", ()):
+            if holder := sys.modules.get(owner) if isinstance(owner, str) else owner:
+                setattr(holder, name, value)
         for name in self.fixed:
             self.get_parameter(name).requires_grad_(False)
         self.model.train()
@@ -91,11 +99,15 @@ class TrainerObjective:
     ) -> None:
         """`hidden` names the attributes that the bridge has put on the trainer."""
         self.trainer: Any = object.__new__(type(trainer))
-        for name, value in vars(trainer).items():
-            if name in (*_LEFT_BEHIND, *models.held(), *support.bookkeeping):
-                vars(self.trainer)[name] = _left_behind(name)
-            elif name not in hidden:
-                vars(self.trainer)[name] = value if _can_be_sent(value) else _left_behind(name)
+        own = {name: value for name, value in vars(trainer).items() if name not in hidden}
+        # The attributes that the cores do not get.
+        self.left = {*_LEFT_BEHIND, *support.bookkeeping, *hidden}
+        self.left |= {
+            n for n in own.keys() - {*self.left, *models.held()} if not _can_be_sent(own[n])
+        }
+        for name, value in own.items():
+            stays = name in self.left or name in models.held()
+            vars(self.trainer)[name] = _left_behind(name) if stays else value
         self.trainer.state = copy.copy(trainer.state)
         self.trainer.state.log_history = _left_behind("state.log_history")
         self.logs, self._support = DeferredLogs(self.trainer), support
@@ -151,13 +163,10 @@ class TrainerObjective:
         self._shared |= _shown(values)
 
     def _own_values(self) -> dict[str, Any]:
-        used, plain = names_in_step(self.trainer), int | float | str | list | dict
-        return {
-            name: value
-            for name, value in vars(self.trainer).items()
-            if name in used
-            if isinstance(value, plain) or (torch.is_tensor(value) and value.ndim == 0)
-        }
+        """What a replay does not keep is `Unusable`, or the script would read a stale value."""
+        kinds = int | float | str | list | dict | torch.Tensor | Unusable
+        used, own = names_in_step(self.trainer), vars(self.trainer)
+        return {name: v for name, v in own.items() if name in used and isinstance(v, kinds)}
 
     @contextmanager
     def _bound(self, models: Models, batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -250,7 +259,7 @@ def _trains_on_a_mean(scores: torch.Tensor, labels: torch.Tensor, **options: Any
 
 
 def _shown(values: dict[str, Any]) -> dict[str, str]:
-    return {name: repr(value) for name, value in values.items()}
+    return {k: repr(v.tolist() if torch.is_tensor(v) else v) for k, v in values.items()}
 
 
 def _left_behind(name: str) -> Unusable:

@@ -2,18 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from xlatrain import pickling
-from xlatrain.bridge.attributes import names_in_step, snapshot
 from xlatrain.bridge.cores import Cores
 from xlatrain.bridge.mirror import Mirror, OptimizerMirror
 from xlatrain.bridge.objective import LOGGED, TERM, Models, TrainerObjective
 from xlatrain.bridge.optimizer import OptimizerFactory, settings_of, unwrapped
+from xlatrain.bridge.reach import Reach, attribute_in
 from xlatrain.bridge.seeds import script_seed
 from xlatrain.bridge.trainers import support_for
 from xlatrain.compiled.ops.devices import refuse_moved
@@ -36,7 +35,6 @@ from xlatrain.worker.events import Record
 RUN_FOLDER = "_xlatrain"
 # The script prepares the next steps while the cores take this one.
 _STEPS_AHEAD = 2
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 _STALE = (
     "Note: The cores ended early, so trainer.model lacks their latest weights. To go on from a "
     "checkpoint, call train(resume_from_checkpoint=True)."
@@ -113,7 +111,7 @@ class Session:
             self._totals.clear()
             vars(self.trainer).update(changes)
             if changes:
-                self._constants |= {k: v for k, v in self._read_constants().items() if k in changes}
+                self._reach.accept(changes)
                 self._steps_change_trainer = True
 
     def ask_some(self, each: Sequence[Any]) -> list[Any]:
@@ -176,6 +174,9 @@ class Session:
         objective = TrainerObjective(
             self.trainer, models, self.support, self.hidden, self.hardware.replicas
         )
+        ignored = {*objective.left, "current_gradient_accumulation_steps"}
+        self._reach = Reach(self.trainer, models, ignored)
+        models.bring(self._reach.imported())
         beginning = self._beginning(self.training.examples) if self.training else None
         self._cores = Cores(self._recipe(objective), self.hardware.replicas, beginning)
         tensors = dict(models.named_parameters()) | dict(models.named_buffers())
@@ -232,18 +233,9 @@ class Session:
         return from_plain(keys, **self._keys)
 
     def _read_constants(self) -> dict[Any, Any]:
-        """What a callback might change, and a compiled step would not follow."""
-        trainer, used = self.trainer, names_in_step(self.trainer)
-        ours = {*self.support.bookkeeping, "current_gradient_accumulation_steps", *self.hidden}
-        held = {name: vars(trainer).get(name) for name in used - ours}
-        held |= {f"args.{name}": vars(trainer.args).get(name) for name in {*used, "max_grad_norm"}}
-        for path, module in self._models.named_modules():
-            own = (item for item in vars(module).items() if item[0] not in _OF_EVERY_MODULE)
-            held |= {f"{path}.{name}": v for name, v in chain(own, module._buffers.items())}
-        found: dict[Any, Any] = snapshot(held)
-        found |= {name: id(vars(trainer).get(name)) for name in self._models.held()}
-        weights = self._models.named_parameters()
-        found["which parameters are trained"] = [id(w) for _, w in weights if w.requires_grad]
+        """What a callback might change and a compiled step would not follow, beside `Reach`."""
+        trained = [id(weight) for weight in self._models.parameters() if weight.requires_grad]
+        found: dict[Any, Any] = {"which parameters are trained": trained}
         if self.training:
             found["the optimizer"] = self._optimizer
             settings = settings_of(self._optimizer)
@@ -257,17 +249,18 @@ class Session:
         self._moving |= {name for name in changed if isinstance(name, Setting)}
         if self.optimizer_mirror and self.optimizer_mirror.has_changed():
             changed.append("the optimizer's state")
-        return changed + added
+        return changed + added + self._reach.changed()
 
-    def _assign(self, names: list[Any]) -> bool:
+    def _assign(self, changed: list[Any]) -> bool:
         """Try to set the trainer's attributes on the running cores, as when a log clears a list."""
         own = vars(self.trainer)
-        values = {name: own[name] for name in names if name in own.keys() - self._models.held()}
-        if len(values) < len(names) or tensors_in(values):
+        values: dict[Any, Any] = {name: own.get(name) for name in map(attribute_in, changed)}
+        plain = int | float | str | list | dict
+        if not all(isinstance(value, plain) for value in values.values()) or tensors_in(values):
             return False
         if not all(self._ask([requests.Assign(pickling.dumps(values))] * self.hardware.replicas)):
             return False
-        self._constants |= snapshot(values)
+        self._reach.accept(values)
         return True
 
     def _ask(self, each: Sequence[Any]) -> list[Any]:

@@ -23,6 +23,7 @@ _KNOWN = ("attention_mask", "labels", "decoder_input_ids", "decoder_attention_ma
 
 
 class Seq2Seq(Support):
+    bookkeeping = ("_gen_kwargs",)
     fields: ClassVar[Fields] = {
         **TRAINING_ARGUMENTS,
         **honoured("""
