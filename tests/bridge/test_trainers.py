@@ -65,6 +65,7 @@ def trained_as_on_gpus(script, patch, cores):
     def accumulating(folder, batch_size):
         trainer = script(folder, 4)
         trainer.args.gradient_accumulation_steps *= batch_size // 4
+        trainer.loss_is_scaled_for_ga = False
         return trainer
 
     return trained_twice(accumulating, patch, cores)
