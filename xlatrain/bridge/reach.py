@@ -12,11 +12,12 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMix
 
 from xlatrain.bridge.attributes import NOT_IN_STEP, names_and_strings, names_in_step
 from xlatrain.bridge.objective import Models
-from xlatrain.compiled.capture.python_state import Entry, PythonState, Slot, changes
+from xlatrain.compiled.capture.python_state import PLAIN, Entry, PythonState, Slot, changes
 from xlatrain.origins import is_installed
 
 _OF_A_MODULE = {"_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks", "training"}
-_UNREAD = {*vars(nn.Module()), "generation_config"} - _OF_A_MODULE
+# The script reads the first itself, and the second follows the model's mode.
+_UNREAD = {"generation_config", "_kernels_mode", *vars(nn.Module())} - _OF_A_MODULE
 _SET_BY_SAVING = ("architectures", "auto_map", "dtype", "transformers_version")
 # Each batch brings the first two, and the log stays in the script.
 _POSITION = ("global_step", "epoch", "log_history")
@@ -52,9 +53,8 @@ class Reach(PythonState):
 
     def changed(self) -> list[str]:
         """The paths of the values that have changed."""
-        is_as_large = self._sizes and all(len(holder) == size for holder, size in self._sizes)
-        if is_as_large and not any(entry.changed() for entry in self._entries.values()):
-            return []  # Several times as quick as a look.
+        if self._is_as_it_was():
+            return []
         if not (slots := changes(self._entries, now := self.look())):
             self._keep(now)
         return [slot.path for slot in slots]
@@ -82,10 +82,19 @@ class Reach(PythonState):
                 yield name, key, value
 
     def _keep(self, entries: dict[str, Entry]) -> None:
-        """A new key has no entry that could change, so the sizes of dicts are kept too."""
+        # A new key has no entry that could change, so the sizes of dicts are kept too.
         dicts = [o if isinstance(o, dict) else getattr(o, "__dict__", {}) for o in self.objects]
         dicts += [o._modules for o in self.objects if isinstance(o, nn.Module)]
         self._entries, self._sizes = entries, [(holder, len(holder)) for holder in dicts]
+        others = (e for e in entries.values() if not isinstance(e.value, (dict, *PLAIN)))
+        self._changing_in_place = [entry for entry in others if entry.mark != id(entry.value)]
+
+    def _is_as_it_was(self) -> bool:
+        """A quick test for every step. Where it fails, a look decides."""
+        if not self._sizes or any(len(holder) != size for holder, size in self._sizes):
+            return False
+        assigned = [e for e in self._entries.values() if e.slot.get() is not e.value]
+        return not any(entry.changed() for entry in assigned + self._changing_in_place)
 
     def _parts(self, path: str, value: Any) -> Iterator[Slot | tuple[str, Any]]:
         if isinstance(value, PreTrainedTokenizerBase | ProcessorMixin):  # Collating changes them.

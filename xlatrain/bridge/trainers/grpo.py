@@ -201,6 +201,8 @@ class _Rollouts:
         return found["loss"]
 
     def _roll_out(self, rows: list[dict[str, Any]], size: int, seed: int) -> Named:
+        from trl.trainer import grpo_trainer
+
         trainer = self._trainer
         if any(rows[0].get(name) for name in ("image", "images")):
             raise InputError("The cores sample from text alone. Remove the data's images.")
@@ -211,6 +213,8 @@ class _Rollouts:
             replaced(trainer, beta=0.0, num_iterations=1),
             replaced(trainer, _generate_single_turn=lambda *_: (completions, None, None)),
             replaced(trainer.args, steps_per_generation=1),
+            # It would give the model new hooks, and so start the cores again.
+            replaced(grpo_trainer, disable_gradient_checkpointing=lambda *_: nullcontext()),
         ):
             scored = trainer._generate_and_score_completions(rows)
         are_learned = scored["completion_mask"].any(1).tolist()
