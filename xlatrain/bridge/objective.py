@@ -102,9 +102,8 @@ class TrainerObjective:
         own = {name: value for name, value in vars(trainer).items() if name not in hidden}
         # The attributes that the cores do not get.
         self.left = {*_LEFT_BEHIND, *support.bookkeeping, *hidden}
-        self.left |= {
-            n for n in own.keys() - {*self.left, *models.held()} if not _can_be_sent(own[n])
-        }
+        others = own.keys() - self.left - models.held().keys()
+        self.left |= {name for name in others if not _can_be_sent(own[name])}
         for name, value in own.items():
             stays = name in self.left or name in models.held()
             vars(self.trainer)[name] = _left_behind(name) if stays else value

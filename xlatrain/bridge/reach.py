@@ -30,6 +30,10 @@ class Reach(PythonState):
     their attributes only those that the step's code names are followed.
     """
 
+    # As the cores have them.
+    _entries: dict[str, Entry]
+    _sizes: list[tuple[Any, int]]
+
     def __init__(self, trainer: Any, models: Models, ignored: Collection[str]) -> None:
         """`ignored` names attributes of the trainer that the cores do not get."""
         tensors = (*models.named_parameters(), *models.named_buffers())
