@@ -59,18 +59,6 @@ def trained_twice(script, patch, cores):
     return patched, stock
 
 
-def trained_as_on_gpus(script, patch, cores):
-    """As `trained_twice`, but the stock one takes the cores' batches in turn, and averages them."""
-
-    def accumulating(folder, batch_size):
-        trainer = script(folder, 4)
-        trainer.args.gradient_accumulation_steps *= batch_size // 4
-        trainer.loss_is_scaled_for_ga = False
-        return trainer
-
-    return trained_twice(accumulating, patch, cores)
-
-
 def assert_replayed():
     assert summary("patched/_xlatrain")["replayed"]
 
@@ -163,14 +151,15 @@ def test_a_subclass_with_its_own_loss_optimizer_and_callback(patch, cores):
         length = {"num_train_epochs": 2, "gradient_accumulation_steps": 2}
         return classifying(folder, batch_size, Weighted, 19, given, **length)
 
-    assert_alike(*trained_as_on_gpus(script, patch, cores), but=["epoch"])
+    assert_alike(*trained_twice(script, patch, cores))
     assert_replayed()
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param("contrastive", marks=pytest.mark.slow), "own labels"]
-)
-def test_any_loss_is_the_mean_of_each_batch_s_own(patch, cores, kind):
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["contrastive", "own labels", "own labels on one core"])
+def test_a_loss_that_cannot_be_weighed_by_the_batch_s_labels(patch, cores, kind):
+    """Each equals the stock script, when that divides the step's examples as the manual says."""
+
     class Own(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
             labels, logits = inputs.pop("labels"), model(**inputs).logits
@@ -178,22 +167,23 @@ def test_any_loss_is_the_mean_of_each_batch_s_own(patch, cores, kind):
                 return (logits @ logits.T).logsumexp(1).mean()
             return F.cross_entropy(logits, labels.where(labels == 1, 7), ignore_index=7)
 
-    def uneven(rows):
-        """As a collator that drops examples, or cuts them in pieces, gives batches of any size."""
-        kept = rows[: 3 + rows[0]["label"] % 2] if kind == "contrastive" else rows
-        return transformers.DataCollatorWithPadding(tokenizer(), "max_length", 16)(kept)
-
-    def script(folder, batch_size):
-        # The batches have 4, 0, 1 and 2 labels of class 1, and three or four rows.
-        labels = [1, 1, 1, 1, 0, 2, 0, 2, 0, 1, 2, 2, 1, 0, 1, 2] * 3
+    def script(folder, batch_size, rounds):
+        # The batches of 4 have 4, 1, 1 and 2 labels of class 1.
+        labels = [1, 1, 1, 1, 0, 2, 1, 2, 0, 1, 2, 2, 1, 0, 1, 2] * 3
         rows = labelled(48, seed=0).remove_columns("label").add_column("label", labels)
-        given = {"train_dataset": rows, "data_collator": uneven}
-        more = {"train_sampling_strategy": "sequential", "gradient_accumulation_steps": 2}
-        return classifying(folder, batch_size, Own, given=given, max_steps=2, **more)
+        more = {"train_sampling_strategy": "sequential", "gradient_accumulation_steps": rounds}
+        trainer = classifying(folder, batch_size, Own, given={"train_dataset": rows}, **more)
+        trainer.args.max_steps, trainer.loss_is_scaled_for_ga = 2, False
+        return trainer
 
-    # For a batch with no labels, transformers logs a number of its own in place of NaN.
-    but = ["loss", "train_loss"] * (kind == "own labels")
-    assert_alike(*trained_as_on_gpus(script, patch, cores), but=but)
+    cores = 1 if "one core" in kind else cores
+    is_one_batch = kind == "own labels" and cores > 1
+    stock = script("stock", 8 * cores, 1) if is_one_batch else script("stock", 4, 2 * cores)
+    stock.train()
+    patch(cores=cores)
+    patched = script("patched", 4, 2)
+    patched.train()
+    assert_alike(patched, stock)
     assert_replayed()
 
 
@@ -465,7 +455,7 @@ def test_seq2seq_generates_its_predictions(patch, cores, capsys):
             preprocess_logits_for_metrics=lambda generated, _: generated + 1,
         )
 
-    assert_alike(*trained_as_on_gpus(script, patch, cores))
+    assert_alike(*trained_twice(script, patch, cores))
     assert restarts(capsys) == []
     assert_replayed()
 

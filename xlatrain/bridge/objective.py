@@ -4,13 +4,14 @@ import copy
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
+from transformers.trainer_pt_utils import LabelSmoother
 
 from xlatrain import pickling
 from xlatrain.bridge import neftune
@@ -22,8 +23,8 @@ from xlatrain.hf.trl_logs import DeferredLogs
 from xlatrain.hf.wrappers import hf_models_in
 from xlatrain.training.objectives.metrics import Mean
 from xlatrain.training.objectives.outputs import only_tensors
-from xlatrain.training.objectives.reductions import label_normalizer
-from xlatrain.trees import Unusable
+from xlatrain.training.objectives.reductions import DenominatorWatcher
+from xlatrain.trees import Unusable, tensors_in
 
 # Before the names of the terms of what TRL gathers, and of values given to `self.log`.
 TERM, LOGGED = "term/", "logged/"
@@ -109,6 +110,8 @@ class TrainerObjective:
             vars(self.trainer)[name] = _left_behind(name) if stays else value
         self.trainer.state = copy.copy(trainer.state)
         self.trainer.state.log_history = _left_behind("state.log_history")
+        if type(trainer.label_smoother) is LabelSmoother:
+            self.trainer.label_smoother = _Smoother(**vars(trainer.label_smoother))
         self.logs, self._support = DeferredLogs(self.trainer), support
         self._replicas = replicas
         # As the script last had them.
@@ -120,27 +123,32 @@ class TrainerObjective:
         inputs, rounds, share = dict(batch["inputs"]), batch["rounds"], batch["share"]
         neftune.note_padding(models.model, inputs, batch["width"])
         with (
-            _Watcher(self._originals),
+            _Watcher(len(tensors_in(inputs)[0]), self._originals) as watcher,
             self._bound(models, batch) as metrics,
             replaced(self.trainer, current_gradient_accumulation_steps=rounds),
             self.trainer.compute_loss_context_manager(),
         ):
             items = batch["num_items_in_batch"]
             loss = self._support.compute_loss(self.trainer, models.model, inputs, items)
+        weight, found = share, watcher.denominators(loss)
+        if found and found.is_alone:
+            count = found.last.count
+            part = count / watcher.round_total(batch) if self._replicas > 1 else count.sign()
+            weight = part * (share > 0)
         means = {
             name: Mean(value * (share > 0), torch.ones_like(share))
             if name.startswith(TERM)
             else Mean(value, share)
             for name, value in metrics.items()
         }
-        return {"loss": loss * batch["scale"], "weight": share, **means}
+        return {"loss": loss * batch["scale"], "weight": weight, **means}
 
     def predict(
         self, models: Models, batch: dict[str, Any], is_loss_only: bool, ignored: Any
     ) -> tuple[Any, dict[str, Any]]:
         """What `prediction_step` gives, after `preprocess_logits_for_metrics`, and the metrics."""
         trainer, ignore_keys = self.trainer, None if ignored is None else list(ignored)
-        with _Watcher(self._originals), self._bound(models, batch) as metrics:
+        with _Watcher(1, self._originals), self._bound(models, batch) as metrics:
             loss, logits, labels = self._support.prediction_step(
                 trainer, models.model, dict(batch["inputs"]), is_loss_only, ignore_keys
             )
@@ -229,12 +237,21 @@ class _Originals:
         return set(map(id, self._weights))
 
 
-class _Watcher(TorchFunctionMode):
-    """Refuses a loss that reaches the script's own model, and lets a batch have no labels."""
+class _Watcher(DenominatorWatcher):
+    """Also notes class weights, and refuses a loss that reaches the script's own model."""
 
-    def __init__(self, originals: _Originals) -> None:
-        super().__init__()
+    def __init__(self, rows: int, originals: _Originals) -> None:
+        super().__init__(rows)
         self._originals = originals.ids()
+        self._class_weights: torch.Tensor | None = None
+
+    def round_total(self, batch: dict[str, Any]) -> torch.Tensor:
+        """The count of the labels on all cores, or their weight if the classes have weights."""
+        weights, by_class = self._class_weights, batch["round_by_class"]
+        if weights is None or weights.shape != by_class.shape:
+            return batch["round_count"]
+        total = (by_class * weights.to(by_class)).sum()
+        return torch.where(total > 0, total, batch["round_count"])
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -244,17 +261,22 @@ class _Watcher(TorchFunctionMode):
                 "The loss uses the script's own model, which the cores do not train. In "
                 "compute_loss, use its `model` parameter or self.model."
             )
-        if function in (F.cross_entropy, F.nll_loss) and _trains_on_a_mean(*args, **kwargs):
-            # With no labels PyTorch's mean is NaN, which would stop the run, and its gradient 0.
-            count = label_normalizer(args[1], kwargs["ignore_index"], kwargs["weight"])
-            return function(*args, **kwargs | {"reduction": "sum"}) / count.where(count > 0, 1)
-        return function(*args, **kwargs or {})
+        if function in (F.cross_entropy, F.nll_loss):
+            self._class_weights = kwargs["weight"]
+        return super().__torch_function__(function, types, args, kwargs)
 
 
-def _trains_on_a_mean(scores: torch.Tensor, labels: torch.Tensor, **options: Any) -> bool:
-    is_legacy = options["size_average"] is not None or options["reduce"] is not None
-    is_mean = options["reduction"] == "mean" and not is_legacy
-    return is_mean and scores.requires_grad and not labels.is_floating_point()
+class _Smoother(LabelSmoother):
+    """Divides by the count of labels once, so that the cores' losses are weighed by it."""
+
+    def __call__(
+        self, output: Any, labels: Any, shift_labels: bool = False, num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        smoothed = partial(super().__call__, output, labels, shift_labels)
+        if num_items_in_batch is not None:
+            return smoothed(num_items_in_batch)
+        counted = labels[..., 1:] if shift_labels else labels
+        return smoothed(1) / counted.ne(self.ignore_index).sum()
 
 
 def _shown(values: dict[str, Any]) -> dict[str, str]:

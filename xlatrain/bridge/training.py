@@ -1,7 +1,6 @@
 """`Trainer.train` with its steps on the cores.
 
-To transformers, the cores look like one device whose batch is a *round*: a batch for each core. The
-update is the one that it would take on as many GPUs.
+To transformers, the cores look like one device whose batch is a *round*: a batch for each core.
 """
 
 import signal
@@ -67,7 +66,6 @@ class Training:
         # The step that is being gathered: its rounds, and its count of labels.
         self._rounds: list[list[Inputs]] = []
         self._items: torch.Tensor | None = None
-        self._ends_epoch = False
         self._grad_norm: float | None = None
         self._flops: dict[Any, int] = {}
         self._signal: int | None = None
@@ -121,8 +119,6 @@ class Training:
     ) -> tuple[list[list[Inputs]], torch.Tensor | None]:
         width = self._session.hardware.replicas
         batches, items = original(chain.from_iterable(rounds), count * width, device)
-        state = self._trainer.accelerator.gradient_state
-        self._ends_epoch = state.end_of_dataloader or not state.in_dataloader
         return list(groups(batches, width)), items
 
     def training_step(
@@ -215,11 +211,11 @@ class Training:
         return self._weighed([[inputs]], items)[0].examples
 
     def _weighed(self, rounds: list[list[Inputs]], items: torch.Tensor | None) -> list[Collated]:
-        """The step's batches, each with its `share` of its round's loss.
+        """The step's batches, each with what makes the cores' mean equal one device's loss.
 
-        As on GPUs, the shares are equal. There an epoch's last round would be filled up with
-        repeated examples, and here its batches are weighed by their rows instead. A loss that
-        divides by `num_items_in_batch` is given its share of that, which cancels the weight.
+        A round's loss is the mean of its batches' losses, weighed by their `share` of its rows. A
+        mean over labels is weighed by its part of the `round_count` of them. A loss that divides by
+        `num_items_in_batch` is given its share of that, which cancels the weight.
 
         A short step is filled up with batches that weigh nothing.
         """
@@ -232,15 +228,19 @@ class Training:
         weighed: list[Collated] = []
         for batches in rounds:
             rows = [find_batch_size(inputs) or 1 for inputs in batches]
-            by_rows = self._ends_epoch and batches is rounds[-1]
+            labels = torch.cat(list(map(self._labels, batches)))
+            counts = {
+                "round_count": float(len(labels) or sum(rows)),
+                "round_by_class": self._by_class(labels),
+            }
             for inputs, size in zip(batches, rows, strict=True):
-                share = size / sum(rows) if by_rows else 1 / len(batches)
+                share = size / sum(rows)
                 numbers = {
                     "share": share,
                     "width": width_of(inputs),
                     "num_items_in_batch": None if items is None else float(items) * share,
                 }
-                weighed.append(Collated({"inputs": dict(inputs)} | step | numbers, size))
+                weighed.append(Collated({"inputs": dict(inputs)} | step | counts | numbers, size))
             weighed += [_weightless(weighed[0])] * (width - len(batches))
         missing = trainer.args.gradient_accumulation_steps * width - len(weighed)
         return weighed + [_weightless(weighed[0])] * missing
@@ -252,6 +252,18 @@ class Training:
             return trainer.loss_is_scaled_for_ga
         is_given_items = trainer.model_accepts_loss_kwargs and items is not None
         return is_given_items or trainer.compute_loss_func is not None
+
+    def _labels(self, inputs: Inputs) -> torch.Tensor:
+        """Those that a cross entropy would count."""
+        labels = inputs.get("labels")
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return torch.zeros(0, dtype=torch.int64)
+        labels = labels[..., 1:] if self._trainer._loss_shifts_labels else labels
+        return labels[labels >= 0].long()
+
+    def _by_class(self, labels: torch.Tensor) -> torch.Tensor:
+        classes = getattr(getattr(self._trainer.model, "config", None), "num_labels", None) or 1
+        return labels.bincount(minlength=classes)[:classes].float()
 
     def _on_record(self, record: Record) -> None:
         metrics = {name.removeprefix("train_"): value for name, value in record.items()}
