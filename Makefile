@@ -45,7 +45,8 @@ COLAB_TESTS := \
 	tests/training/checkpoint/test_resuming.py \
 	tests/training/verify \
 	tests/optim/test_averaging.py \
-	tests/sharding/test_modes.py \
+	$(addprefix tests/sharding/test_,modes.py gathering.py partitioning.py) \
+	tests/launching/test_process_groups.py \
 	$(addprefix tests/hf/test_,training.py chat_training.py lora.py wrappers.py architectures.py) \
 	$(addprefix tests/hf/test_,answers.py prompts.py quantized.py recomputing.py trl_logs.py) \
 	tests/planning/test_without_libtpu.py

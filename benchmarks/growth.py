@@ -42,6 +42,7 @@ def growth_rows(quick: bool) -> dict[str, Row]:
         "lora-checkpoint": _lora_checkpoint(),
         "fsdp-memory": _fsdp_memory("adamw", quick),
         "fsdp-memory-sgd": _fsdp_memory("sgd", quick),
+        "fsdp-processes": _fsdp_on_processes(2 if quick else 12),
     }
 
 
@@ -65,6 +66,16 @@ def _fsdp_memory(optimizer: str, quick: bool) -> Row:
     entries["state on the cores"] = Calls("large_models", "state_mebibytes", keys)
     bars = [Bar(name, ("state on the cores",), 1.3, is_ceiling=True) for name in peaks]
     return Row(f"Peak memory, a 1.1B model under fsdp with {optimizer}", "MiB", entries, bars)
+
+
+def _fsdp_on_processes(layers: int) -> Row:
+    entries: dict[str, Entry] = {
+        mode: Calls("large_models", "process_mebibytes", {"layers": layers, "parallel": mode})
+        for mode in ("fsdp", "replicas")
+    }
+    bar = Bar("fsdp, state in each", ("replicas, state in each",), 0.35, is_ceiling=True)
+    title = f"A Llama of {layers} layers with AdamW, on 4 processes of backend: torch"
+    return Row(title, "MiB", entries, [bar], runtime="torch", is_exact=True)
 
 
 def _cost(title: str, job: str, reading: str, sizes: dict[str, Any], limit: float) -> Row:

@@ -64,6 +64,14 @@ def where(backend):
     return {"backend": backend, "cores": CORES[backend]}
 
 
+@pytest.fixture(scope="module")
+def sharded(where):
+    """As `where`, under fsdp."""
+    if where["cores"] == 1:
+        pytest.skip("One core has nothing to shard.")
+    return where | {"parallel": "fsdp"}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

@@ -51,6 +51,22 @@ def peak_mebibytes(layers: int, optimizer: str, resumes: bool) -> float:
         return cost_of_children(trainer.fit).mebibytes
 
 
+def process_mebibytes(layers: int, parallel: str) -> dict[str, float]:
+    """The state that each of 4 processes holds, and their peak together over two steps."""
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8}
+    sizes |= {"vocab_size": 1024, "num_hidden_layers": layers}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(
+            model={"name": "hf_causal_lm", "args": {"model_type": "llama", **sizes}},
+            data=_tokens(),
+            **{"backend": "torch", "device": "cpu", "cores": 4, "parallel": parallel},
+            **{"optimizer": "adamw", "batch_size": 1, "max_steps": 2, "output_dir": folder},
+        )
+        peak = cost_of_children(trainer.fit).mebibytes
+        state = json.loads(Path(folder, "summary.json").read_text())["state_bytes"]
+    return {"state in each": state / 2**20, "peak of all": peak}
+
+
 def bf16_mebibytes(layers: int) -> float:
     return state_mebibytes(layers, "sgd") / 2
 

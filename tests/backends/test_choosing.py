@@ -84,7 +84,9 @@ def test_auto_takes_the_first_that_can_use_the_device(choose, packages, chips, k
         (COLAB, V3, {}, "cannot drive a TPU v2 or v3"),
         (COLAB, [], {"backend": "torch_tpu"}, "pip install xla-cpu-pjrt"),
         (COLAB | PLUGIN, [], {"backend": "torch_tpu", "cores": 2}, "has one core"),
-        (COLAB, V6E, {"parallel": "fsdp"}, r'fsdp needs PyTorch/XLA.*-y torch-tpu && .*\[tpu\]"'),
+        (COLAB, V6E, {"parallel": "spmd"}, r'spmd needs PyTorch/XLA.*-y torch-tpu && .*\[tpu\]"'),
+        (COLAB, V6E, {"parallel": "fsdp", "sharding": {"0": ["data"]}}, "`sharding` needs PyTorch"),
+        (LAPTOP, [], {"parallel": "fsdp", "cores": 2, "step": "a:b"}, "`step` under fsdp needs"),
         (KAGGLE, [], {"backend": "torch", "parallel": "spmd"}, "set backend: torch_xla.$"),
     ],
 )
@@ -93,10 +95,30 @@ def test_what_cannot_run_is_refused_with_its_cure(choose, packages, chips, keys,
         choose(packages, chips, **keys)
 
 
-def test_a_pod_needs_torch_xla(choose, monkeypatch):
+def test_a_pod_on_torch_tpu_must_be_described(choose, monkeypatch):
     monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "a,b")
-    with pytest.raises(InputError, match="A pod of 2 hosts needs PyTorch/XLA"):
+    with pytest.raises(InputError, match=r"one of 2 hosts.* NODE_RANK to .*TORCH_TPU_TOPOLOGY to"):
         choose(COLAB, V6E)
+    monkeypatch.setenv("NODE_RANK", "1")
+    monkeypatch.setenv("TORCH_TPU_TOPOLOGY", "1,2,1")
+    assert choose(COLAB, V6E, parallel="fsdp") == "torch_tpu"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cores", "message"),
+    [
+        ({"NNODES": "1:4"}, 2, "NNODES must be the number of hosts"),
+        ({"MASTER_ADDR": ""}, 2, "set MASTER_ADDR to"),
+        ({"NODE_RANK": "2"}, 2, "NODE_RANK must be from 0 to 1"),
+        ({}, 3, "2 hosts of NNODES cannot share evenly"),
+    ],
+)
+def test_hosts_of_cpus_must_be_described(choose, monkeypatch, settings, cores, message):
+    whole = {"NNODES": "2", "NODE_RANK": "1", "MASTER_ADDR": "127.0.0.1"}
+    for name, value in (whole | settings).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=message):
+        choose(LAPTOP, [], backend="torch", cores=cores)
 
 
 def test_the_libtpu_inside_torch_xla_will_do(choose):

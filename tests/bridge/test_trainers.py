@@ -596,13 +596,11 @@ def test_dpo(patch, cores, adapter, capsys):
 
 
 @pytest.mark.slow
-def test_fsdp_shards_the_script_s_model():
-    pytest.importorskip("torch_xla")
-
+def test_fsdp_shards_the_script_s_model(sharded):
     def script(folder, batch_size):
         return classifying(folder, batch_size, examples=19, max_steps=4, eval_strategy="epoch")
 
     def patch():
-        xlatrain.patch_transformers(cores=2, parallel="fsdp")
+        xlatrain.patch_transformers(**sharded | {"cores": 2})
 
     assert_alike(*trained_twice(script, patch, cores=2))

@@ -23,7 +23,7 @@ def test_a_sound_machine_passes():
     backend = installed_backends()[0]
     assert f"backend: {backend}" in checks["backend"]["text"]
     for topic in ["all-reduce", "agreement", "attention", "resume", "speed"] + ["fsdp"] * (
-        backend == "torch_xla"
+        CORES[backend] > 1
     ):
         assert checks[topic]["status"] == "ok"
         assert f"{CORES[backend]} CPU core" in checks[topic]["text"]

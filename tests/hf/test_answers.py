@@ -122,8 +122,8 @@ def test_scores_equal_the_libraries_and_the_command_answers_without_the_data(whe
 
 
 @pytest.mark.slow
-def test_so_they_do_under_fsdp_with_an_averaged_adapter():
-    references, recipe = llama_recipe(cores=8, parallel="fsdp")
+def test_so_they_do_under_fsdp_with_an_averaged_adapter(sharded):
+    references, recipe = llama_recipe(**sharded)
     recipe["model"] |= {"lora": True, "frozen_dtype": "fp32"}
     recipe["optimizer"] |= {"lr": 0.05, "ema": {"decay": 0.5}}
     Trainer(**recipe).fit()
@@ -178,7 +178,10 @@ def test_the_t5_recipe_reports_rouge_and_so_does_eval():
 
 
 @pytest.mark.slow
-def test_a_data_set_with_a_collator_gets_token_ids_as_transformers_gives_them():
+@pytest.mark.parametrize(
+    "keys", [{}, {"backend": "torch", "parallel": "fsdp"}], ids=["plain", "fsdp"]
+)
+def test_a_data_set_with_a_collator_gets_token_ids_as_transformers_gives_them(keys):
     save_t5(initializer_factor=3.0)
     texts, targets = sentences(11, 7, seed=1), sentences(11, 5, seed=2)
     rows = [
@@ -195,6 +198,7 @@ def test_a_data_set_with_a_collator_gets_token_ids_as_transformers_gives_them():
         batch_size=4,
         cores=2,
         output_dir="run",
+        **keys,
     )
     model, batch = trainer.fit().model, collate(rows)
     labels = batch.pop("labels")

@@ -79,7 +79,8 @@ def check_packed_run(model, printed):
         [loss.item() for loss in losses], abs=1e-4
     )
     tokens = sum(len(tokenizer.apply_chat_template(messages).input_ids) for messages in CHATS)
-    batches = 1 if "parallel: fsdp" in Path("run/recipe.yaml").read_text() else found["cores"]
+    is_fsdp = "parallel: fsdp" in Path("run/recipe.yaml").read_text()
+    batches = 1 if is_fsdp and found["backend"] == "torch_xla" else found["cores"]
     assert records("run")[0]["train_tokens"] * batches == pytest.approx(tokens)
     val_loss = mean_loss(model, tokenizer, CHATS[:16]).item()
     assert found["metrics"]["val_loss"] == pytest.approx(val_loss, abs=1e-4)
@@ -98,10 +99,10 @@ def test_packed_chats_train_as_they_do_one_by_one_and_prompts_are_answered(where
 
 
 @pytest.mark.slow
-def test_so_they_do_under_fsdp_and_over_a_resume(capsys):
+def test_so_they_do_under_fsdp_and_over_a_resume(sharded, capsys):
     model = chat_cases.save_model("base")
     for epochs in (1, 2):
-        Trainer(**packed_recipe(cores=8, parallel="fsdp", epochs=epochs)).fit()
+        Trainer(**packed_recipe(**sharded, epochs=epochs)).fit()
     check_packed_run(model, capsys.readouterr().out)
 
 

@@ -167,12 +167,14 @@ class TestARun:
         reference.assert_same_weights(ours, theirs, tolerance=0)
 
 
-def test_under_fsdp_it_is_pefts_too_and_resumes():
+def test_under_fsdp_it_is_pefts_too_and_resumes(sharded):
     base = save_base("base", dtype=torch.float32)
-    keys = {"parallel": "fsdp", "cores": 8, "remat": "model.layers.*", "output_dir": "run"}
+    keys = sharded | {"remat": "model.layers.*", "output_dir": "run"}
     trainer(base, max_steps=3, checkpoint={"background": False}, **keys).fit()
     result = trainer(base, **keys).fit()
     expected, losses = train_with_peft(adapted_by_peft(base))
     assert_trained_as_by_peft(result, expected, losses)
     trained, everything = expected.get_nb_trainable_parameters()
-    assert summary("run")["state_bytes"] < 4 * (everything + 2 * trained) / 7
+    assert summary("run")["state_bytes"] < 4 * (everything + 2 * trained) / (
+        sharded["cores"] * 7 / 8
+    )

@@ -85,6 +85,7 @@ def test_int8_trains_as_peft_does_resumes_and_generates(where):
     ("dtype", "keys"),
     [
         ("nf4", {"parallel": "fsdp", "cores": 8, "remat": True}),
+        ("nf4", {"parallel": "fsdp", "cores": 2, "remat": True, "backend": "torch"}),
         ("nf4", {"scan_layers": True, "cores": 1, "remat": True}),
         ("int8", {"scan_layers": True, "parallel": "fsdp", "cores": 4}),
     ],

@@ -175,7 +175,10 @@ class Compiler(Device, Protocol):
         """In a trace: run `body` over `rows[bounds[0]:bounds[1]]`, and stack the results."""
 
     def repeat_while(self, body: Callable[[T, Any], T], carry: T, fixed: Tree) -> T:
-        """In a trace: `carry = body(carry, fixed)`, while its first tensor, a bool, is true."""
+        """In a trace: `carry = body(carry, fixed)`, while its first tensor, a bool, is true.
+
+        If `body` gathers weights, it runs while that is true on any core.
+        """
 
     def compile(
         self, function: Callable[..., Tree], *examples: Tree, donate: bool = False
@@ -225,17 +228,17 @@ class Profiler(Protocol):
 
 
 class Pod(Protocol):
-    """How the hosts of a TPU pod first find each other."""
+    """How the hosts of a pod first find each other."""
 
     def host_address(self) -> str:
-        """How the other hosts reach this one."""
+        """On the master: how the other hosts reach this one."""
 
     def broadcast(self, payload: bytes) -> bytes:
         """Give every worker the one payload that is not empty, through the devices."""
 
 
 class Sharding(Protocol):
-    """Tensors that are split over a mesh, for one program that runs on many cores."""
+    """Tensors that are split over a mesh. Under `Gathering`, a `LocalShard` stands for each."""
 
     def cores_of_process(self) -> list[int]: ...
 
@@ -251,6 +254,19 @@ class Sharding(Protocol):
     def download_shards(self, tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Shards: ...
 
     def pin(self, tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor: ...
+
+
+class Gathering(Protocol):
+    """For a runtime with no GSPMD: each core has its own batch, and gathers the weights for it.
+
+    A function that calls `pin` must compute the same values on every core.
+    """
+
+    def gather(self, tree: T) -> T:
+        """The whole tensor in place of each `LocalShard`. All cores must call this together."""
+
+    def scatter(self, gradient: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """If `weight` is a `LocalShard`, that shard of the mean of the cores' gradients."""
 
 
 class LazyTensors(Protocol):
@@ -283,10 +299,13 @@ class Backend(Launcher, Compiler, Collectives, Profiler, Protocol):
     """A whole runtime, with the capabilities that it may lack."""
 
     @property
-    def pod(self) -> Pod | None: ...
+    def pod(self) -> Pod: ...
 
     @property
-    def sharding(self) -> Sharding | None: ...
+    def sharding(self) -> Sharding: ...
+
+    @property
+    def gathering(self) -> Gathering | None: ...
 
     @property
     def lazy(self) -> LazyTensors | None: ...

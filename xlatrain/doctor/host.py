@@ -50,7 +50,7 @@ def examine_host(chips: list[Chip], full: bool) -> Iterator[Check]:
             yield Check("full", "warning", "Not tried, because of the error above.")
         elif full:
             for topic, trial in _longer_trials().items():
-                if topic != "fsdp" or (cores > 1 and backend == "torch_xla"):
+                if topic != "fsdp" or cores > 1:
                     yield _attempt(topic, trial, rig)
 
 

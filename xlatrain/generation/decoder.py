@@ -68,8 +68,8 @@ class Answer(NamedTuple):
 class Decoder:
     """Decodes with one model on one core, and keeps a program for each shape that it meets.
 
-    It runs no collective, so cores may decode different batches. Under a mesh, each host must
-    give the whole batch, and gets every answer.
+    Cores may decode different batches. Those that gather their weights must do so together, and
+    with one shape. Under SPMD, each host must give the whole batch, and gets every answer.
     """
 
     def __init__(self, model: TracedModel) -> None:
@@ -204,7 +204,7 @@ class Decoder:
     def _pin_rows(self, tree: Tree) -> Tree:
         """Under a mesh, keep each tensor split by rows, so that no core holds the whole cache."""
         placement, sharding = self._placement, self._backend.sharding
-        if (mesh := placement.mesh) is None or sharding is None:
+        if (mesh := placement.mesh) is None:
             return tree
         return map_tensors(
             lambda t: sharding.pin(t, mesh, placement.batch_spec(t, 0, len(t))), tree

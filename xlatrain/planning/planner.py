@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from xlatrain.data.io.files import users_cache
 from xlatrain.errors import InputError
-from xlatrain.launching.hardware import batch_size_per_core, refuse_what_needs_torch_xla
+from xlatrain.launching.hardware import batch_size_per_core, needs_torch_xla
 from xlatrain.origins import is_framework, quote
 from xlatrain.planning.advice import advise, largest_batch
 from xlatrain.planning.cpu_counts import KEEPING_FP16
@@ -142,7 +142,9 @@ def _choose_target(recipe: Recipe, on_cpu: bool) -> Target:
             raise InputError('A plan needs a TPU runtime. Run: pip install "xlatrain[plan]"')
         wanted = "torch_tpu"
     if choose_backend(wanted, chips=[]) == "torch_tpu":
-        refuse_what_needs_torch_xla(recipe, Hardware("tpu", 1, backend="torch_tpu"))
+        if recipe.parallel != "replicas":  # Its CPU plugin compiles for one core.
+            what, hardware = f"A plan of {recipe.parallel}", Hardware("tpu", 1, backend="torch_tpu")
+            needs_torch_xla(what, "Set parallel: replicas", hardware)
         return "torch_tpu"
     if not installed_version("jax"):
         raise InputError(

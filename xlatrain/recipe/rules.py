@@ -367,7 +367,7 @@ def _check_parallel(recipe: "Recipe") -> None:
             if _get(recipe, key):
                 raise Conflict("this needs parallel: spmd or fsdp.", key, "parallel")
     elif recipe.reduce_dtype != "fp32":
-        message = f"this is for replicas; under {recipe.parallel}, XLA chooses. Remove it."
+        message = f"this is for replicas; under {recipe.parallel}, the runtime chooses. Remove it."
         raise Conflict(message, "reduce_dtype", "parallel")
     known = list(dict.fromkeys(["data", *recipe.mesh]))
     for pattern, axes in recipe.sharding.items():

@@ -37,7 +37,10 @@ def mesh_axes(wanted: Mapping[str, int], cores: int, hosts: int = 1) -> dict[str
 
 @dataclass(frozen=True)
 class Mesh:
-    """A grid of all cores with named axes, as one host sees it."""
+    """A grid of all cores with named axes, as one host sees it.
+
+    Where each core is a process of its own, it counts as a host here.
+    """
 
     axes: tuple[tuple[str, int], ...]
     # XLA's ordinals of each host's cores. They fill the grid in this order.

@@ -42,6 +42,13 @@ def check_settings(environment: Mapping[str, str] = os.environ) -> None:
             )
 
 
+def count_nodes() -> int:
+    """How many hosts torch.distributed's variables name."""
+    if not (text := os.getenv("NNODES") or "1").isdecimal() or int(text) < 1:
+        raise InputError(f"NNODES must be the number of hosts, not {text!r}.")
+    return int(text)
+
+
 def worker_environment(
     device: str,
     cores: int,

@@ -87,7 +87,6 @@ class Source:
         take_masters_weights(self.worker, inputs.cpu_model)
 
     def cores_by_host(self) -> list[list[int]]:
-        assert self.worker.backend.sharding
         return self.worker.all_gather(self.worker.backend.sharding.cores_of_process())
 
 
@@ -138,7 +137,7 @@ def build(
         if recipe.parallel == "fsdp":
             spill(cpu_model)
         mesh = None
-        if worker.shares_replica:
+        if worker.hardware.is_spmd or worker.hardware.is_fsdp:
             mesh = Mesh.of(recipe.mesh, source.cores_by_host(), worker.ordinal)
         placement = _place(worker, job, cpu_model, mesh)
         model = DeviceModel(cpu_model, placement, recipe.precision == "bf16")

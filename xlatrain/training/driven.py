@@ -6,7 +6,7 @@
 import copy
 import pickle
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from multiprocessing.connection import Listener
@@ -32,6 +32,7 @@ from xlatrain.training.build import Inputs, build
 from xlatrain.training.checkpoint.checkpointing import Start
 from xlatrain.training.evaluation.answering.generator import decoder_for
 from xlatrain.training.history import History
+from xlatrain.training.lockstep import take_turns
 from xlatrain.training.loop import Loop
 from xlatrain.training.padding.finding import padding_for
 from xlatrain.training.progress import Position
@@ -152,14 +153,16 @@ class DrivenLoop(Loop):
                 self._evaluated = None
                 return None
             case requests.Download(of_optimizer=True):
-                return self._optimizer_state() if self._worker.is_master else None
+                return self._optimizer_state() if self._model.sends_state else None
         with self._worker.clock.during("evaluating"):
             if self._evaluated is None:
                 self._evaluated = self._merger.model(self._state, self._at.step, final=False)
             return self._model.answer(request, self._evaluated)
 
-    def _optimizer_state(self) -> requests.OptimizerState:
+    def _optimizer_state(self) -> requests.OptimizerState | None:
         slots, held = self._model.download(self._state.only("optimizer")), self._optimizer
+        if not self._worker.is_master:
+            return None
         download = self._worker.backend.download
         return {
             name: {
@@ -181,18 +184,17 @@ class _Model:
         self._objective: Any = forward.objective.users_code
         self._recipe, self._inputs, self._packing = job.recipe, inputs, compiler.packing
         self._functions: dict[tuple[Any, ...], CompiledFunction] = {}
+        self.sends_state = worker.is_master or self._packing.placement.state_mesh is not None
 
     def answer(self, request: Any, state: PackedState) -> Any:
         match request:
             case requests.FindPadding(sample, tuple(options)):
                 return self._find_padding(sample, options)
-            case requests.Predict():
-                return self._predict(state.of_model(), request)
-            case requests.Generate(prompts, settings, seeds, rows):
-                with self._worker.patiently("generating"):
-                    return self._decoder(state.of_model(), prompts, settings, seeds, rows)
-            case requests.Download() if self._worker.is_master:
-                return self.download(state.only("weights", "buffers"))
+            case requests.Predict() | requests.Generate() | requests.Idle():
+                return self._in_turn(state.of_model(), request)
+            case requests.Download() if self.sends_state:
+                tensors = self.download(state.only("weights", "buffers"))
+                return tensors if self._worker.is_master else None
             case requests.Inspect():
                 return self._worker.backend.download(self._objective.changes())
             case requests.Assign(pickled):
@@ -201,17 +203,19 @@ class _Model:
                 return is_retraced
         return None
 
-    def download(self, state: PackedState) -> Named:
+    def download(self, state: PackedState, to_all: bool = False) -> Named:
+        """Split tensors are joined on the master alone, unless they go `to_all`."""
+        gather = self._worker.all_gather if to_all else self._worker.all_gather.to_master
         with self._worker.long_phase("saving"):
             return {
                 # A view would be sent with all of its storage.
-                name: join([value]) if isinstance(value, Shards) else value.clone()
+                name: join(gather(value)) if isinstance(value, Shards) else value.clone()
                 for group in self._packing.download(state)
                 for name, value in group.items()
             }
 
     def replaced(self, state: PackedState, tensors: Named) -> PackedState:
-        held = self.download(state.of_model())
+        held = self.download(state.of_model(), to_all=True)
         held |= {name: tensor.to(held[name].dtype) for name, tensor in tensors.items()}
         groups = self._packing.unpack(state.of_model())
         named = TrainState(*({name: held[name] for name in group} for group in groups))
@@ -229,19 +233,46 @@ class _Model:
 
         return padding_for(self._worker, self._recipe, self._inputs, None, lambda: sample, 1, keep)
 
+    def _in_turn(self, state: PackedState, request: Any) -> Any:
+        """Run the model for `request`, and for other cores that need this one's shards."""
+        own, reply = [] if isinstance(request, requests.Idle) else [request], None
+        for asked, is_mine in take_turns(self._worker, own, _program_of):
+            run = self._predict if isinstance(asked, requests.Predict) else self._generate
+            found = run(state, asked)
+            reply = found if is_mine else reply
+        return reply
+
+    def _generate(self, state: PackedState, request: Any) -> Any:
+        prompts, worker = request.prompts, self._worker
+        width = max(worker.in_lockstep(prompts.values.shape[1]))
+        with worker.patiently("generating"):
+            return self._decoder(
+                state, prompts, request.settings, request.seeds, request.rows, width
+            )
+
     def _predict(self, state: PackedState, request: requests.Predict) -> Any:
         batch, options, padding = _as_batch(request.batch), request.options, request.padding
         if options not in self._functions:
             predict = partial(_predicted, self._forward, self._objective.predict, options)
             self._functions[options] = self._compiler.function("Evaluation", predict)
         added = None
-        if padding and (lengths := padding.bucket([batch])):
+        if padding and (needed := padding.lengths(batch)):
+            lengths = padding.holding(self._worker.in_lockstep(needed))
             batch, added = padding.padded(batch, lengths), padding.added(batch, lengths)
         on_device = self._packing.placement.upload_batches(batch, 0, request.batch.rows, False)
         _, result = self._functions[options](signature_of(batch), request.seed, state, on_device)
         asserts, output = self._worker.backend.download(result)
         raise_if_failed(asserts)
         return map_tensors(torch.clone, padding.unpadded(output, added) if added else output)
+
+
+def _program_of(request: requests.Predict | requests.Generate) -> Hashable:
+    """Equal for requests that one program answers, once they are padded alike."""
+    if isinstance(request, requests.Generate):
+        return request.settings, request.rows, request.prompts.positions
+    batch, padding = _as_batch(request.batch), request.padding
+    can_pad = padding and padding.lengths(batch)
+    return request.options, padding.form(batch) if can_pad else signature_of(batch)
 
 
 def _predicted(

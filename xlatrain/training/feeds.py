@@ -57,7 +57,7 @@ class Feeds:
             num_workers=recipe.num_workers,
             cores_on_host=worker.rank.count_on_host,
             groups_by_length=is_grouped,
-            in_lockstep=mesh is not None and len(mesh.hosts) > 1,
+            in_lockstep=len(mesh.hosts) > 1 if mesh else worker.hardware.gathers_weights,
             all_gather=worker.all_gather,
             tick=worker.tick,
             notice=worker.notice,

@@ -134,7 +134,7 @@ class Loop:
 
         self._at, self._history = at, history = start.position, start.history
         self._confusion, self._details = start.confusion, start.details
-        total_steps, mesh = update.schedule.total_steps, packing.placement.mesh
+        total_steps, mesh = update.schedule.total_steps, packing.placement.state_mesh
         self._gauges = gauges = Gauges(worker, at.step, self._step.count_flops)
         announce(worker, recipe, inputs, total_steps, mesh, feed, history, self._state)
         self._steering.explain(worker)

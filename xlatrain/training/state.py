@@ -51,7 +51,7 @@ class DeviceModel:
     @contextmanager
     def bound(self, state: NamedState) -> Iterator[None]:
         """Have the module hold the weights and buffers of `state`."""
-        own = self.weights | self.buffers
+        own, state = self.weights | self.buffers, self.placement.gathered(state.of_model())
         values = state.weights | state.buffers
         values |= {name: value.to(own[name].dtype) for name, value in state.frozen.items()}
         held = [own[name] for name in values]

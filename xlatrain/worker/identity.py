@@ -78,8 +78,14 @@ class Worker:
         return self.all_gather(value)[: self.replicas]
 
     def within_replica(self, value: T) -> list[T]:
-        """All-gather among the workers that must run every program together with this one."""
+        """All-gather among the workers that trace and run every step together with this one."""
         return self.all_gather(value) if self.shares_replica else [value]
+
+    def in_lockstep(self, value: T) -> list[T]:
+        """All-gather among the workers that must be there whenever this one runs the model."""
+        return (
+            self.all_gather(value) if self.hardware.gathers_weights else self.within_replica(value)
+        )
 
     def print(self, text: str) -> None:
         if self.is_master:

@@ -41,15 +41,24 @@ class Hardware:
     def spawn_mode(self) -> SpawnMode:
         return "mesh" if self.is_spmd else "one core" if self.one_of_many else "each core"
 
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether each core is a replica that keeps only its shards, as under fsdp with no SPMD."""
+        return self.is_fsdp and not self.is_spmd
+
     def with_parallel(self, parallel: str) -> "Hardware":
         """These cores under a recipe's `parallel`. One core has nothing to share a program with."""
-        is_spmd = parallel != "replicas" and self.cores > 1
-        return replace(self, is_spmd=is_spmd, is_fsdp=is_spmd and parallel == "fsdp")
+        has_mesh = parallel != "replicas" and self.cores > 1
+        is_spmd = has_mesh and self.backend == "torch_xla"
+        return replace(self, is_spmd=is_spmd, is_fsdp=has_mesh and parallel == "fsdp")
 
     def environment(self) -> dict[str, str]:
-        return worker_environment(
+        environment = worker_environment(
             self.device, self.cores_on_host, over_mesh=self.is_spmd, is_fsdp=self.is_fsdp
         )
+        if self.hosts == 1:  # Or its cores would wait for other hosts.
+            environment.pop("NNODES", None)
+        return environment
 
 
 def _cells() -> dict[str, Any]:

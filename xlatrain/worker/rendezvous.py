@@ -38,7 +38,6 @@ def connect(launch: Launch, link: Link, backend: Backend, once: Once) -> Worker:
             f"{launch.address}-cores", launch.key, place.ordinal, place.count
         )
     else:
-        assert backend.pod, "a pod is refused for a back end that cannot join one"
         all_gather = HostAllGather(
             *_invitation(launch, backend.pod, place.ordinal), place.ordinal, place.count
         )
@@ -55,7 +54,7 @@ def _report_a_lost_host(all_gather: HostAllGather, link: Link) -> None:
 
 
 def _invitation(launch: Launch, pod: Pod, ordinal: int) -> tuple[tuple[str, int], bytes]:
-    """Core 0's address and key, broadcast through the chips, which only this run holds."""
+    """Core 0's address and key, broadcast through the devices, which only this run holds."""
     payload = b""
     if ordinal == 0:
         payload = pickle.dumps((free_address(pod.host_address()), launch.key))

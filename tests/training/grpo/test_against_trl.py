@@ -54,7 +54,7 @@ slow = pytest.mark.slow
     ],
 )
 def test_each_loss_and_its_gradients(backend, loss_type, layout, kind):
-    if (layout == "fsdp" and backend != "torch_xla") or (backend == "torch" and layout == "one"):
+    if (layout, backend) in [("fsdp", "torch_tpu"), ("one", "torch")]:
         pytest.skip("The other cases cover this back end.")
     base = save_base(kind="llama" if kind == "lora" else kind)
     model = transformers.AutoModelForCausalLM.from_pretrained(base)

@@ -183,14 +183,14 @@ def test_a_step_of_your_own_runs_on_cores_whose_batches_differ(where):
 
 
 @pytest.mark.slow
-def test_a_sharded_model_trains_and_is_validated_on_padded_batches(capsys):
+def test_a_sharded_model_trains_and_is_validated_on_padded_batches(sharded, capsys):
     def loss(model, examples):
         tokens, tags = collate(examples)
         return F.cross_entropy(model(tokens), tags)
 
     rows, val, model = tagged(48, 50), tagged(10, 50, seed=1), Tagger()
     data = {"name": lambda: (rows, val), "collate_fn": collate}
-    keys = {"parallel": "fsdp", "cores": 2, "global_batch_size": 8, "accumulate": 2, "epochs": 1}
+    keys = sharded | {"cores": 2, "global_batch_size": 8, "accumulate": 2, "epochs": 1}
     result = Trainer(model=model, data=data, optimizer=SGD, **keys).fit()
 
     assert PADDED in capsys.readouterr().out

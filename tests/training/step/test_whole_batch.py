@@ -406,7 +406,11 @@ def test_a_step_that_cannot_be_replayed_is_right_too(backend, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", [{"parallel": "fsdp"}, {"remat": ["0"]}], ids=str)
+@pytest.mark.parametrize(
+    "keys",
+    [{"parallel": "fsdp"}, {"parallel": "fsdp", "backend": "torch", "cores": 2}, {"remat": ["0"]}],
+    ids=str,
+)
 def test_accumulation_beside_sharding_and_remat(keys, tmp_path):
     assert_matches_pytorch(tmp_path, (X, VALUES), dice, **keys)
 

@@ -8,26 +8,33 @@ from typing import TextIO, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from xlatrain.backends import SpawnMode
 from xlatrain.backends.fx import collectives, processes
 from xlatrain.backends.fx.compiler import TorchCompiler
 from xlatrain.backends.fx.graph import call
+from xlatrain.backends.fx.sharding import ProcessSharding
 from xlatrain.backends.protocols import Place
-from xlatrain.trees import Tensors, flatten, shapes
+from xlatrain.sharding.shards import LocalShard
+from xlatrain.tpu.environment import count_nodes
+from xlatrain.trees import Tensors, shapes
 
 T = TypeVar("T")
 Result = TypeVar("Result")
 
 _STOCK_OPTIMIZERS = ("adadelta", "adam", "adamax", "asgd", "nadam", "radam", "rmsprop", "rprop")
+_MOST_BROADCAST_BYTES = 1024
 
 
 class TorchBackend(TorchCompiler):
-    pod = sharding = lazy = threaded_cores = roll = None
+    lazy = threaded_cores = roll = None
     process_group = "gloo"
 
     def __init__(self) -> None:
         super().__init__()
+        self.pod = self
+        self.sharding = self.gathering = ProcessSharding(self)
         self._profile: torch.profiler.profile | None = None
 
     # Launcher.
@@ -39,8 +46,9 @@ class TorchBackend(TorchCompiler):
             processes.run_each(map_fn, self.open, self.prepare_cores(), self.process_group)
 
     def prepare_cores(self) -> int:
-        """Get ready to start a process for each core, and say how many there are."""
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        """Get ready to start a process for each core, and say how many this host has."""
+        if count_nodes() == 1:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         return int(os.environ["CPU_NUM_DEVICES"])
 
     def open(self) -> None:
@@ -48,19 +56,34 @@ class TorchBackend(TorchCompiler):
         torch.set_flush_denormal(True)  # As XLA does. Momentum decays into them, and they are slow.
 
     def cpu_threads(self) -> int:
-        return max(1, torch.get_num_threads() // collectives.world_size())
+        return max(1, torch.get_num_threads() * count_nodes() // collectives.world_size())
 
     def place(self) -> Place:
         count = collectives.world_size()
         return Place(dist.get_rank() if count > 1 else 0, count, count, "cpu")
 
+    # Pod.
+
+    def host_address(self) -> str:
+        return os.environ["MASTER_ADDR"]
+
+    def broadcast(self, payload: bytes) -> bytes:
+        row = [len(payload), *payload.ljust(_MOST_BROADCAST_BYTES, b"\0")]
+        (total,) = collectives.total(self.upload(torch.tensor(row, dtype=torch.int32)))
+        length, *text = self.download(total).tolist()
+        return bytes(text[:length])
+
     # Collectives.
 
     def optimizer_step(self, gradients: T, update: Callable[[T], Result]) -> Result:
-        skeleton, tensors = flatten(gradients)
-        if dist.is_initialized():
-            tensors = call(collectives.average, "average", tensors, shapes(tensors), True)
-        return update(skeleton.fill(tensors))
+        if not dist.is_initialized():
+            return update(gradients)
+        # A shard of a gradient is one of the cores' mean already.
+        leaves, spec = tree_flatten(gradients, is_leaf=LocalShard.is_one)
+        whole = list(filter(torch.is_tensor, leaves))
+        means = iter(call(collectives.average, "average", whole, shapes(whole), True))
+        leaves = [next(means) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        return update(tree_unflatten(leaves, spec))
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         # Not marked as a collective, which would keep it. All cores drop the same ones.

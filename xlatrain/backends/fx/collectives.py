@@ -1,4 +1,4 @@
-"""All-reduces between the cores' processes, through torch.distributed."""
+"""Collectives between the cores' processes, through torch.distributed."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from xlatrain.trees import Tensors, shapes
 
 # The launcher knows how a process died, so it gets this long to be the first to report it.
 _GRACE_SECONDS = 3.0
+_operations = torch.ops._c10d_functional
 _trial: ContextVar["_Trial | None"] = ContextVar("trial", default=None)
 
 
@@ -38,13 +39,41 @@ def all_reduce(tensors: Tensors, kind: str, group: dist.ProcessGroup | None = No
     if (trial := _trial.get()) is not None:  # Its mode does not reach into a backward pass.
         trial.calls.append("all_reduce")
         return [tensor.clone() for tensor in tensors]
-    operations, name = torch.ops._c10d_functional, (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
-    started = [operations.all_reduce(tensor, kind, name) for tensor in tensors]
+    started = [_operations.all_reduce(tensor, kind, _name(group)) for tensor in tensors]
+    return list(map(_wait, started))
+
+
+def all_gather(tensor: torch.Tensor) -> torch.Tensor:
+    """The cores' tensors, joined along their first dimension."""
+    if _trial.get() is not None:
+        return torch.cat([tensor] * world_size())
+    return _wait(_operations.all_gather_into_tensor(tensor, world_size(), _name()))
+
+
+def reduce_scatter(tensor: torch.Tensor) -> torch.Tensor:
+    """This core's part, along the first dimension, of the sum of the cores' tensors."""
+    if _trial.get() is not None:
+        return tensor.chunk(world_size())[0]
+    return _wait(_operations.reduce_scatter_tensor(tensor, "sum", world_size(), _name()))
+
+
+@contextmanager
+def waiting() -> Iterator[None]:
+    """Around a wait for other cores: explain its failure."""
     try:
-        return list(map(operations.wait_tensor, started))
+        yield
     except RuntimeError as error:
         time.sleep(_GRACE_SECONDS)
-        raise RunError(f"An all-reduce failed, as when another core ends: {error}") from None
+        raise RunError(f"A collective failed, as when another core ends: {error}") from None
+
+
+def _wait(started: torch.Tensor) -> torch.Tensor:
+    with waiting():
+        return _operations.wait_tensor(started)
+
+
+def _name(group: dist.ProcessGroup | None = None) -> str:
+    return (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
 
 
 @contextmanager
@@ -69,7 +98,7 @@ class _Trial(TorchFunctionMode):
         if _is_collective(function):
             self.calls.append(function.__name__)
             return None
-        if function is torch.ops._c10d_functional.all_reduce:
+        if function is _operations.all_reduce:
             self.calls.append("all_reduce")
             return args[0].clone()
         return function(*args, **kwargs or {})

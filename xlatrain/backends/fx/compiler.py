@@ -12,6 +12,7 @@ from torch._ops import OpOverload
 from xlatrain.backends.fx import collectives, passes
 from xlatrain.backends.fx.device import TorchDevice
 from xlatrain.backends.fx.graph import Graph, call, recorder, trace, tracer
+from xlatrain.backends.fx.partitioning import Barrier, partitioned
 from xlatrain.backends.fx.recorder import has_no_value
 from xlatrain.backends.protocols import Body
 from xlatrain.seeding import GENERATORS
@@ -53,7 +54,12 @@ class TorchCompiler(TorchDevice):
             with collectives.Traced(), torch.compiler.set_stance("force_eager"):
                 return function(*given)
 
-        return trace(self, with_collectives, arguments, is_pure=False)
+        graph = trace(self, with_collectives, arguments, is_pure=False)
+        return partitioned(graph, self.compilers_barrier())
+
+    def compilers_barrier(self) -> Barrier | None:
+        """What a graph calls to keep the compiler from reordering it. PyTorch needs nothing."""
+        return None
 
     def can_compile(self, operation: OpOverload, args: Any, kwargs: Any) -> bool:
         return True
@@ -152,14 +158,19 @@ class TorchCompiler(TorchDevice):
         return carry + results
 
     def repeat_while(self, body: Callable[[Tree, Tree], Tree], carry: Tree, fixed: Tree) -> Tree:
-        graph, carried = trace(self, body, (carry, fixed), is_pure=True), flatten(carry)[1]
-        count = len(carried)
+        graph = alone = trace(self, body, (carry, fixed), is_pure=True)
+        if alone.has_collective:
+            carry = _true_on_any_core(carry)
+            graph = trace(
+                self, lambda *given: _true_on_any_core(alone(*given)), (carry, fixed), True
+            )
+        count = len(carried := flatten(carry)[1])
 
         def loop(*tensors: torch.Tensor) -> Tensors:
             return self.run_while(graph, list(tensors[:count]), list(tensors[count:]))
 
         operands, name = graph.operands((carry, fixed)), f"repeat_{graph.fingerprint}"
-        return graph.results.fill(call(loop, name, operands, shapes(carried)))
+        return graph.results.fill(call(loop, name, operands, shapes(carried), graph.has_collective))
 
     def run_while(self, body: Graph, carry: Tensors, fixed: Tensors) -> Tensors:
         while carry[0]:
@@ -168,3 +179,11 @@ class TorchCompiler(TorchDevice):
 
     def compiles(self) -> tuple[int, float]:
         return self._compiles, self._compile_seconds
+
+
+def _true_on_any_core(carry: Tree) -> Tree:
+    """A loop's carry, in which the first tensor tells whether any core's is true."""
+    skeleton, (first, *others) = flatten(carry)
+    counted = [first.int()]
+    (count,) = call(collectives.total, "total", counted, shapes(counted), is_collective=True)
+    return skeleton.fill([count > 0, *others])

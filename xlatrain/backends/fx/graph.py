@@ -67,6 +67,8 @@ class Graph:
     draws: bool
     has_collective: bool
     is_repeatable: bool
+    # It gathers shards. That is a collective of xlatrain's own, for which the cores keep in step.
+    gathers: bool = False
 
     def __call__(self, *arguments: Tree, seed: torch.Tensor | None = None) -> Tree:
         seeds = [seed] if self.draws and seed is not None else []
@@ -76,8 +78,8 @@ class Graph:
             return self.backend.run(self, list(tensors[count:]), tensors[0] if count else None)
 
         operands = [*seeds, *self.operands(arguments)]
-        name = f"graph_{self.fingerprint}"
-        return self.results.fill(call(run, name, operands, self.output_shapes, self.has_collective))
+        name, is_collective = f"graph_{self.fingerprint}", self.has_collective or self.gathers
+        return self.results.fill(call(run, name, operands, self.output_shapes, is_collective))
 
     def operands(self, arguments: Tree, known: int = 0) -> Tensors:
         """The first `known` tensors are sure to have the right shapes."""
@@ -181,14 +183,22 @@ def call(
         return function(*operands)
     recording.has_collective |= is_collective
     function.__name__ = function.__qualname__ = name
-    current = tracer()
-    inputs = tuple(map(current.unwrap_proxy, recording.traced(operands)))
     outputs = [recording.fake(*shape) for shape in results]
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        proxy = current.create_proxy("call_function", function, inputs, {})
-        proxy.node.meta["is_collective"] = is_collective
-        track_tensor_tree(outputs, proxy, constant=None, tracer=current)
+    add_node(function, operands, outputs, {}).meta["is_collective"] = is_collective
     return outputs
+
+
+def add_node(
+    function: Callable[..., Tree], operands: Tensors, results: Tree, options: dict[str, Any]
+) -> Node:
+    """In a trace: record that `function` gives `results`, which are new fake tensors."""
+    current, recording = tracer(), recorder()
+    assert recording
+    inputs = tuple(map(current.unwrap_proxy, recording.traced(operands)))
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        proxy = current.create_proxy("call_function", function, inputs, options)
+        track_tensor_tree(results, proxy, constant=None, tracer=current)
+    return proxy.node
 
 
 @contextmanager

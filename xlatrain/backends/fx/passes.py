@@ -22,13 +22,13 @@ def tidy(
     graph = module.graph
     for node in graph.find_nodes(op="get_attr"):
         node.meta["val"] = getattr(module, str(node.target))
-    graph.eliminate_dead_code(_has_effect)
+    graph.eliminate_dead_code(has_effect)
     _drop_needless_copies(graph)
     inputs: dict[int, Node] = {}
     anchor = graph.call_function(list)
     next(node for node in graph.nodes if node.op != "placeholder").prepend(anchor)
     for node in list(graph.find_nodes(op="get_attr")):
-        key = id(_value(node))
+        key = id(value_of(node))
         if key not in inputs:
             with graph.inserting_before(anchor):
                 inputs[key] = graph.placeholder(f"constant_{len(inputs)}")
@@ -43,22 +43,29 @@ def tidy(
 
 def depends_on(graph: Graph, traced: Tensors, sources: Tensors) -> bool:
     """Whether a value flows from `sources` to `traced`, in a graph that is still being recorded."""
-    reached = _memory(sources)
+    reached = memory_of(sources)
     for node in graph.nodes:
-        if node.op == "call_function":
-            args, kwargs = map_arg((node.args, node.kwargs), _value)
-            if reached & _memory((args, kwargs)):
-                is_operation = isinstance(node.target, OpOverload)
-                written = written_by(node.target, args, kwargs) if is_operation else []
-                reached |= _memory((node.meta.get("val"), written))
-    return bool(reached & _memory(traced))
+        if node.op == "call_function" and reached & memory_of(map_arg(_given(node), value_of)):
+            reached |= memory_of(value_of(node)) | writes_of(node)
+    return bool(reached & memory_of(traced))
 
 
-def _memory(tree: Any) -> set[torch.UntypedStorage]:
+def memory_of(tree: Any) -> set[torch.UntypedStorage]:
     return {t.untyped_storage() for t in tensors_in(tree)}
 
 
-def _has_effect(node: Node) -> bool:
+def writes_of(node: Node) -> set[torch.UntypedStorage]:
+    """The memory that it changes in place."""
+    if not (isinstance(node.target, OpOverload) and node.target._schema.is_mutable):
+        return set()
+    return memory_of(written_by(node.target, *map_arg(_given(node), value_of)))
+
+
+def _given(node: Node) -> Any:
+    return node.args, node.kwargs
+
+
+def has_effect(node: Node) -> bool:
     """An unused draw still moves the generator, and other cores wait for an unused all-reduce.
 
     An operation that returns nothing is a check, such as that of a matrix's factorization.
@@ -73,21 +80,20 @@ def _has_effect(node: Node) -> bool:
 
 def _drop_needless_copies(graph: Graph) -> None:
     """A step copies each weight several times in case it is changed, and most copies never are."""
-    results = _memory(map_arg(graph.output_node().args, _value))
+    results = memory_of(map_arg(graph.output_node().args, value_of))
     written_later: set[torch.UntypedStorage] = set()
     for node in reversed(graph.nodes):
         if node.target is torch.ops.aten.clone.default and not node.kwargs:
             (source,) = node.all_input_nodes
-            old, new = _value(source), _value(node)
-            is_needed = _memory((old, new)) & written_later or _memory(new) & results
+            old, new = value_of(source), value_of(node)
+            is_needed = memory_of((old, new)) & written_later or memory_of(new) & results
             if not is_needed and geometry(old) == geometry(new):
                 node.replace_all_uses_with(source)
                 graph.erase_node(node)
-        elif isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
-            written = written_by(node.target, *map_arg((node.args, node.kwargs), _value))
-            written_later |= _memory(written)
+        else:
+            written_later |= writes_of(node)
 
 
-def _value(node: Node) -> Any:
+def value_of(node: Node) -> Any:
     """The fake tensors that it gave while it was traced."""
     return node.meta.get("val")

@@ -22,12 +22,13 @@ from torch._ops import OpOverload
 from xlatrain.backends.fx.backend import TorchBackend
 from xlatrain.backends.fx.compiler import Executable
 from xlatrain.backends.fx.graph import Graph, call, recorder
+from xlatrain.backends.fx.partitioning import Barrier
 from xlatrain.backends.fx.recorder import as_buffer
 from xlatrain.backends.protocols import Place, Untraceable
 from xlatrain.backends.torch_tpu import cpu_plugin
 from xlatrain.errors import InputError, first_line
 from xlatrain.tpu.chips import find_chips
-from xlatrain.tpu.environment import AUTOLOAD
+from xlatrain.tpu.environment import AUTOLOAD, count_nodes
 from xlatrain.tpu.runtimes import INTERNALS_MOVED
 from xlatrain.trees import Tensors, shapes
 
@@ -40,6 +41,7 @@ _PUBLIC_ROUTE = (
     "Each part of a step is compiled with torch.compile, which is right, but is slower and needs "
     'more memory. To avoid that, upgrade xlatrain, or run: pip install "torch-tpu==0.2.0"'
 )
+_LAUNCH_SETTINGS = ("TORCH_TPU_", "NNODES", "MASTER_")
 _PRINT_LAUNCH_ENVIRONMENT = (
     "import json, os, torch; torch.tpu.distributed.set_tpu_launch_env(); "
     "print(json.dumps(dict(os.environ)))"
@@ -68,8 +70,8 @@ class TorchTpuBackend(TorchBackend):
         if done.returncode:
             raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
         found = json.loads(done.stdout.splitlines()[-1])
-        os.environ.update({k: v for k, v in found.items() if k.startswith("TORCH_TPU_")})
-        return len(found["TORCH_TPU_SLICEBUILDER_ADDRESSES"].split(","))
+        os.environ.update({k: v for k, v in found.items() if k.startswith(_LAUNCH_SETTINGS)})
+        return len(found["TORCH_TPU_SLICEBUILDER_ADDRESSES"].split(",")) // count_nodes()
 
     def open(self) -> None:
         _ = self._lowering
@@ -140,6 +142,9 @@ class TorchTpuBackend(TorchBackend):
             return super().barrier(tensors)
         tie = self._lowering.barrier
         return call(tie, "barrier", tensors, shapes(tensors))
+
+    def compilers_barrier(self) -> Barrier | None:
+        return self._lowering.barrier if self._lowering else None
 
     def build(self, graph: Graph, donated: int) -> Executable:
         if self._lowering is None:

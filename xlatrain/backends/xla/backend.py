@@ -33,3 +33,5 @@ from xlatrain.backends.xla.transfer import (
     tracing_alone,
     upload,
 )
+
+gathering = None  # GSPMD adds the collectives.

@@ -9,7 +9,7 @@ from torch_xla.distributed.spmd import ShardingType
 
 from xlatrain.backends.xla.transfer import READING, XLAC
 from xlatrain.sharding.mesh import Mesh, PartitionSpec
-from xlatrain.sharding.shards import Shards, region
+from xlatrain.sharding.shards import Shards, shards_of, without_padding
 
 
 def cores_of_process() -> list[int]:
@@ -24,18 +24,9 @@ def upload_sharded(
     shape: Sequence[int] | None = None,
     start: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """Send each of this host's cores its shard, and no more.
-
-    `part` is the whole tensor, or else what lies at `start` in one of `shape`.
-    """
-    shape, start = shape or part.shape, start or [0] * part.ndim
-    shard_shape, shards = mesh.shard_shape(shape, spec), []
-    for corner in mesh.corners(shape, spec):
-        inside = [at - first for at, first in zip(corner, start, strict=True)]
-        found = part.detach()[region(inside, shard_shape)]
-        shards.append(shard := part.new_zeros(shard_shape))
-        shard[region([0] * part.ndim, found.shape)] = found
-    return XLAC._global_tensor_from_cpu_shards(shards, _sharding(mesh, spec), list(shape))
+    """Send each of this host's cores its shard, and no more."""
+    shards, shape = shards_of(part, mesh, spec, shape, start), list(shape or part.shape)
+    return XLAC._global_tensor_from_cpu_shards(shards, _sharding(mesh, spec), shape)
 
 
 def download_shards(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Shards:
@@ -44,12 +35,7 @@ def download_shards(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> Sh
         raise RuntimeError("a tensor is not sharded as it was meant to be")
     with READING:
         (shards,) = XLAC._get_local_shards([tensor])
-    held = {}
-    for corner, (shard, _) in zip(mesh.corners(tensor.shape, spec), shards, strict=True):
-        left = [max(size - start, 0) for size, start in zip(tensor.shape, corner, strict=True)]
-        if all(left):
-            held[corner] = shard[region([0] * tensor.ndim, left)]
-    return Shards(tuple(tensor.shape), tensor.dtype, mesh.shard_shape(tensor.shape, spec), held)
+    return without_padding([shard for shard, _ in shards], tensor.shape, mesh, spec)
 
 
 def pin(tensor: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:

@@ -1,15 +1,15 @@
-"""Placing tensors on the device: replicated on each core, or under SPMD sharded over a mesh."""
+"""Placing tensors on the device: replicated on each core, or sharded over a mesh."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 from torch.overrides import wrap_torch_function
 
-from xlatrain.backends.protocols import Backend, Sharding
+from xlatrain.backends.protocols import Backend
 from xlatrain.compiled.transforms.stacks import Stacks
 from xlatrain.errors import InputError
 from xlatrain.sharding.deferred import loaded, trim_heap_after
@@ -17,6 +17,7 @@ from xlatrain.sharding.mesh import DATA, Mesh, PartitionSpec, fully_sharded, spe
 from xlatrain.sharding.shards import MOST_DIMENSIONS, Shards, deferred_shards, fold
 from xlatrain.trees import Named, Tree, map_tensors
 
+T = TypeVar("T")
 # For a pattern of parameter names, the mesh axis that splits each dimension.
 Rules = Mapping[str, Sequence[str | None]]
 
@@ -25,6 +26,7 @@ class Placement:
     """Chooses each tensor's sharding, and uploads and downloads it. With no mesh, none is split.
 
     A name is a parameter's or a stack's, or "parameter/key" for the optimizer's state.
+    `state_mesh` splits the state. Under SPMD it also splits each batch, and is then `mesh` too.
     """
 
     def __init__(
@@ -36,21 +38,18 @@ class Placement:
         is_fsdp: bool,
         scan_layers: bool | Literal["auto"] = False,
     ) -> None:
-        self.backend, self.mesh = backend, mesh
+        self.backend, self._sharding, self.state_mesh = backend, backend.sharding, mesh
+        self.gathering = backend.gathering if mesh else None
+        self.mesh = None if self.gathering else mesh
         self._shapes = {name: weight.shape for name, weight in cpu_model.named_parameters()}
         self._specs = {} if mesh is None else _specs(cpu_model, mesh, rules, is_fsdp)
-        self._is_fsdp = mesh is not None and is_fsdp
+        self._is_fsdp = self.mesh is not None and is_fsdp
         is_automatic = scan_layers == "auto"
         self.stacks = Stacks.of(cpu_model, self._specs, is_automatic) if scan_layers else Stacks({})
         for name, (first, *others) in self.stacks.rows.items():
             self._shapes[name] = torch.Size([1 + len(others), *self._shapes[first]])
             if first in self._specs:
                 self._specs[name] = (None, *self._specs[first])
-
-    @property
-    def _sharding(self) -> Sharding:
-        assert self.backend.sharding, "a mesh is refused for a back end that cannot shard"
-        return self.backend.sharding
 
     @property
     def batch_shards(self) -> int:
@@ -78,9 +77,9 @@ class Placement:
         split = {}
         # A tensor is copied on its way. The largest go first, while the CPU device holds least.
         for name in sorted((n for n in named if n not in whole), key=lambda n: -named[n].nbytes):
-            assert self.mesh
+            assert self.state_mesh
             tensor, upload = named[name], self._sharding.upload_sharded
-            split[name] = upload(loaded(tensor), self.mesh, self.spec(name, tensor))
+            split[name] = upload(loaded(tensor), self.state_mesh, self.spec(name, tensor))
             trim_heap_after(tensor)
         return {name: whole[name] if name in whole else split[name] for name in named}
 
@@ -90,7 +89,7 @@ class Placement:
         With `deferred`, shards are fetched when they are read, which must be before the next step.
         """
         whole = self.backend.download({n: t for n, t in named.items() if not self.is_split(n, t)})
-        if (mesh := self.mesh) is None:
+        if (mesh := self.state_mesh) is None:
             return list(whole.values())
 
         latest: dict[str, Shards] = {}
@@ -134,9 +133,19 @@ class Placement:
 
     def pin(self, named: Named) -> Named:
         """Fix the sharding of traced tensors, which the compiler might otherwise choose anew."""
-        if (mesh := self.mesh) is None:
+        if (mesh := self.state_mesh) is None:
             return named
         return {name: self._sharding.pin(t, mesh, self.spec(name, t)) for name, t in named.items()}
+
+    def pin_gradients(self, gradients: Named, weights: Named) -> Named:
+        """Split each traced gradient as its weight is."""
+        if self.gathering is None:
+            return self.pin(gradients)
+        return {name: self.gathering.scatter(g, weights[name]) for name, g in gradients.items()}
+
+    def gathered(self, tree: T) -> T:
+        """Tensors to compute with. Under SPMD, a split one already acts as if it were whole."""
+        return self.gathering.gather(tree) if self.gathering else tree
 
     def pin_whole(self, tree: Tree) -> Tree:
         """Replicate what the host will read, as each download of a sharded tensor compiles."""

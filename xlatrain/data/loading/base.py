@@ -51,7 +51,7 @@ class LoadingOptions:
     cores_on_host: int = 1
     # Whether training puts examples of one bucket into the same steps.
     groups_by_length: bool = False
-    # Hosts that run one SPMD program must cut their chunks alike, so none ends a chunk early.
+    # Workers that share every program must cut their chunks alike, so none ends a chunk early.
     in_lockstep: bool = False
     # Joins the cores that share a stream.
     all_gather: HostAllGather | None = None

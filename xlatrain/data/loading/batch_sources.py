@@ -3,7 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from xlatrain.data.loading.sampling import evaluation_indices, grouped_by_bucket
 from xlatrain.data.loading.streaming import StreamBatches
 from xlatrain.data.loading.table import Table
 from xlatrain.data.splits import Arrays, Bucketed
-from xlatrain.trees import flatten
+from xlatrain.trees import Tensors, flatten
 
 # About five chunks are under way at once: being stacked, queued, uploaded and used.
 _CHUNK_BYTES = 16 * 2**20
@@ -62,18 +62,22 @@ class _SampledBatches(BatchSource):
         return self._training_chunks(epoch, steps)
 
     def in_order(self, most_examples: int | None) -> Iterator[Chunk]:
-        share = self.share
-        return self._evaluation_chunks(
-            evaluation_indices(
-                self.examples, most_examples, share.ordinal, share.cores, share.batch_size
-            )
-        )
+        share, indices = self.share, partial(evaluation_indices, self.examples, most_examples)
+        mine = indices(share.ordinal, share.cores, share.batch_size)
+        if not self._options.in_lockstep:
+            return self._evaluation_chunks(mine, mine)
+        # So that the cores' chunks are alike, but for those of a last round that is not full.
+        rounds = indices(0, 1, share.global_batch_size)
+        full = sum(len(round_) == share.global_batch_size for round_ in rounds)
+        parts = (mine[:full], mine[full:]), (rounds[:full], rounds[full:])
+        return itertools.chain.from_iterable(map(self._evaluation_chunks, *parts))
 
     @abstractmethod
     def _training_chunks(self, epoch: int, steps: slice) -> Iterator[Chunk]: ...
 
     @abstractmethod
-    def _evaluation_chunks(self, batches: list[torch.Tensor]) -> Iterator[Chunk]: ...
+    def _evaluation_chunks(self, batches: Tensors, among: Tensors) -> Iterator[Chunk]:
+        """Text is padded for all of the examples that its batch is `among`."""
 
     def _order(self, epoch: int, share: Share) -> torch.Tensor:
         """The indices of an epoch, shaped (steps, accumulate, batch size)."""
@@ -116,7 +120,7 @@ class ArrayBatches(_SampledBatches):
     def _training_chunks(self, epoch: int, steps: slice) -> Iterator[Chunk]:
         return self._slices(self._order(epoch, self.share)[steps])
 
-    def _evaluation_chunks(self, batches: list[torch.Tensor]) -> Iterator[Chunk]:
+    def _evaluation_chunks(self, batches: Tensors, among: Tensors) -> Iterator[Chunk]:
         blocks = (torch.stack(list(same))[:, None] for _, same in itertools.groupby(batches, len))
         return itertools.chain.from_iterable(map(self._slices, blocks))
 
@@ -168,8 +172,8 @@ class BucketedBatches(_SampledBatches):
 
         return self._gather(map(batches, whole[steps]))
 
-    def _evaluation_chunks(self, batches: list[torch.Tensor]) -> Iterator[Chunk]:
-        return self._gather([self._padded(rows, rows)] for rows in batches)
+    def _evaluation_chunks(self, batches: Tensors, among: Tensors) -> Iterator[Chunk]:
+        return self._gather([batch] for batch in map(self._padded, batches, among))
 
     def _padded(self, indices: torch.Tensor, among: torch.Tensor) -> FlatBatch:
         tree = {"indices": indices, "examples": self._dataset.padded(indices, among)}
@@ -182,7 +186,7 @@ class IndexedBatches(_SampledBatches):
     def _training_chunks(self, epoch: int, steps: slice) -> Iterator[Chunk]:
         return self._load(epoch, self._order(epoch, self.share)[steps].flatten(0, 1))
 
-    def _evaluation_chunks(self, batches: list[torch.Tensor]) -> Iterator[Chunk]:
+    def _evaluation_chunks(self, batches: Tensors, among: Tensors) -> Iterator[Chunk]:
         return self._load(EVALUATION_EPOCH, batches)
 
     def _load(self, epoch: int, batches: torch.Tensor | list[torch.Tensor]) -> Iterator[Chunk]:

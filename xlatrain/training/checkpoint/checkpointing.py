@@ -80,14 +80,15 @@ class Checkpoints:
         settings = self._model_python.settings() | self._optimizer_python.settings()
         self._identity = run_identity(worker, job, inputs, update, settings)
         self._identity["validation_decides"] = validation_decides
-        self._stored, mesh = stored_groups(inputs), packing.placement.mesh
-        # Under SPMD each host saves the shards that its cores hold, in step with the others.
-        self._writes = worker.replica == 0
+        self._stored, mesh = stored_groups(inputs), packing.placement.state_mesh
+        # Each process saves the shards that its cores hold, in step with the others.
+        self._writes = worker.is_master or mesh is not None
         team = Team(worker.all_gather.branch(), worker.ordinal) if mesh else Team()
         store = CheckpointStore(job.folder, job.recipe.checkpoint.keep, team)
         self._saver = BackgroundSaver(store, self._worker.link.beat)
         saved = self._fresh.only(*self._stored, "optimizer")
-        self._in_background = _saves_in_background(job.recipe.checkpoint.background, mesh, saved)
+        wish, hosts = job.recipe.checkpoint.background, worker.hardware.hosts
+        self._in_background = _saves_in_background(wish, mesh, saved, hosts)
         self._saved: tuple[int, int] | None = None
 
     def is_writing(self) -> bool:
@@ -143,7 +144,7 @@ class Checkpoints:
     ) -> Named:
         packing, deferred = self._packing, not self._in_background
         live = packing.download(state.only(*self._stored, "optimizer"), deferred)
-        require_finite(live.weights, step)
+        require_finite(self._worker, live.weights, step)
         shown = live.weights | self._merger.merge_buffers(buffers)
         tensors = _prefixed("optimizer/", live.optimizer)
         if model is not None and self._merger.averages_weights:
@@ -228,12 +229,14 @@ class Checkpoints:
         return TrainState(*({name: found[name] for name in wanted} for wanted, found in pairs))
 
 
-def _saves_in_background(wish: bool | str, mesh: Mesh | None, state: NamedState) -> bool:
+def _saves_in_background(
+    wish: bool | str, mesh: Mesh | None, state: NamedState, hosts: int
+) -> bool:
     """A background save holds a copy of the state; any other reads one shard at a time."""
     if wish != "auto" or mesh is None:
         return bool(wish)
     size = sum(tensor.nbytes for tensor in flatten(state)[1])
-    return size / len(mesh.hosts) <= _SHARE_FOR_A_COPY * psutil.virtual_memory().total
+    return size / hosts <= _SHARE_FOR_A_COPY * psutil.virtual_memory().total
 
 
 def _prefixed(prefix: str, named: Named) -> Named:

@@ -25,12 +25,17 @@ def stored_groups(inputs: Inputs) -> tuple[str, ...]:
     return ("weights",) if inputs.base else ("weights", "frozen")
 
 
-def require_finite(weights: Named, step: int) -> None:
+def require_finite(worker: Worker, weights: Named, step: int) -> None:
     """The last loss was computed before its update, so it can be finite when these are not."""
-    for name, weight in weights.items():
+
+    def is_finite(weight: torch.Tensor | Shards) -> bool:
         parts = weight.held.values() if isinstance(weight, Shards) else [weight]
-        if any(not torch.isfinite(loaded(part)).all() for part in parts):
-            raise Diverged(f"{name} became NaN or infinite by step {step}")
+        return all(torch.isfinite(loaded(part)).all() for part in parts)
+
+    mine = next((name for name, weight in weights.items() if not is_finite(weight)), None)
+    # Only one process may hold the shard, and all must stop.
+    if name := next(filter(None, worker.in_lockstep(mine)), None):
+        raise Diverged(f"{name} became NaN or infinite by step {step}")
 
 
 class ModelWriter:
@@ -40,7 +45,8 @@ class ModelWriter:
         assert job.folder
         self._worker, self._inputs, self._packing = worker, inputs, packing
         self._folder, self._section = job.folder, job.recipe.model
-        self._stored, self._writes = stored_groups(inputs), worker.replica == 0
+        self._stored = stored_groups(inputs)
+        self._writes = worker.is_master or packing.placement.state_mesh is not None
 
     def save(self, model: PackedState, step: int) -> None:
         """Write the final weights; every core calls this."""
@@ -74,11 +80,10 @@ class ModelWriter:
         """Reading a split tensor joins it on the master, so all hosts must read them in step."""
 
         def joined(mine: Shards) -> torch.Tensor:
-            everyones = self._worker.all_gather.to_master(mine.loaded())
-            return join(everyones) if everyones else torch.empty(0)
+            return join(self._worker.all_gather.to_master(mine.loaded()))
 
         named = self._packing.download(model.only(*self._stored, "buffers"), deferred=True)
-        require_finite(named.weights, step)
+        require_finite(self._worker, named.weights, step)
         values = named.weights | named.frozen | named.buffers
         for name, value in values.items():
             if isinstance(value, Shards):

@@ -1,8 +1,9 @@
-"""Running the model over a core's batches, with no collective and no change to the state."""
+"""Running the model over a core's batches, with no change to the state."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, pairwise, zip_longest
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ from xlatrain.data.loading.buckets import Lengths
 from xlatrain.data.loading.chunks import Chunk, pad_rows
 from xlatrain.data.loading.table import Table
 from xlatrain.seeding import Purpose, derive
+from xlatrain.training.lockstep import take_turns
 from xlatrain.training.step.batches import Batch, DeviceChunk, to_device
 from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.executions import loop_bounds
@@ -77,15 +79,12 @@ class DataPass:
         self, state: PackedState, chunks: Iterator[Chunk], step: int, seed: int
     ) -> Iterator[tuple[int, BatchResult]]:
         """Yield each batch's size and its result, on the host."""
-        worker = self._worker
         # Each execution is read once the next is launched, so the device is never left idle.
         launches = chain(self._launches(state, chunks, step, seed), [None])
         for launched, _ in pairwise(launches):
             if launched is None:
                 continue
             for result, added in zip_longest(self._read(launched), launched.added):
-                if any(worker.within_replica(worker.tick())):
-                    raise Stopped
                 raise_if_failed(result.asserts)
                 yield launched.batch_size, self._unpadded(result, added)
 
@@ -101,12 +100,28 @@ class DataPass:
         """Launch each execution and yield it. None asks for the last one to be read at once."""
         worker, number = self._worker, self._backend.upload(torch.tensor(step))
         position = 0
-        for chunk in to_device(chunks, self.feed, self._compiler.packing.placement, worker.clock):
+        for chunk, is_mine in self._turns(chunks):
             # By the batch's place among all cores' batches, so the same on any number of cores.
             places = [worker.replica + (position + i) * worker.replicas for i in range(chunk.steps)]
             seeds = [derive(seed, Purpose.EVALUATION, place) for place in places]
-            position += chunk.steps
-            yield from self._launch(state, chunk, seeds, number)
+            position += chunk.steps * is_mine
+            if chunk.bucket:
+                chunk.pad_for(worker.in_lockstep(chunk.bucket))
+            for launched in self._launch(state, chunk, seeds, number):
+                if any(worker.in_lockstep(worker.tick())):
+                    raise Stopped
+                yield launched if is_mine else None
+
+    def _turns(self, chunks: Iterator[Chunk]) -> Iterator[tuple[DeviceChunk, bool]]:
+        worker, placement = self._worker, self._compiler.packing.placement
+
+        def borrow(chunk: Chunk) -> DeviceChunk:
+            on_device = DeviceChunk(chunk, self.feed, placement)
+            on_device.parts = on_device.upload_parts()
+            return on_device
+
+        own = to_device(chunks, self.feed, placement, worker.clock)
+        return take_turns(worker, own, attrgetter("form", "steps"), attrgetter("as_loaded"), borrow)
 
     def graph(self, state: PackedState, chunk: DeviceChunk, number: torch.Tensor) -> Graph | None:
         def first_batch() -> tuple[Any, ...]:
@@ -164,7 +179,7 @@ class DataPass:
         while start < chunk.steps:
             most = executions.most_steps(self._batches_done, self._seconds)
             most = 1 if style is LoopStyle.SINGLE else most
-            stop = int(min(start + min(self._worker.within_replica(most)), chunk.steps))
+            stop = int(min(start + min(self._worker.in_lockstep(most)), chunk.steps))
             began = time.perf_counter()
             results = program(state, rows, table, number, loop_bounds(backend, start, stop))
             rows_run, added = range(start, stop), chunk.added[start:stop]

@@ -68,7 +68,7 @@ def announce(
         worker.print(_describe_frozen(frozen, facts["parameters"] - trained, recipe))
     if mesh:
         axes = " x ".join(f"{axis} {size}" for axis, size in mesh.axes)
-        whole = describe_bytes(sum(tensor.nbytes for tensor in flatten(state)[1]))
+        whole = describe_bytes(sum(tensor.nbytes for group in state for tensor in group))
         worker.print(
             f"{recipe.parallel} over a mesh of {axes}. Each core holds "
             f"{describe_bytes(facts['state_bytes'])} of the {whole} of weights and state."

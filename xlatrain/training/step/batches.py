@@ -1,5 +1,6 @@
 """A step's inputs, and their way to the device."""
 
+import operator
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, TypedDict
@@ -48,23 +49,23 @@ class DeviceChunk:
         self._placement, self._is_part = placement, feed.share.cores > 1
         self.steps, self.batch_size = chunk.steps, chunk.batch_size
         self.ends_epoch, self.added = chunk.ends_epoch, chunk.added
-        self._padding, self._as_loaded = feed.padding, chunk.parts[0]
+        self._padding, self.as_loaded = feed.padding, chunk
         # The bucket that this core's batches need, if they are ragged and can be padded further.
         self.bucket: Lengths | None = None
         # Equal for chunks that can run one program, once they are in one bucket.
         self.form: Hashable = self.signature
         if feed.padding and len(chunk.parts) == 1:
-            self.bucket = self._padded_to = feed.padding.lengths(self._as_loaded)
-            self.form = feed.padding.form(self._as_loaded) if self.bucket else self.signature
+            self.bucket = self._padded_to = feed.padding.lengths(chunk.parts[0])
+            self.form = feed.padding.form(chunk.parts[0]) if self.bucket else self.signature
 
     def pad_for(self, buckets: list[Lengths]) -> None:
         """Pad it to the bucket that holds all of the cores' `buckets`, and if need be upload it."""
         assert self._padding is not None
         if (lengths := self._padding.holding(buckets)) != self._padded_to:
-            self._on_host, self._padded_to = (
-                [self._padding.padded(self._as_loaded, lengths)],
-                lengths,
-            )
+            (loaded,), self._padded_to = self.as_loaded.parts, lengths
+            self._on_host = [self._padding.padded(loaded, lengths)]
+            more = self._padding.added(loaded, lengths)
+            self.added = [tuple(map(operator.add, own, more)) for own in self.as_loaded.added]
             self.signature, self.parts = signature_of(self._on_host), self.upload_parts()
             vars(self).pop("batch_signatures", None)
 

@@ -136,8 +136,8 @@ class Forward:
             }
             result = self._placement.pin_whole(result._replace(scored=None))
             changes = _UNCHANGED._replace(buffers=self.model.current_buffers())
-            gradients = self._placement.stacks.stack(self._placement.pin(gradients))
-            return changes, result._replace(gradients=gradients)
+            gradients = self._placement.pin_gradients(gradients, state.weights)
+            return changes, result._replace(gradients=self._placement.stacks.stack(gradients))
 
     def scores(
         self,

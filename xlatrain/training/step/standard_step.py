@@ -19,6 +19,11 @@ from xlatrain.training.step.train_step import (
     train_step,
 )
 
+_GATHERS_ALL = (
+    "This step is not one program on all cores, so under fsdp each core gathers the whole model "
+    "for it. That is right, but saves little memory."
+)
+
 
 class StandardStep(CompiledStep):
     """`train_step`, over the recipe's objective and optimizers."""
@@ -34,8 +39,10 @@ class StandardStep(CompiledStep):
 
     def gradient_functions(self) -> tuple[CompiledFunction, CompiledFunction]:
         """What computes the gradients in a fused step, and in a split one."""
-        both = self.compiled(partial(self.forward.gradients, reduction=self.reduction))
-        return both, both
+        gradients = partial(self.forward.gradients, reduction=self.reduction)
+        fused = self.compiled(gradients)
+        # A split step is given whole weights, and a fused one shards.
+        return fused, self.compiled(gradients) if self.placement.gathering else fused
 
     def compiled(self, gradients: StateFunction) -> CompiledFunction:
         taints = self.forward.python_state
@@ -64,7 +71,13 @@ class StandardStep(CompiledStep):
         self, state: PackedState, inputs: HostInputs
     ) -> tuple[PackedState, StepResult]:
         self._split.inputs = inputs
-        return train_step(self._split, state)
+        outcome = train_step(self._split, state)
+        if self.placement.gathering:
+            self.worker.notice(_GATHERS_ALL)
+            # Evaluation gathers in one order if it is retraced, and in another if it is replayed.
+            reaches = self.forward.python_state
+            reaches.may_change = any(self.worker.all_gather(reaches.may_change))
+        return outcome
 
     def _trace_update(self, state: PackedState, gradients: Graph) -> Graph | None:
         dtype, used = self.recipe.reduce_dtype, gradients.result_placeholders()[1].gradients

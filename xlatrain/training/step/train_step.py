@@ -170,7 +170,7 @@ class SplitParts:
     def forward_backward(self, state: PackedState, batch: int) -> tuple[PackedState, BatchResult]:
         batches, signatures, scalars, _ = self.inputs
         arguments = batches[batch], self._table, self._backend.upload(scalars.number)
-        model = state.of_model()
+        model = self._placement.gathered(state.of_model())  # While all cores are in step.
         seed = int(scalars.seeds[batch])
         changes, result = self._gradients(signatures[batch], seed, model, *arguments)
         if self._placement.stacks and result.gradients:
@@ -198,7 +198,8 @@ class SplitParts:
 
     def _all_reduce(self, totals: Totals) -> tuple[Totals, torch.Tensor]:
         totals = totals._replace(gradients=for_all_reduce(totals.gradients, self._reduce_dtype))
-        return self._backend.optimizer_step(totals, lambda mean: (mean, mean.sums["loss"][1]))
+        mean = self._backend.optimizer_step(totals, lambda mean: mean)
+        return mean._replace(gradients=self._placement.pin(mean.gradients)), mean.sums["loss"][1]
 
     def _completed(self, totals: Totals) -> Totals:
         """Add zeros for what only other cores have. A parameter that none used is left alone."""
@@ -210,7 +211,7 @@ class SplitParts:
 
     def _filled(self, found: Named, wanted: Named) -> Named:
         zeros = {name: torch.zeros_like(t) for name, t in wanted.items() if name not in found}
-        zeros = self._placement.upload(zeros)
+        zeros = (self._placement if self._placement.mesh else self._backend).upload(zeros)
         return {name: found[name] if name in found else zeros[name] for name in wanted}
 
     def _run(self, function: Callable[..., Any], *arguments: Totals, together: bool = False) -> Any:

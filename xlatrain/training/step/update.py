@@ -18,7 +18,7 @@ from xlatrain.optim.plateau import Plateau
 from xlatrain.optim.priming import initial_state
 from xlatrain.optim.schedules import Steps, Values, build_schedule
 from xlatrain.patterns import matching
-from xlatrain.recipe.lookup import is_builtin
+from xlatrain.recipe.lookup import is_builtin, resolve
 from xlatrain.recipe.schema import NamedOptimizer, Recipe
 from xlatrain.seeding import seeded
 from xlatrain.training.objectives.metrics import Sums
@@ -53,8 +53,8 @@ class ScheduledOptimizer:
         # The others count only for their names, and must not be copied.
         named = {name: trained.get(name, torch.empty(0)) for name in cpu_weights}
         primed = worker.once(lambda: initial_state(section, named))
-        # A user's optimizer may copy the weights when it is built.
-        values = {} if is_builtin(section.name) else trained
+        # A user's optimizer may copy the weights when it is built. PyTorch's own do not.
+        values = {} if _is_stock(section.name) else trained
         with model.bound(TrainState(model.placement.upload(values), {}, {}, {})):
             self.optimizer = build_optimizer(section, self.weights)
         groups, total = self.optimizer.param_groups, schedule.total_steps
@@ -251,13 +251,14 @@ class Update:
     ) -> tuple[NamedState, Sums]:
         """Divide `gradients` by `normalizer`, and update the weights. Also gives their norms."""
         norms: Sums = {}
-        gradients = self._model.placement.stacks.unstack(gradients)
+        placement = self._model.placement
+        state, gradients = placement.gathered((state, placement.stacks.unstack(gradients)))
         scale = torch.where(normalizer > 0, 1 / normalizer, 0)
         with self._model.bound(state), self.bound(state, scheduled, on_host):
             for optimizer in self.optimizers:
                 own = {name: g for name, g in gradients.items() if name in optimizer.weights}
                 norms |= optimizer.step({name: _upcast(g) * scale for name, g in own.items()})
-            return self.finish(state, scheduled), self._model.placement.pin_whole(norms)
+            return self.finish(state, scheduled), placement.pin_whole(norms)
 
     @contextmanager
     def bound(
@@ -290,6 +291,10 @@ class Update:
         left = [n for n, w in self._model.weights.items() if w.requires_grad and n not in matched]
         if left:
             worker.notice(f"No optimizer's `match` names {first_few(left, 3)}.")
+
+
+def _is_stock(name: Any) -> bool:
+    return is_builtin(name) or getattr(resolve(name), "__module__", "").startswith("torch.optim")
 
 
 def _upcast(gradient: torch.Tensor) -> torch.Tensor:

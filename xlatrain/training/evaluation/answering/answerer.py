@@ -105,8 +105,10 @@ class Answerer:
         """`examples` are this core's. `read` gives one's prompt, and what to keep by its answer."""
 
         def answered() -> Iterator[tuple[Any, tuple[T, Answer]]]:
-            for group in groups(examples, self.generator.rows):
-                prompts, kept = zip(*map(read, group), strict=True)
+            pending = groups(examples, self.generator.rows)
+            while any(self._worker.in_lockstep(bool(group := next(pending, [])))):
+                found = list(map(read, group))
+                prompts, kept = [prompt for prompt, _ in found], [own for _, own in found]
                 for example, prompt in zip(group, prompts, strict=True):
                     self._check(example, prompt)
                 seeds = [derive(self._recipe.seed, Purpose.EVALUATION, e.index) for e in group]

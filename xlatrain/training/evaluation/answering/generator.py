@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from xlatrain.compiled.state import PackedState
+from xlatrain.data.loading.batches import groups
 from xlatrain.generation.decoder import Answer, Decoder, TracedModel
 from xlatrain.generation.models import check_model
 from xlatrain.generation.settings import read_settings
 from xlatrain.hf.wrappers import adapters_in, hf_model_in, is_plain
 from xlatrain.seeding import Purpose, derive
 from xlatrain.training.evaluation.passes import Stopped
+from xlatrain.training.lockstep import take_turns
 from xlatrain.training.step.compiler import StepCompiler
 from xlatrain.training.step.forward import Forward
 from xlatrain.worker.events import Generated
@@ -24,8 +26,8 @@ Input = list[int] | torch.Tensor
 class Generator:
     """Answers prompts on this replica, `batch_size` to a core at a time.
 
-    The weights are an input of its programs, so it compiles nothing when they change. Replicas run
-    no collective, and may have different prompts or none. `settings` are `xlatrain.generate`'s.
+    The weights are an input of its programs, so it compiles nothing when they change. Replicas call
+    it together, and may have different prompts or none. `settings` are `xlatrain.generate`'s.
     """
 
     def __init__(
@@ -56,15 +58,17 @@ class Generator:
         """
         worker, rows, each = self._worker, rows or self.rows, self.settings.num_return_sequences
         order, answers = _longest_first(prompts), dict[int, list[Answer]]()
-        for start in range(0, len(order), rows):
-            if any(worker.within_replica(worker.tick())):
+        batches = ({i: (prompts[i], seeds[i]) for i in batch} for batch in groups(order, rows))
+        for batch, is_mine in take_turns(worker, batches, lambda _: rows):
+            if any(worker.in_lockstep(worker.tick())):
                 raise Stopped
-            batch = order[start : start + rows]
-            inputs, draws = [prompts[i] for i in batch], [seeds[i] for i in batch]
+            inputs, draws = zip(*batch.values(), strict=True)
+            widest = max(worker.in_lockstep(max(width, *map(len, inputs))))
             with worker.patiently("generating"):
-                found = self._decoder(model.of_model(), inputs, self.settings, draws, rows, width)
-            answers |= {i: found[row * each : (row + 1) * each] for row, i in enumerate(batch)}
-            worker.link.send(Generated(len(batch)))
+                found = self._decoder(model.of_model(), inputs, self.settings, draws, rows, widest)
+            if is_mine:
+                answers |= {i: found[row * each : (row + 1) * each] for row, i in enumerate(batch)}
+                worker.link.send(Generated(len(batch)))
         return [answer for i in range(len(prompts)) for answer in answers[i]]
 
     def share(self, model: PackedState, prompts: Sequence[Input], seed: int) -> dict[int, Answer]:

@@ -15,7 +15,7 @@ from xlatrain.errors import InputError
 from xlatrain.training.step.batches import Batch, DeviceChunk, StepScalars
 from xlatrain.training.step.programs import TracedStep
 from xlatrain.training.step.standard_step import StandardStep
-from xlatrain.training.step.train_step import HostInputs, StepResult, train_step
+from xlatrain.training.step.train_step import HostInputs, StepResult
 from xlatrain.training.step.whole_batch.forward import RAGGED, WholeBatchForward, join_rows
 from xlatrain.trees import map_tensors
 
@@ -64,8 +64,8 @@ class WholeBatchStep(StandardStep):
             batches = backend.upload(
                 _interleave_cores(worker.all_gather(backend.download(batches)))
             )
-        self._split.inputs = inputs._replace(batches=[batches], signatures=inputs.signatures[:1])
-        return train_step(self._split, state)
+        whole = inputs._replace(batches=[batches], signatures=inputs.signatures[:1])
+        return super().run_from_host(state, whole)
 
     def count_flops(self, chunk: DeviceChunk) -> int:
         return super().count_flops(chunk) // len(chunk.batch_signatures)
