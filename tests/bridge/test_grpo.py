@@ -12,6 +12,7 @@ import trl
 from grpo_cases import GROUP, LONGEST, Recorder, Replaying, closeness, prompts, save_base
 from trainer_cases import assert_same_weights
 
+import xlatrain
 from xlatrain import InputError
 
 SETTINGS = {"max_completion_length": LONGEST, "max_steps": 4, "beta": 0.3, "epsilon": 0.05}
@@ -78,3 +79,9 @@ def test_what_the_cores_cannot_do_is_refused(patch):
     trainer = script(save_base(), closeness, neftune_noise_alpha=5, **refused)
     with pytest.raises(InputError, match=r"(?s)neftune.*importance_sampling_level.*='cispo'"):
         trainer.train()
+
+
+def test_sharding_is_refused(sharded):
+    xlatrain.patch_transformers(**sharded)
+    with pytest.raises(InputError, match=r"To shard a model under GRPO, use xlatrain\.Trainer"):
+        script(save_base(), closeness).train()
