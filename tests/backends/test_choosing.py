@@ -23,6 +23,8 @@ KAGGLE = {"torch": "2.8.0+cpu", "torch_xla": "2.8.0", "libtpu": "0.0.17"}
 LAPTOP = {"torch": "2.14.1"}
 PLUGIN = {"xla_cpu_pjrt": "0.0.1"}
 
+OWN_STEP = {"step": "a:b", "optimizers": {"main": {"name": "adam"}}}
+
 
 def install(**versions):
     for name, version in versions.items():
@@ -86,7 +88,7 @@ def test_auto_takes_the_first_that_can_use_the_device(choose, packages, chips, k
         (COLAB | PLUGIN, [], {"backend": "torch_tpu", "cores": 2}, "has one core"),
         (COLAB, V6E, {"parallel": "spmd"}, r'spmd needs PyTorch/XLA.*-y torch-tpu && .*\[tpu\]"'),
         (COLAB, V6E, {"parallel": "fsdp", "sharding": {"0": ["data"]}}, "`sharding` needs PyTorch"),
-        (LAPTOP, [], {"parallel": "fsdp", "cores": 2, "step": "a:b"}, "`step` under fsdp needs"),
+        (LAPTOP, [], OWN_STEP | {"parallel": "fsdp", "cores": 2}, "`step` under fsdp needs"),
         (KAGGLE, [], {"backend": "torch", "parallel": "spmd"}, "set backend: torch_xla.$"),
     ],
 )
