@@ -137,6 +137,20 @@ def test_a_language_model_in_bf16_is_as_under_replicas():
     assert_same_runs(*(Trainer(**keys | {"parallel": mode}).fit() for mode in MODES))
 
 
+@pytest.mark.slow
+def test_a_sample_prompt_that_fails_on_one_core_does_not_end_the_run(capsys):
+    import hf_cases
+
+    keys = FSDP | llama_keys() | {"cores": 2, "eval": {"prompts": ["w3 w4", "foreign"]}}
+    tokenizer = hf_cases.tokenizer(ends=False)
+    tokenizer.add_tokens("foreign")
+    tokenizer.save_pretrained("wider")
+    keys["data"] |= {"tokenizer": "wider", "max_length": 16}
+    result = Trainer(**keys).fit()
+    assert summary(result.run_dir)["status"] == "finished"
+    assert "could not be answered: A prompt has the token 23" in capsys.readouterr().out
+
+
 class Branching(nn.Module):
     """It reads its batch on the host, and only some cores' batches use `rare`."""
 
@@ -157,6 +171,41 @@ def test_a_step_that_cannot_be_replayed_gathers_the_whole_model(capsys):
     reference.assert_same_weights(result.model, expected, 1e-6)
     assert result.metrics["val_loss"] == pytest.approx(validation_loss(expected, BLOBS), abs=1e-5)
     assert "gathers the whole model" in capsys.readouterr().out
+
+
+def is_first_core():
+    return dist.is_initialized() and dist.get_rank() == 0
+
+
+class Peeking(nn.Module):
+    """One core reads a value in evaluation. Its layers are used in reverse, and alike in shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.first = nn.Linear(6, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        if not self.training and is_first_core():
+            x.sum().item()
+        return self.last(self.first(x).tanh())
+
+
+class PeekingSGD(torch.optim.SGD):
+    def step(self):
+        if is_first_core():
+            self.param_groups[0]["params"][0].grad.norm().item()
+        super().step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["sgd", PeekingSGD])
+def test_what_one_core_cannot_replay_is_retraced_on_all(optimizer):
+    model, keys = Peeking(), FSDP | {"cores": 2, "max_steps": 2, "batch_size": 10}
+    keys["optimizer"] = {"name": optimizer, "lr": 0.1}
+    result = Trainer(model=model, data=(BLOBS, BLOBS), **keys).fit()
+    expected, _ = reference.train(model, BLOBS, 2, 20, partial(torch.optim.SGD, lr=0.1))
+    reference.assert_same_weights(result.model, expected, 1e-6)
+    assert result.metrics["val_loss"] == pytest.approx(validation_loss(expected, BLOBS), abs=1e-5)
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +19,7 @@ from xlatrain.compiled.transforms.attention.choosing import Attention, retracing
 from xlatrain.compiled.transforms.stacks import Stacks
 from xlatrain.errors import InputError
 from xlatrain.seeding import seeded
+from xlatrain.sharding.shards import LocalShard
 from xlatrain.trees import Signature, Tree, flatten
 
 # (state, *arguments) -> (the groups of the state that it changed, a result).
@@ -38,6 +40,8 @@ class Monitor(Protocol):
     def long_phase(self, name: str) -> AbstractContextManager[None]: ...
 
     def retracing(self) -> AbstractContextManager[None]: ...
+
+    def in_lockstep(self, value: str | None) -> list[str | None]: ...
 
 
 class CompiledFunction(GraphCache[Graph]):
@@ -107,9 +111,24 @@ class CompiledFunction(GraphCache[Graph]):
         """Run it as a program of its own. Tensors among `arguments` are on the device."""
         self._count_shapes(signature)
         program = self.find_program(signature, partial(self._compile, signature, state, arguments))
-        if program is None:
+        if not self.cores_agree(state, program) or program is None:
             return self._retrace(seed, state, arguments, if_retraced)
         return program(state, self._backend.upload(torch.tensor(seed)), *arguments)
+
+    def cores_agree(self, state: PackedState, program: Program | None) -> bool:
+        """Whether the cores that gather `state` all have this program, or all have none.
+
+        Each program gathers in its own order. If they differ, all must retrace, which has one.
+        """
+        if not (self._packing.placement.gathering and any(map(LocalShard.is_one, chain(*state)))):
+            return True
+        fingerprints = set(self._monitor.in_lockstep(program.fingerprint if program else None))
+        if len(fingerprints) > 1:
+            self._monitor.notice(
+                f"{self.name} differs among the cores, so under fsdp each traces it every time, "
+                "and gathers the whole model. Look for code in it that depends on the core."
+            )
+        return len(fingerprints) == 1
 
     def _compile(self, signature: Hashable, state: PackedState, arguments: Tree) -> Program | None:
         if (graph := self.graph(signature, state, lambda: arguments)) is None:

@@ -7,8 +7,8 @@ The first runs the model over the prompts and fills the cache. The second is `lo
 which that cache is donated. The host launches each once, however many tokens there are.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -56,6 +56,8 @@ class TracedModel:
     attention: Attention
     packing: Layout
     compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # An all-gather among the cores that decode together.
+    in_lockstep: Callable[[str | None], list[str | None]] = lambda value: [value]
 
 
 class Answer(NamedTuple):
@@ -95,12 +97,13 @@ class Decoder:
         padded to `rows` prompts and to at least `width` tokens, to keep its shapes the same.
         """
         module, backend = self._model.module, self._backend
-        padded = prompts if isinstance(prompts, Prompts) else pad_prompts(module, prompts)
-        count = len(padded.values)
-        rows = rows or count
-        if len(seeds) != count or count > rows:
-            raise ValueError(f"There are {count} prompts, {len(seeds)} seeds and {rows} rows.")
-        reading, plan = lay_out(module, padded, settings, seeds, rows, width or 0)
+        with self._failing_together():
+            padded = prompts if isinstance(prompts, Prompts) else pad_prompts(module, prompts)
+            count = len(padded.values)
+            rows = rows or count
+            if len(seeds) != count or count > rows:
+                raise ValueError(f"There are {count} prompts, {len(seeds)} seeds and {rows} rows.")
+            reading, plan = lay_out(module, padded, settings, seeds, rows, width or 0)
         length, first_new = plan.text.tokens.shape[1], int(plan.first_new)
         if not is_tested(module) and length not in self._tried_lengths:
             self._build(partial(self._try, state, length, reading.source))
@@ -115,8 +118,20 @@ class Decoder:
         decode = self._program(signature_of((plan, memory.encoded)), compile_loop)
         _, decoded = decode(memory.cache, state, memory._replace(cache=None), plan)
         asserts, decoded = backend.download((asserts, decoded))
-        raise_if_failed(asserts)
-        return _answers(decoded, first_new, settings)[: count * settings.num_return_sequences]
+        with self._failing_together():
+            raise_if_failed(asserts)
+            return _answers(decoded, first_new, settings)[: count * settings.num_return_sequences]
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """Raise on all cores if one does. Its caller may go on, while the others wait for it."""
+        try:
+            yield
+        except Exception as error:
+            self._model.in_lockstep(str(error) or type(error).__name__)
+            raise
+        if fault := next(filter(None, self._model.in_lockstep(None)), None):
+            raise InputError(fault)
 
     def _program(self, key: Hashable, build: Callable[[], Program]) -> Program:
         if key not in self._programs:
@@ -192,14 +207,15 @@ class Decoder:
             return result, dict(asserts)
 
         examples = model.packing.separate(state), *arguments
-        with backend.tracing_alone(), GENERATORS, keeping_generators():
-            seed = backend.get_seed()
-            verdict = capture(backend, holding_state, examples, model.python_state, is_alone=False)
-            backend.set_seed(seed)
-        if isinstance(verdict, Unsafe):
-            where = f", at {verdict.line}" if verdict.line else ""
-            raise refusal(model.module, verdict.cause + where)
-        return verdict
+        with self._failing_together():
+            with backend.tracing_alone(), GENERATORS, keeping_generators():
+                seed, reaches = backend.get_seed(), model.python_state
+                verdict = capture(backend, holding_state, examples, reaches, is_alone=False)
+                backend.set_seed(seed)
+            if isinstance(verdict, Unsafe):
+                where = f", at {verdict.line}" if verdict.line else ""
+                raise refusal(model.module, verdict.cause + where)
+            return verdict
 
     def _pin_rows(self, tree: Tree) -> Tree:
         """Under a mesh, keep each tensor split by rows, so that no core holds the whole cache."""

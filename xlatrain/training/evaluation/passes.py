@@ -108,7 +108,7 @@ class DataPass:
             if chunk.bucket:
                 chunk.pad_for(worker.in_lockstep(chunk.bucket))
             for launched in self._launch(state, chunk, seeds, number):
-                if any(worker.in_lockstep(worker.tick())):
+                if launched and any(worker.in_lockstep(worker.tick())):
                     raise Stopped
                 yield launched if is_mine else None
 
@@ -166,7 +166,8 @@ class DataPass:
 
         if (key := ("loop", chunk.signature)) not in self._function.programs:
             yield None  # Or its time would include the compiler's.
-        if (found := self._function.find_program(key, build)) is None:
+        found = self._function.find_program(key, build)
+        if not self._function.cores_agree(state, found[0] if found else None) or found is None:
             for row, seed in enumerate(seeds):
                 (batch,), (signature,) = chunk.batches(row), chunk.batch_signatures
                 _, result = self._function(signature, seed, state, batch, table, number)

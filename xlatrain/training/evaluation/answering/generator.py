@@ -90,6 +90,7 @@ def decoder_for(worker: Worker, forward: Forward, compiler: StepCompiler) -> Dec
         attention=forward.attention,
         packing=compiler.packing,
         compiling=lambda: worker.long_phase("compiling"),
+        in_lockstep=worker.in_lockstep,
     )
     return Decoder(model)
 
