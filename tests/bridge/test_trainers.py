@@ -209,11 +209,8 @@ def test_the_cores_see_whatever_a_callback_changes(patch, capsys, monkeypatch, r
     request.addfinalizer(partial(sys.modules.pop, "settings"))
 
     def script(folder, batch_size):
-        settings.FACTOR, settings.Loss.power, factor = (
-            2.0,
-            1.5,
-            1.0,
-        )  # Not as the cores import them.
+        # Not as the cores import them.
+        settings.FACTOR, settings.Loss.power, factor = 2.0, 1.5, 1.0
 
         class Own(settings.Loss):
             def compute_loss(self, model, inputs, **more):
@@ -229,7 +226,8 @@ def test_the_cores_see_whatever_a_callback_changes(patch, capsys, monkeypatch, r
                 elif state.global_step == 4:
                     factor = 4.0
 
-        more = {"max_steps": 5, "save_steps": 1, "max_grad_norm": 0}
+        # Adam would hide the loss's scale, and blow up the rounding of these large gradients.
+        more = {"max_steps": 5, "save_steps": 1, "max_grad_norm": 0, "optim": "sgd"}
         collator = transformers.DataCollatorWithPadding(tokenizer(), "max_length", 16)
         given = {"callbacks": [Change()], "data_collator": collator}
         return classifying(folder, batch_size, Own, given=given, **more)
