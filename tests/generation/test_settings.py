@@ -137,7 +137,7 @@ def test_new_lengths_and_weights_need_few_programs(backend):
     on_backend(backend, _programs)
 
 
-def _positions(generate):
+def _positions(generate, error, message):
     model = causal("gpt2", n_positions=12)
     decoder, state = decoder_and_state(model, generate.runtime)
     settings = read_settings(model, {"max_new_tokens": 8, "eos_token_id": None})
@@ -148,12 +148,14 @@ def _positions(generate):
         assert answer == (alone[0, len(prompt) :].tolist(), False)
     with pytest.raises(InputError, match="has 12 tokens, and the model takes 12"):
         decoder(state, [[3] * 12], settings, [0])
-    with pytest.raises(InputError, match="index 12 is outside an embedding of 12 rows"):
+    with pytest.raises(error, match=message):
         generate(model, **prompts(), max_new_tokens=8, eos_token_id=None)
 
 
 def test_learned_positions_end_a_text(backend):
-    on_backend(backend, _positions)
+    ours = InputError, "index 12 is outside an embedding of 12 rows"
+    pytorchs = IndexError, "index out of range"
+    on_backend(backend, _positions, *(pytorchs if backend == "torch" else ours))
 
 
 @torch.no_grad()
