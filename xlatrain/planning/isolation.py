@@ -50,7 +50,7 @@ def call_isolated(
     """`function` is "module:name", which this process never imports. `tick` runs each second."""
     with TemporaryDirectory(prefix="xlatrain-plan-") as name:
         folder = Path(name)
-        (folder / "call").write_bytes(pickle.dumps((function, arguments)))
+        (folder / "call").write_bytes(pickle.dumps((function, sys.path, pickle.dumps(arguments))))
         (folder / "stack").touch()
         code = _run(folder, environment, tick)
         if not (folder / "answer").exists() or code:
@@ -85,8 +85,9 @@ def _serve(folder: Path) -> None:
     faulthandler.enable((folder / "stack").open("w"))
     answer = failure = None
     try:
-        function, arguments = pickle.loads((folder / "call").read_bytes())
-        answer = pkgutil.resolve_name(function)(*arguments)
+        function, import_path, arguments = pickle.loads((folder / "call").read_bytes())
+        sys.path += import_path  # The arguments may be of the caller's own classes.
+        answer = pkgutil.resolve_name(function)(*pickle.loads(arguments))
     except Exception as error:
         failure = describe_exception(error)
     (folder / "answer").write_bytes(pickle.dumps((answer, failure)))
