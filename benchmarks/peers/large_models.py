@@ -52,7 +52,7 @@ def peak_mebibytes(layers: int, optimizer: str, resumes: bool) -> float:
 
 
 def process_mebibytes(layers: int, parallel: str) -> dict[str, float]:
-    """The state that each of 4 processes holds, and their peak together over two steps."""
+    """The state that each of 4 processes holds, and the highest peak of one over two steps."""
     sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8}
     sizes |= {"vocab_size": 1024, "num_hidden_layers": layers}
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +64,7 @@ def process_mebibytes(layers: int, parallel: str) -> dict[str, float]:
         )
         peak = cost_of_children(trainer.fit).mebibytes
         state = json.loads(Path(folder, "summary.json").read_text())["state_bytes"]
-    return {"state in each": state / 2**20, "peak of all": peak}
+    return {"state in each": state / 2**20, "highest peak": peak}
 
 
 def bf16_mebibytes(layers: int) -> float:
