@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 
 import pytest
 
@@ -65,7 +64,7 @@ def compile_all(traces):
 
 
 def isolated(function, *arguments, **settings):
-    settings |= {"PJRT_DEVICE": "CPU", "PYTHONPATH": os.pathsep.join(sys.path)}
+    settings |= {"PJRT_DEVICE": "CPU"}
     environment = os.environ | ENVIRONMENT | flags_for(parse_slice("v4-8")) | settings
     return call_isolated(f"{__name__}:{function.__name__}", arguments, environment, lambda: None)
 

@@ -137,7 +137,7 @@ def build(
         if recipe.parallel == "fsdp":
             spill(cpu_model)
         mesh = None
-        if worker.hardware.is_spmd or worker.hardware.is_fsdp:
+        if worker.hardware.has_mesh:
             mesh = Mesh.of(recipe.mesh, source.cores_by_host(), worker.ordinal)
         placement = _place(worker, job, cpu_model, mesh)
         model = DeviceModel(cpu_model, placement, recipe.precision == "bf16")

@@ -153,7 +153,7 @@ class DrivenLoop(Loop):
                 self._evaluated = None
                 return None
             case requests.Download(of_optimizer=True):
-                return self._optimizer_state() if self._model.sends_state else None
+                return self._optimizer_state() if self._worker.downloads_state else None
         with self._worker.clock.during("evaluating"):
             if self._evaluated is None:
                 self._evaluated = self._merger.model(self._state, self._at.step, final=False)
@@ -184,7 +184,6 @@ class _Model:
         self._objective: Any = forward.objective.users_code
         self._recipe, self._inputs, self._packing = job.recipe, inputs, compiler.packing
         self._functions: dict[tuple[Any, ...], CompiledFunction] = {}
-        self.sends_state = worker.is_master or self._packing.placement.state_mesh is not None
 
     def answer(self, request: Any, state: PackedState) -> Any:
         match request:
@@ -192,7 +191,7 @@ class _Model:
                 return self._find_padding(sample, options)
             case requests.Predict() | requests.Generate() | requests.Idle():
                 return self._in_turn(state.of_model(), request)
-            case requests.Download() if self.sends_state:
+            case requests.Download() if self._worker.downloads_state:
                 tensors = self.download(state.only("weights", "buffers"))
                 return tensors if self._worker.is_master else None
             case requests.Inspect():

@@ -81,6 +81,11 @@ class Worker:
         """All-gather among the workers that trace and run every step together with this one."""
         return self.all_gather(value) if self.shares_replica else [value]
 
+    @property
+    def downloads_state(self) -> bool:
+        """Whether a save needs this worker: the master, or any that may hold shards."""
+        return self.is_master or self.hardware.has_mesh
+
     def in_lockstep(self, value: T) -> list[T]:
         """All-gather among the workers that must be there whenever this one runs the model."""
         return (

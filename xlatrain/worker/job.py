@@ -42,6 +42,10 @@ class Hardware:
         return "mesh" if self.is_spmd else "one core" if self.one_of_many else "each core"
 
     @property
+    def has_mesh(self) -> bool:
+        return self.is_spmd or self.is_fsdp
+
+    @property
     def gathers_weights(self) -> bool:
         """Whether each core is a replica that keeps only its shards, as under fsdp with no SPMD."""
         return self.is_fsdp and not self.is_spmd

@@ -100,7 +100,7 @@ class GRPO(Support):
 
     @contextmanager
     def installed(self, session: "Session") -> Iterator[None]:
-        if session.hardware.is_spmd or session.hardware.is_fsdp:
+        if session.hardware.has_mesh:
             raise InputError("To shard a model under GRPO, use xlatrain.Trainer with `grpo`.")
         trainer, rollouts = session.trainer, _Rollouts(session)
         methods = {

@@ -82,7 +82,7 @@ class Checkpoints:
         self._identity["validation_decides"] = validation_decides
         self._stored, mesh = stored_groups(inputs), packing.placement.state_mesh
         # Each process saves the shards that its cores hold, in step with the others.
-        self._writes = worker.is_master or mesh is not None
+        self._writes = worker.downloads_state
         team = Team(worker.all_gather.branch(), worker.ordinal) if mesh else Team()
         store = CheckpointStore(job.folder, job.recipe.checkpoint.keep, team)
         self._saver = BackgroundSaver(store, self._worker.link.beat)

@@ -45,8 +45,7 @@ class ModelWriter:
         assert job.folder
         self._worker, self._inputs, self._packing = worker, inputs, packing
         self._folder, self._section = job.folder, job.recipe.model
-        self._stored = stored_groups(inputs)
-        self._writes = worker.is_master or packing.placement.state_mesh is not None
+        self._stored, self._writes = stored_groups(inputs), worker.downloads_state
 
     def save(self, model: PackedState, step: int) -> None:
         """Write the final weights; every core calls this."""
